@@ -1,0 +1,21 @@
+"""Causal representation learning on Pyro."""
+
+from pyrocrl import datasets, geometry, inference, metrics, models, plots
+from pyrocrl._version import __version__
+from pyrocrl.estimators import IndependentSupport, load
+from pyrocrl.inference import DivergenceError
+from pyrocrl.io.model_file import ModelFileError
+
+__all__ = [
+    "DivergenceError",
+    "IndependentSupport",
+    "ModelFileError",
+    "__version__",
+    "datasets",
+    "geometry",
+    "inference",
+    "load",
+    "metrics",
+    "models",
+    "plots",
+]

@@ -1,0 +1,78 @@
+"""Unlabelled rows from the five latent laws of Ahuja, Mahajan, Wang and Bengio (ICML 2023), and discrete factors."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from pyrocrl.datasets.simulation import Simulation, observe
+from pyrocrl.io.options import check_choice, check_count
+
+
+def _uniform(num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+    return rng.uniform(-5, 5, (num_rows, dim))
+
+
+def _correlated(num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+    Z = _uniform(num_rows, dim, rng)
+    shape = (num_rows, dim // 2)
+    agree = np.where(rng.random(shape) < 0.9, 1, -1)
+    Z[:, 1::2] = np.sign(Z[:, : dim - 1 : 2]) * agree * rng.uniform(0, 3, shape)
+    return Z
+
+
+def _gaussian_mixture(num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+    second = rng.integers(2, size=(num_rows, 1))
+    return second + (1 + second) * rng.standard_normal((num_rows, dim))
+
+
+def _discrete(num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+    levels = rng.integers(3, 9, dim)
+    return np.floor((_correlated(num_rows, dim, rng) / np.resize([10, 6], dim) + 0.5) * levels) / (levels - 1) * 10 - 5
+
+
+def _scm(edges_per_node: float, num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+    edges = np.triu(rng.random((dim, dim)) < 2 * edges_per_node / max(dim - 1, 1), 1)
+    weights = edges * rng.uniform(0.25, 1, (dim, dim)) * rng.choice([-1, 1], (dim, dim))
+    noise = rng.standard_normal((num_rows, dim))
+    noise = np.where(edges.any(0), 0.4 * (rng.random(dim) * noise + rng.choice([-2, 2], dim)), noise)
+    return (noise @ np.linalg.inv(np.eye(dim) - weights))[:, rng.permutation(dim)]
+
+
+LAWS: dict[str, Callable[[int, int, np.random.Generator], np.ndarray]] = {
+    "uniform": _uniform,
+    "correlated": _correlated,
+    "gaussian_mixture": _gaussian_mixture,
+    "scm_sparse": partial(_scm, 0.5),
+    "scm_dense": partial(_scm, 1.0),
+    "discrete": _discrete,
+}
+
+
+def make_factors(
+    num_rows: int = 10_000,
+    latent_dim: int = 6,
+    *,
+    law: str = "correlated",
+    degree: int = 2,
+    num_columns: int = 200,
+    noise: float = 0.0,
+    random_state: int | None = None,
+) -> Simulation:
+    """Simulate unlabelled rows that are a random polynomial of latent factors.
+
+    Parameters
+    ----------
+    law
+        ``"uniform"``: independent on (-5, 5). ``"correlated"``: pairs with correlation 0.6 that still fill a
+        rectangle. ``"discrete"``: those pairs cut into 3 to 8 levels. These three have independent support.
+        ``"gaussian_mixture"``, ``"scm_sparse"`` and ``"scm_dense"`` (linear SCMs with 0.5 and 1 edges a node) are
+        unbounded, so without labels they are identified only up to an affine map.
+    noise
+        The standard deviation of the observation noise, as a share of each column's.
+    """
+    check_count("num_rows", num_rows)
+    check_count("latent_dim", latent_dim)
+    check_choice("law", law, LAWS)
+    rng = np.random.default_rng(random_state)
+    return observe(LAWS[law](num_rows, latent_dim, rng), num_columns, degree, noise, rng)

@@ -1,0 +1,6 @@
+"""One estimator for each setting."""
+
+from pyrocrl.estimators.independent_support import IndependentSupport
+from pyrocrl.estimators.loading import load
+
+__all__ = ["IndependentSupport", "load"]

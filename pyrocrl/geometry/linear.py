@@ -1,0 +1,42 @@
+"""Least squares, covariances and whitening."""
+
+import torch
+from torch import Tensor
+
+
+def least_squares(features: Tensor, targets: Tensor, ridge: float = 1e-7) -> Tensor:
+    """Solve ``features @ result = targets``. The ridge is relative to each feature's size, so collinearity is safe."""
+    gram = (features.T @ features).double()
+    gram = gram + torch.diag(ridge * gram.diagonal() + 1e-12)
+    return torch.linalg.solve(gram, (features.T @ targets).double()).to(features.dtype)
+
+
+def affine_regression(inputs: Tensor, targets: Tensor, ridge: float = 1e-7) -> tuple[Tensor, Tensor]:
+    """Return the weight and bias with which ``inputs @ weight + bias`` best predicts ``targets``."""
+    centre = inputs.mean(0)
+    weight = least_squares(inputs - centre, targets - targets.mean(0), ridge)
+    return weight, targets.mean(0) - centre @ weight
+
+
+def covariance(rows: Tensor) -> Tensor:
+    """The maximum-likelihood covariance of ``(rows, dim)``, a matrix even when ``dim`` is 1."""
+    centred = rows - rows.mean(0)
+    return centred.T @ centred / len(rows)
+
+
+def inverse_root(matrix: Tensor) -> Tensor:
+    """The symmetric inverse square root of a covariance, with vanishing directions floored."""
+    values, vectors = torch.linalg.eigh(matrix.double())
+    values = values.clamp_min(1e-10 * values[..., -1:] + 1e-30)
+    return (vectors * values.rsqrt()[..., None, :] @ vectors.mT).to(matrix.dtype)
+
+
+def whiten(rows: Tensor) -> Tensor:
+    """Centre rows and give them the identity covariance."""
+    return (rows - rows.mean(0)) @ inverse_root(covariance(rows))
+
+
+def random_rotation(dim: int) -> Tensor:
+    """Draw an orthogonal matrix uniformly."""
+    q, r = torch.linalg.qr(torch.randn(dim, dim))
+    return q * r.diagonal().sign()

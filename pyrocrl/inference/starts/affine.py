@@ -1,0 +1,105 @@
+"""Affine identification with a linear encoder.
+
+If ``x`` is a polynomial of ``z`` and has at least as many columns as there are monomials, ``z`` is a linear function
+of ``x``. So we look among the principal components for directions whose monomials predict all the others.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyrocrl.geometry.linear import least_squares
+from pyrocrl.geometry.polynomial import monomials, num_monomials
+from pyrocrl.inference.optimize import minimize
+
+# A share of the variance below which a residual is rounding error.
+EXACT = 1e-6
+# The algebraic start holds a cube of this side.
+_MAX_ALGEBRAIC_DIM = 256
+
+
+class Components(NamedTuple):
+    """Principal components: ``(x - centre) @ axes / scale`` is white. ``noise`` is the mean variance beyond them."""
+
+    centre: Tensor
+    axes: Tensor
+    scale: Tensor
+    noise: float
+
+
+def principal_components(x: Tensor, max_components: int) -> Components:
+    """Find the leading components of ``x``, leaving out those in which it does not vary."""
+    centre = x.mean(0)
+    centred = (x - centre).double()
+    wide = x.shape[1] > len(x)
+    variances, vectors = torch.linalg.eigh((centred @ centred.T if wide else centred.T @ centred) / len(x))
+    variances, vectors = variances.flip(0), vectors.flip(1)
+    rank = int((variances > 1e-10 * variances[0]).sum())
+    count = min(max_components, rank)
+    scale = variances[:count].sqrt()
+    axes = centred.T @ vectors[:, :count] / (scale * len(x) ** 0.5) if wide else vectors[:, :count]
+    noise = float(variances[count:rank].mean()) if rank > count else 0.0
+    return Components(centre, axes.to(x), scale.to(x), noise)
+
+
+def linear_encoder(x: Tensor, latent_dim: int, degree: int, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Find the weight and bias for which a polynomial of ``x @ weight + bias`` best reconstructs ``x``.
+
+    ``start`` is a weight to refine. Without one, several starts compete.
+    """
+    components = principal_components(x, num_monomials(latent_dim, degree) - 1)
+    whitener = components.axes / components.scale
+    white = (x - components.centre) @ whitener
+    rank = white.shape[1]
+    if rank < latent_dim:
+        raise ValueError(
+            f"latent_dim={latent_dim}, but apart from outlying rows the data vary in only {rank} directions. "
+            f"Lower latent_dim to {rank} or less."
+        )
+    directions = torch.eye(rank, latent_dim)
+    if rank > latent_dim:
+        targets = white * components.scale / components.scale.norm()
+
+        def loss(directions: Tensor) -> Tensor:
+            features = monomials(white @ directions, degree)
+            # At the least-squares optimum the residual's gradient through the coefficients is zero.
+            coefficients = least_squares(features.detach(), targets, ridge=1e-6)
+            return (torch.addmm(targets, features, coefficients, alpha=-1).square().sum() / len(x) + EXACT).log()
+
+        if start is None:
+            floor = components.noise * (rank - latent_dim) / float(components.scale.square().sum())
+            starts, trials = [_algebraic_start(white, latent_dim), directions], []
+            for candidate in starts:
+                trials.append(minimize(loss, candidate, 30, tolerance=0.02))
+                if trials[-1][1] < math.log(2 * floor + 10 * EXACT):
+                    break
+            directions = min(trials, key=lambda trial: trial[1])[0]
+        else:
+            directions = components.scale[:, None] * (components.axes.T @ start)
+        directions, _ = minimize(loss, torch.linalg.qr(directions).Q, 150, tolerance=0.02)
+    weight = whitener @ torch.linalg.qr(directions).Q
+    return weight, -components.centre @ weight
+
+
+def _algebraic_start(white: Tensor, latent_dim: int) -> Tensor:
+    """Find the directions whose products with each other stay closest to the span of the components.
+
+    A product of two factors is itself a monomial and so a linear function of the data; a product of two higher
+    monomials is not. Starting from all directions, the worst are dropped until ``latent_dim`` remain.
+    """
+    rank = white.shape[1]
+    u = white[:, : max(_MAX_ALGEBRAIC_DIM, latent_dim)]
+    dim = u.shape[1]
+    third = torch.stack([(u * u[:, [i]]).T @ u for i in range(dim)]) / len(u)
+    sizes = [dim]
+    while sizes[-1] > latent_dim:
+        sizes.append(max(latent_dim, int(0.85 * sizes[-1])))
+    directions = torch.eye(dim)
+    for size in sizes[1:] + [latent_dim] * 10:
+        products = (u * (u @ directions).square().sum(1, keepdim=True)).T @ u / len(u)
+        explained = (directions.T @ third.flatten(1)).reshape(-1, dim)
+        unexplained = products - explained.T @ explained - directions @ directions.T
+        directions = torch.linalg.eigh(unexplained).eigenvectors[:, :size]
+    return torch.cat([directions, torch.zeros(rank - dim, latent_dim)])

@@ -1,0 +1,80 @@
+"""Codes that are an affine image of the factors: the first half of every warm start."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyrocrl.geometry.linear import affine_regression, covariance, inverse_root, least_squares
+from pyrocrl.geometry.polynomial import monomials, num_monomials
+from pyrocrl.inference.starts.affine import EXACT, linear_encoder
+from pyrocrl.inference.starts.manifold import MAX_COEFFICIENTS, descend_rows, fit_surface, project
+from pyrocrl.inference.starts.outliers import typical_rows, unexplained_rows
+
+_LINEAR_ROWS = 3000
+_SURFACE_ROWS = 1000
+
+
+class Codes(NamedTuple):
+    """White codes for all rows, and a mask of the rows that the polynomial explains.
+
+    ``x @ weight + bias`` gives the codes if ``is_linear``, and is the closest linear map to them otherwise.
+    """
+
+    values: Tensor
+    inliers: Tensor
+    weight: Tensor
+    bias: Tensor
+    is_linear: bool
+
+
+def affine_codes(x: Tensor, fitting: Tensor, latent_dim: int, degree: int) -> Codes:
+    """Fit a polynomial to the rows of ``x`` that the mask ``fitting`` selects, and encode all rows."""
+    terms = num_monomials(latent_dim, degree)
+    sample = fitting.nonzero().squeeze(1)
+    sample = sample[torch.randperm(len(sample))[: max(_LINEAR_ROWS, 3 * terms)]]
+
+    def judge(rows: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        weight, bias = linear_encoder(x[rows], latent_dim, degree, start)
+        coefficients = least_squares(monomials(x[rows] @ weight + bias, degree), x[rows])
+        residuals = (chunk - monomials(chunk @ weight + bias, degree) @ coefficients for chunk in x.split(8192))
+        errors = torch.cat([residual.square().mean(1) for residual in residuals])
+        # An extreme but genuine row may be on the polynomial where the linear encoder misses it.
+        doubtful = unexplained_rows(x, errors)
+        if doubtful.any():
+            errors[doubtful] = _polish(x[doubtful], x[doubtful] @ weight + bias, coefficients, degree)[1]
+        return weight, bias, coefficients, errors
+
+    core = sample[typical_rows(x[sample], terms - 1)]
+    weight, bias, coefficients, errors = judge(core, None)
+    inliers = ~unexplained_rows(x, errors)
+    if int(inliers[sample].sum()) > 1.002 * len(core):
+        weight, bias, coefficients, errors = judge(sample[inliers[sample]], weight)
+        inliers = ~unexplained_rows(x, errors)
+    values, is_linear = x @ weight + bias, True
+
+    varying = x[core].std(0) > 0
+    width = int(varying.sum())
+    if latent_dim < width < terms - 1 and terms * width <= MAX_COEFFICIENTS:
+        rows = core[:_SURFACE_ROWS]
+        surface = project(x[:, varying], fit_surface(x[rows][:, varying], values[rows], degree), degree)
+        # Free codes can always absorb some noise, and bend to do so. Only a large gain shows real curvature.
+        if surface.errors[fitting].median() < 0.2 * errors[fitting].median():
+            values, is_linear, inliers = surface.codes.float(), False, ~unexplained_rows(x, surface.errors)
+    if is_linear:
+        # With noise and few spare columns, a linear encoder is right on average but much noisier than it need be.
+        rows = core[:300]
+        if _polish(x[rows], values[rows], coefficients, degree)[1].median() < 0.7 * errors[rows].median() - EXACT:
+            values, is_linear = _polish(x, values, coefficients, degree)[0], False
+    if not is_linear:
+        weight, bias = affine_regression(x[fitting & inliers], values[fitting & inliers], ridge=1e-4)
+
+    centre, whitener = values[core].mean(0), inverse_root(covariance(values[core[inliers[core]]]))
+    return Codes((values - centre) @ whitener, inliers, weight @ whitener, (bias - centre) @ whitener, is_linear)
+
+
+def _polish(x: Tensor, codes: Tensor, coefficients: Tensor, degree: int) -> tuple[Tensor, Tensor]:
+    """Move each row's code to where the polynomial is nearest to the row. Return the codes and their errors."""
+    chunks = zip(x.split(512), codes.split(512), strict=True)
+    found = [descend_rows(rows.double(), guess.double(), coefficients.double(), degree, 4) for rows, guess in chunks]
+    return torch.cat([codes for codes, _ in found]).float(), torch.cat([errors for _, errors in found]).float()

@@ -1,0 +1,67 @@
+"""Turn codes into starting weights for the encoder, decoder, noise and posterior covariance."""
+
+import torch
+from torch import Tensor, nn
+
+from pyrocrl.geometry.linear import least_squares
+from pyrocrl.geometry.polynomial import monomials
+from pyrocrl.inference.batches import Rows
+from pyrocrl.inference.guides import AmortizedGuide
+from pyrocrl.inference.starts.codes import Codes
+from pyrocrl.inference.training import Schedule, train
+from pyrocrl.models.decoders import PolynomialDecoder
+from pyrocrl.models.latent import LatentModel
+
+_MAX_ROWS = 20_000
+
+
+class _Regression(nn.Module):
+    """The log of a network's squared error, so that the schedule's tolerance is a relative gain."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, x: Tensor, target: Tensor) -> dict[str, Tensor]:
+        return {"loss": (nn.functional.smooth_l1_loss(self.network(x), target, beta=0.3) + 1e-6).log()}
+
+
+def start_weights(model: LatentModel, guide: AmortizedGuide, x: Tensor, codes: Codes, fitting: Tensor) -> None:
+    """Make the encoder produce ``codes`` and the decoder invert them, on the rows that the mask ``fitting`` selects."""
+    chosen = fitting.nonzero().squeeze(1)
+    chosen = chosen[torch.randperm(len(chosen))[:_MAX_ROWS]]
+    x, values = x[chosen], codes.values[chosen]
+    with torch.no_grad():
+        guide.encoder.linear.weight.copy_(codes.weight.T)
+        guide.encoder.linear.bias.copy_(codes.bias)
+    if not codes.is_linear:
+        _regress(guide.encoder, x, values)
+    if isinstance(model.decoder, PolynomialDecoder):
+        features = monomials(values.double(), model.decoder.degree)
+        model.decoder.coefficients.data.copy_(least_squares(features, x.double(), ridge=1e-9))
+    else:
+        _regress(model.decoder, values, x)
+    with torch.no_grad():
+        encoded = guide.encoder(x)
+        model.likelihood.start_from(x - model.decoder(encoded))
+        guide.shared_spread.copy_(_laplace_spread(model, encoded[:256]))
+
+
+def _regress(network: nn.Module, inputs: Tensor, targets: Tensor) -> None:
+    parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    if not parameters:
+        return
+    rows = Rows(x=inputs, target=targets)
+    held = rows.hold_out()
+    schedule = Schedule(max_steps=3000, batch_size=256, check_every=100, tolerance=0.05)
+    if train(_Regression(network), [(parameters, 5e-3)], rows[~held], rows[held], schedule).status == "interrupted":
+        raise KeyboardInterrupt
+
+
+def _laplace_spread(model: LatentModel, codes: Tensor, step: float = 0.02) -> Tensor:
+    """The Cholesky factor of a typical row's posterior covariance, from the decoder's slope and the noise."""
+    shifts = step * torch.eye(codes.shape[1])
+    slopes = torch.stack([model.decoder(codes + shift) - model.decoder(codes - shift) for shift in shifts], 1)
+    slopes = (slopes / (2 * step) / model.likelihood.scale).double()
+    precision = (slopes @ slopes.mT).mean(0) + torch.eye(codes.shape[1])
+    return torch.linalg.cholesky(precision.inverse())

@@ -1,0 +1,136 @@
+"""Scores on plain arrays. Where a score compares two, the truth comes first, as in scikit-learn."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+from scipy.stats import rankdata
+from sklearn.linear_model import LinearRegression
+from sklearn.metrics import r2_score
+
+from pyrocrl.geometry import support
+from pyrocrl.io.arrays import as_matrix, as_tensor
+from pyrocrl.io.options import as_seed, check_choice, check_count
+
+
+class Matching(NamedTuple):
+    """True factor ``true[i]`` is matched to estimate ``estimated[i]``, with the signed ``correlations[i]``.
+
+    ``matrix`` holds all correlations, true factors by estimates.
+    """
+
+    true: np.ndarray
+    estimated: np.ndarray
+    correlations: np.ndarray
+    matrix: np.ndarray
+
+
+def match_factors(Z_true: Any, Z_estimated: Any, method: str = "pearson") -> Matching:
+    """Pair true and estimated factors one to one, for the largest total absolute correlation.
+
+    ``method="spearman"`` forgives a monotone distortion of each factor. A constant column correlates with nothing.
+    """
+    check_choice("method", method, ("pearson", "spearman"))
+    true, estimated = _pair(Z_true, Z_estimated)
+    if method == "spearman":
+        true, estimated = rankdata(true, axis=0), rankdata(estimated, axis=0)
+    matrix = np.clip(_standardized(true).T @ _standardized(estimated) / len(true), -1, 1)
+    rows, columns = linear_sum_assignment(np.abs(matrix), maximize=True)
+    return Matching(rows, columns, matrix[rows, columns], matrix)
+
+
+def mcc(Z_true: Any, Z_estimated: Any, method: str = "pearson") -> float:
+    """The mean absolute correlation of matched factors. A true factor left without a partner counts as 0."""
+    matching = match_factors(Z_true, Z_estimated, method)
+    return float(np.abs(matching.correlations).sum() / len(matching.matrix))
+
+
+def affine_r2(Z_true: Any, Z_estimated: Any, *, random_state: int | None = 0) -> float:
+    """How well an affine map of the estimates predicts the true factors, as the mean R² over those.
+
+    The map is fitted on a random half of the rows and scored on the other, so an unrelated estimate scores about 0,
+    or slightly below, however many columns it has.
+    """
+    true, estimated = _pair(Z_true, Z_estimated)
+    if len(true) < 2 * estimated.shape[1] + 4:
+        raise ValueError(f"affine_r2 needs at least {2 * estimated.shape[1] + 4} rows here, got {len(true)}.")
+    estimated = _standardized(estimated)
+    fitting, scoring = np.array_split(np.random.default_rng(random_state).permutation(len(true)), 2)
+    probe = LinearRegression().fit(estimated[fitting], true[fitting])
+    return float(r2_score(true[scoring], probe.predict(estimated[scoring])))
+
+
+def ioss(
+    Z: Any,
+    *,
+    pairwise: bool = False,
+    estimator: str = "robust",
+    trim: float = 0.01,
+    num_probes: int = 10_000,
+    random_state: int | None = 0,
+) -> float:
+    """The independence-of-support score; see `pyrocrl.geometry.ioss`. Lower is better.
+
+    It grows with the number of factors and falls with the number of rows, so compare it only at equal shapes.
+    """
+    check_count("num_probes", num_probes)
+    z, generator = as_tensor(_factors(Z, "Z"), float), torch.Generator().manual_seed(as_seed(random_state))
+    score = support.ioss(
+        z, pairwise=pairwise, estimator=estimator, trim=trim, num_probes=num_probes, generator=generator
+    )
+    return float(score)
+
+
+def total_correlation(Z: Any) -> float:
+    """The total correlation, in nats, of a normal with the covariance of ``Z``. Constant columns are left out."""
+    z = _standardized(_factors(Z, "Z"))
+    z = z[:, z.any(0)]
+    return float(-np.linalg.slogdet(z.T @ z / len(z)).logabsdet / 2)
+
+
+def wasserstein_dependency(Z: Any) -> float:
+    """The squared Wasserstein distance between normals with ``Z``'s covariance and its diagonal, over its trace."""
+    covariance = np.atleast_2d(np.cov(_factors(Z, "Z").T))
+    if not covariance.any():
+        return 0.0
+    spread = np.sqrt(covariance.diagonal())
+    shared = np.sqrt(np.linalg.eigvalsh(spread[:, None] * covariance * spread).clip(0)).sum()
+    return float(2 * (1 - shared / covariance.trace()))
+
+
+def irs(Z_true: Any, Z_estimated: Any, *, max_levels: int = 200, num_bins: int = 20) -> float:
+    """The interventional robustness score of Suter et al. (ICML 2019). Higher is better.
+
+    It asks how little each estimate varies while one true factor is held. A true factor with more than ``max_levels``
+    values is cut into ``num_bins`` quantile bins. Heavy-tailed noise scores high, so prefer `mcc`.
+    """
+    true, estimated = _pair(Z_true, Z_estimated)
+    reach = np.abs(estimated - estimated.mean(0)).max(0)
+    if not reach.any():
+        return 0.0
+    deviations = []
+    for factor in true.T:
+        if len(np.unique(factor)) > max_levels:
+            factor = (rankdata(factor, "min") - 1) * num_bins // len(factor)
+        groups = [estimated[factor == level] for level in np.unique(factor)]
+        deviations.append(np.mean([np.quantile(np.abs(group - group.mean(0)), 0.99, axis=0) for group in groups], 0))
+    return float((reach - np.min(deviations, 0)).sum() / reach.sum())
+
+
+def _factors(Z: Any, name: str) -> np.ndarray:
+    values = as_matrix(Z, name, vector_is_column=True).astype(float)
+    if len(values) < 2:
+        raise ValueError(f"{name} needs at least 2 rows to be scored, got {len(values)}.")
+    return values
+
+
+def _pair(Z_true: Any, Z_estimated: Any) -> tuple[np.ndarray, np.ndarray]:
+    true, estimated = _factors(Z_true, "Z_true"), _factors(Z_estimated, "Z_estimated")
+    if len(true) != len(estimated):
+        raise ValueError(f"Z_true has {len(true)} rows and Z_estimated {len(estimated)}. Pass the same rows in both.")
+    return true, estimated
+
+
+def _standardized(values: np.ndarray) -> np.ndarray:
+    return (values - values.mean(0)) / np.where(np.ptp(values, axis=0) > 0, values.std(0), np.inf)

@@ -1,0 +1,21 @@
+"""Parts of Pyro models. All are plain ``torch.nn`` modules that own their parameters."""
+
+from pyrocrl.models.decoders import MLPDecoder, PolynomialDecoder
+from pyrocrl.models.frame import Frame
+from pyrocrl.models.latent import LatentModel
+from pyrocrl.models.likelihoods import NormalLikelihood, StudentTLikelihood
+from pyrocrl.models.penalties import Penalty, SupportPenalty, penalty_factor
+from pyrocrl.models.priors import MixturePrior
+
+__all__ = [
+    "Frame",
+    "LatentModel",
+    "MLPDecoder",
+    "MixturePrior",
+    "NormalLikelihood",
+    "Penalty",
+    "PolynomialDecoder",
+    "StudentTLikelihood",
+    "SupportPenalty",
+    "penalty_factor",
+]

@@ -1,0 +1,57 @@
+"""The generative process that every estimator shares."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyro
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from pyrocrl.models.frame import Frame
+from pyrocrl.models.likelihoods import NormalLikelihood
+from pyrocrl.models.penalties import Penalty, penalty_factor
+
+
+class LatentModel(nn.Module):
+    """Prior, then decoder, then likelihood, with penalties as factor statements.
+
+    The sites are ``"z"``, ``"x"`` and one for each penalty. The module owns its parameters and leaves Pyro's store
+    alone; `pyrocrl.inference.register` hands it to stock `pyro.infer.SVI`.
+    """
+
+    def __init__(
+        self,
+        prior: Any,
+        frame: Frame,
+        decoder: nn.Module,
+        likelihood: NormalLikelihood,
+        penalties: Mapping[str, Penalty] | None = None,
+    ) -> None:
+        super().__init__()
+        self.prior, self.frame, self.decoder, self.likelihood = prior, frame, decoder, likelihood
+        self.penalties = nn.ModuleDict(penalties)
+
+    def forward(self, x: Tensor | None = None, env: Tensor | None = None, *, num_rows: int = 1) -> Tensor:
+        """Score rows ``x``, or draw ``num_rows`` new ones when ``x`` is ``None``."""
+        with pyro.plate("rows", num_rows if x is None else len(x), dim=-1):
+            z = pyro.sample("z", self.prior(env))
+            drawn = pyro.sample("x", self.x_dist(z), obs=x)  # type: ignore[arg-type]
+        if x is not None:
+            self.penalize(z, env)
+        return drawn
+
+    def decode(self, z: Tensor) -> Tensor:
+        """The noise-free rows for factors ``z``."""
+        return self.decoder(self.frame.inverse(z))
+
+    def x_dist(self, z: Tensor) -> Distribution:
+        return self.likelihood(self.decode(z))
+
+    def penalize(self, z: Tensor, env: Tensor | None) -> None:
+        for name, penalty in self.penalties.items():
+            if isinstance(penalty, Penalty) and penalty.weight > 0:
+                penalty_factor(name, penalty(z, env), weight=penalty.weight, num_rows=z.shape[-2])
+
+    def without_penalties(self) -> "LatentModel":
+        """The same process and parameters with no factor statements, for likelihoods and model comparison."""
+        return LatentModel(self.prior, self.frame, self.decoder, self.likelihood)

@@ -1,0 +1,90 @@
+"""Priors: modules from environment codes, or ``None``, to a distribution over one row's factors."""
+
+import math
+import warnings
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.mixture import GaussianMixture
+from torch import Tensor, nn
+from torch.distributions import Distribution, constraints
+
+from pyrocrl.models.frame import Frame
+
+
+def triangular(raw: Tensor) -> Tensor:
+    """Read unconstrained square matrices as lower triangular ones whose diagonal is stored as its logarithm."""
+    return raw.tril(-1) + torch.diag_embed(raw.diagonal(dim1=-2, dim2=-1).exp())
+
+
+def raw_triangular(matrix: Tensor) -> Tensor:
+    """The inverse of `triangular`."""
+    return matrix.tril(-1) + torch.diag_embed(matrix.diagonal(dim1=-2, dim2=-1).log())
+
+
+class NormalMixture(dist.TorchDistribution):
+    """A mixture in which component k makes ``(value - loc[k]) @ whitener[k]`` standard normal.
+
+    Scoring takes one matrix product and no solve, which makes it several times cheaper than `MixtureSameFamily`.
+    """
+
+    arg_constraints: dict[str, Any] = {}
+    support = constraints.real_vector
+
+    def __init__(self, logits: Tensor, loc: Tensor, whitener: Tensor, batch_shape: tuple[int, ...] = ()) -> None:
+        self.logits, self.loc, self.whitener = logits, loc, whitener
+        super().__init__(torch.Size(batch_shape), loc.shape[-1:], validate_args=False)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "NormalMixture":
+        return NormalMixture(self.logits, self.loc, self.whitener, batch_shape)
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        shape = self._extended_shape(sample_shape)
+        component = dist.Categorical(logits=self.logits).sample(shape[:-1])
+        noise = torch.randn(*shape[:-1], 1, shape[-1], device=self.loc.device)
+        return self.loc[component] + (noise @ self.whitener.inverse()[component]).squeeze(-2)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        white = (value @ self.whitener.transpose(0, 1).flatten(1)).unflatten(-1, self.loc.shape)
+        white = white - (self.loc[:, None] @ self.whitener).squeeze(1)
+        log_weight = self.logits.log_softmax(0) + self.whitener.diagonal(dim1=1, dim2=2).log().sum(1)
+        return (log_weight - white.square().sum(-1) / 2).logsumexp(-1) - value.shape[-1] * math.log(2 * math.pi) / 2
+
+
+class MixturePrior(nn.Module):
+    """A learned mixture of full-covariance normals.
+
+    Given a frame, the mixture lives on the code and so has no preference among frames. A standard normal would pull
+    towards uncorrelated factors, which is wrong when the true ones are correlated.
+    """
+
+    def __init__(self, latent_dim: int, num_components: int = 8, frame: Frame | None = None) -> None:
+        super().__init__()
+        self.frame = frame
+        self.logits = nn.Parameter(torch.zeros(num_components))
+        self.loc = nn.Parameter(0.3 * torch.randn(num_components, latent_dim))
+        self.raw_whitener = nn.Parameter(torch.zeros(num_components, latent_dim, latent_dim))
+
+    @torch.no_grad()
+    def start_from(self, z: Tensor) -> None:
+        """Fit the mixture to factors ``z`` by a few rounds of expectation maximisation."""
+        rows = z if self.frame is None else self.frame.inverse(z)
+        rows = rows[torch.randperm(len(rows))[:4000]].double()
+        # Components beyond what the rows can support would memorise them; they start unused.
+        used = max(1, min(len(self.logits), len(rows) // (30 * rows.shape[1])))
+        seed = int(torch.randint(2**31, ()))
+        mixture = GaussianMixture(used, reg_covar=1e-2, max_iter=15, init_params="k-means++", random_state=seed)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)  # SVI continues the fit
+            mixture.fit(rows.numpy())
+        self.logits.fill_(-20)
+        self.logits[:used] = torch.from_numpy(mixture.weights_).log()
+        self.loc[:used] = torch.from_numpy(mixture.means_)
+        self.raw_whitener[:used] = raw_triangular(torch.linalg.cholesky(torch.from_numpy(mixture.precisions_)))
+
+    def forward(self, env: Tensor | None = None) -> Distribution:
+        mixture = NormalMixture(self.logits, self.loc, triangular(self.raw_whitener))
+        return mixture if self.frame is None else self.frame.push(mixture)
