@@ -1,0 +1,80 @@
+"""Run a benchmark's cases, keep each result on disk, and print a table for each section.
+
+A benchmark script maps section names to a measuring function and its cases. A run that is stopped resumes where it
+was; pass --fresh after changing the library.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import resource
+import sys
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+RESULTS = Path(__file__).parent / "results"
+
+
+class Section(NamedTuple):
+    """``measure(seed=..., **case)`` returns named figures. Seeds count from 0; defaults were chosen on 100 and up."""
+
+    measure: Callable[..., dict[str, float]]
+    cases: Sequence[dict[str, Any]] = ({},)
+    num_seeds: int = 5
+
+
+def grid(**axes: Sequence[Any]) -> list[dict[str, Any]]:
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def data_file(name: str) -> Path:
+    if "PYROCRL_DATA" not in os.environ:
+        raise FileNotFoundError(f"set PYROCRL_DATA to the folder that holds {name}")
+    return Path(os.environ["PYROCRL_DATA"]) / name
+
+
+def cost(fit: Callable[[], Any]) -> dict[str, float]:
+    """Time a fit. The memory is the whole process's peak, so run a section that uses this by itself."""
+    start = time.perf_counter()
+    fit()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"seconds": time.perf_counter() - start, "peak_gb": peak / 1e9}
+
+
+def main(name: str, sections: dict[str, Section]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; all by default")
+    parser.add_argument("--fresh", action="store_true", help="measure again instead of reading kept results")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(sections):
+        parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
+    warnings.simplefilter("ignore")
+    RESULTS.mkdir(exist_ok=True)
+    for title in arguments.sections or sections:
+        path = RESULTS / f"{name}-{title}.jsonl"
+        if arguments.fresh:
+            path.unlink(missing_ok=True)
+        try:
+            print(f"\n{title}\n{_run(sections[title], path)}", flush=True)
+        except FileNotFoundError as error:
+            print(f"\n{title}: skipped, {error}")
+
+
+def _run(section: Section, path: Path) -> str:
+    kept = dict(map(json.loads, path.read_text().splitlines())) if path.exists() else {}
+    records = []
+    for case, seed in itertools.product(section.cases, range(section.num_seeds)):
+        key = json.dumps({**case, "seed": seed})
+        if key not in kept:
+            kept[key] = {figure: float(value) for figure, value in section.measure(seed=seed, **case).items()}
+            with path.open("a") as file:
+                print(json.dumps([key, kept[key]]), file=file)
+        records.append({"case": " ".join(f"{axis}={value}" for axis, value in case.items()), **kept[key]})
+    table = pd.DataFrame(records).groupby("case", sort=False).agg(["mean", "min", "max"])
+    return table.to_string(float_format="{:.4f}".format)

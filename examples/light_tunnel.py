@@ -1,0 +1,48 @@
+"""Recover a real optical device's five settings from its nine sensors, with no labels.
+
+The data are lt_interventions_standard_v1 of the Causal Chambers (Gamella, Peters and Bühlmann, 2025; CC BY 4.0).
+docs/data.md describes the file.
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn.decomposition import FastICA
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import pyrocrl as crl
+
+SENSORS = ["ir_1", "vis_1", "ir_2", "vis_2", "ir_3", "vis_3", "current", "angle_1", "angle_2"]
+FACTORS = ["red", "green", "blue", "pol_1", "pol_2"]
+
+
+def read_tunnel(description: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Read the file named on the command line. Return a random 80% of its rows, and the rest."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("path", nargs="?", type=Path, default=Path(os.getenv("PYROCRL_DATA", ""), "light_tunnel.csv"))
+    path = parser.parse_args().path
+    if not path.is_file():
+        parser.error(f"{path} is not a file. Pass the path of light_tunnel.csv, or set PYROCRL_DATA to its folder.")
+    table = pd.read_csv(path)
+    train = table.sample(frac=0.8, random_state=0)
+    return train, table.drop(train.index)
+
+
+if __name__ == "__main__":
+    train, test = (part.query("env == 'reference'") for part in read_tunnel(__doc__))
+    methods = {
+        "pyrocrl": crl.IndependentSupport(5, degree=1, random_state=0),
+        "FastICA": make_pipeline(StandardScaler(), FastICA(5, random_state=0)),
+    }
+    scores = pd.DataFrame(index=FACTORS)
+    for name, method in methods.items():
+        estimate = method.fit(train[SENSORS]).transform(test[SENSORS])
+        scores[name] = np.abs(crl.metrics.match_factors(test[FACTORS], estimate).correlations)
+    scores.loc["MCC"] = scores.mean()
+    print("Correlation with each true setting, on held-out rows:")
+    print(scores.round(3))
+    print("Two spectral channels watch three colours, so green is barely observed.")

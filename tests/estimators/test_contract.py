@@ -1,0 +1,130 @@
+"""What every estimator promises, checked on each."""
+
+import pickle
+import random
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyro
+import pytest
+import torch
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import pyrocrl as crl
+
+pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_steps")
+QUICK = {"max_steps": 10, "progress": False, "random_state": 0}
+SMALL = {"num_columns": 12, "noise": 0.05, "random_state": 0}
+
+
+class Case(NamedTuple):
+    model: object
+    X: pd.DataFrame
+    second: object
+
+
+def support():
+    return crl.IndependentSupport(2, **QUICK), crl.datasets.make_factors(400, 2, **SMALL).X, None
+
+
+@pytest.fixture(scope="module", params=[support])
+def case(request):
+    model, X, second = request.param()
+    X = pd.DataFrame(X).add_prefix("sensor ")
+    return Case(model.fit(X, second), X, second)
+
+
+def global_state():
+    store = {name: value.tolist() for name, value in pyro.get_param_store().items()}
+    return torch.get_rng_state().tolist(), str(np.random.get_state()), random.getstate(), store  # noqa: NPY002
+
+
+def test_a_second_fit_repeats_the_first_and_disturbs_nothing(case, tmp_path):
+    expected = case.model.transform(case.X)
+    with pyro.get_param_store().scope():
+        pyro.param("mine", torch.ones(2))
+        before = global_state()
+        again = clone(case.model).fit(case.X, case.second)
+        other = clone(case.model).set_params(random_state=None).fit(case.X, case.second)
+        other.sample(3), other.score(case.X, case.second), other.save(tmp_path / "m"), crl.load(tmp_path / "m")
+        assert global_state() == before
+    np.testing.assert_array_equal(again.transform(case.X), expected)
+    np.testing.assert_array_equal(case.model.transform(case.X), expected)
+    assert not np.array_equal(other.transform(case.X), expected)
+
+
+@pytest.mark.parametrize("route", ["file", "pickle"])
+def test_round_trip(case, tmp_path, route):
+    case.model.save(tmp_path / "model.pt")
+    copy = crl.load(tmp_path / "model.pt") if route == "file" else pickle.loads(pickle.dumps(case.model))
+    assert copy.get_params() == case.model.get_params()
+    assert vars(copy).keys() >= vars(case.model).keys()
+    assert copy.score(case.X, case.second) == case.model.score(case.X, case.second)
+    pd.testing.assert_frame_equal(copy.history_, case.model.history_)
+    np.testing.assert_array_equal(copy.transform(case.X), case.model.transform(case.X))
+    np.testing.assert_array_equal(copy.sample(5, random_state=1), case.model.sample(5, random_state=1))
+
+
+def test_columns_are_matched_by_name(case):
+    np.testing.assert_array_equal(case.model.transform(case.X.iloc[:, ::-1]), case.model.transform(case.X))
+    with pytest.raises(ValueError, match="lacks 'sensor 1' and has the unknown 'other'"):
+        case.model.transform(case.X.rename(columns={"sensor 1": "other"}))
+    with pytest.raises(ValueError, match="11 features.*expecting 12"):
+        case.model.transform(case.X.to_numpy()[:, 1:])
+
+
+def test_pipeline_with_pandas_output(case):
+    pipeline = make_pipeline("passthrough", clone(case.model)).set_output(transform="pandas")
+    Z = pipeline.fit_transform(case.X, case.second)
+    assert list(Z.columns) == list(case.model.get_feature_names_out())
+    np.testing.assert_array_equal(pipeline[-1].inverse_transform(Z.iloc[:, ::-1]), case.model.inverse_transform(Z))
+
+
+def test_use_before_fit(case, tmp_path):
+    model = clone(case.model)
+    calls = {"transform": case.X, "inverse_transform": case.X, "sample": 3, "save": tmp_path / "m"}
+    for method, argument in calls.items():
+        with pytest.raises(NotFittedError, match="Call fit"):
+            getattr(model, method)(argument)
+    with pytest.raises(NotFittedError, match="Call fit"):
+        model.score(case.X, case.second)
+
+
+@pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
+def test_a_failed_fit_leaves_the_previous_model(case, monkeypatch, failure):
+    def fail(*_):
+        raise failure
+
+    model = pickle.loads(pickle.dumps(case.model))
+    monkeypatch.setattr("pyrocrl.estimators.fitting.train", fail)
+    with pytest.raises(failure):
+        model.fit(case.X * 3, case.second)
+    np.testing.assert_array_equal(model.transform(case.X), case.model.transform(case.X))
+
+
+def test_ctrl_c_in_training_leaves_a_usable_model(case, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("pyrocrl.inference.training._descend", interrupt)
+    with pytest.warns(UserWarning, match="interrupted"):
+        model = clone(case.model).set_params(num_restarts=3).fit(case.X, case.second)
+    assert model.history_["restart"].tolist() == [0]
+    assert crl.metrics.affine_r2(case.model.transform(case.X), model.transform(case.X)) > 0.99
+
+
+def test_random_start_trains_and_restarts_are_ranked_by_held_out_loss(case):
+    model = clone(case.model).set_params(init="random", num_restarts=2, max_steps=30).fit(case.X, case.second)
+    history = model.history_
+    assert (history.groupby("restart")["loss"].diff().dropna() < 0).all()
+    assert history.loc[history["kept"], "loss"].item() == pytest.approx(history["loss"].min(), abs=0.5)
+
+
+def test_scaled_pipeline_input_gives_the_same_factors():
+    model, X, _ = support()
+    scaled = make_pipeline(StandardScaler(), clone(model)).fit_transform(X)
+    np.testing.assert_allclose(scaled, model.fit_transform(torch.tensor(X)), atol=0.05)

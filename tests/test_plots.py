@@ -1,0 +1,31 @@
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+import pyrocrl as crl
+
+
+@pytest.fixture
+def ax():
+    figure, ax = plt.subplots()
+    yield ax
+    figure.canvas.draw()
+    plt.close(figure)
+
+
+def test_support_pairs_has_a_panel_for_each_pair_and_factor(correlated, ax):
+    assert crl.plots.support_pairs(correlated[1].Z, ax=ax) is ax
+    assert sorted(len(panel.lines) + len(panel.collections) > 0 for panel in ax.child_axes) == [True] * 6
+
+
+def test_recovery_puts_matches_on_the_diagonal(correlated, ax):
+    Z = correlated[1].Z
+    shown = crl.plots.recovery(Z, -Z[:, ::-1], ax=ax).collections[0].get_array().reshape(3, 3)
+    np.testing.assert_allclose(shown.diagonal(), 1)
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["z2", "z1", "z0"]
+
+
+def test_training_curves_keep_elbo_and_penalty_apart(fitted, ax):
+    panels = crl.plots.training_curves(fitted, ax=ax).child_axes
+    assert [panel.get_ylabel() for panel in panels] == ["elbo", "ioss"]
+    np.testing.assert_allclose(panels[1].lines[0].get_ydata(), fitted.history_["ioss"])

@@ -1,0 +1,67 @@
+"""The demo, the scripts and the README's code, run as a user would."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pyro
+import pytest
+
+from pyrocrl import cli, demo
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    def run(script, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend((ROOT / script).parent)
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        with pyro.get_param_store().scope():
+            runpy.run_path(str(ROOT / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def figure(label, output):
+    return float(re.search(rf"{label}\s+(-?\d+\.\d+)", output)[1])
+
+
+def test_import_loads_no_plotting_library_and_changes_no_state():
+    code = (
+        "import sys, torch; state = torch.get_rng_state(); import pyrocrl;"
+        "print([name for name in ('arviz', 'matplotlib', 'seaborn') if name in sys.modules],"
+        "torch.equal(state, torch.get_rng_state()))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[] True"
+
+
+def test_demo(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(cli, "run_demo", lambda folder: demo.run_demo(folder, num_rows=2000, vae_steps=50))
+    assert cli.main(["demo", "--out", str(tmp_path / "new")]) == 0
+    output = capsys.readouterr().out
+    assert figure("pyrocrl", output) > 0.99 > max(figure(name, output) for name in ("PCA", "FastICA", "VAE"))
+    assert cli.main(["demo", "--out", str(tmp_path / "new" / "demo.png")]) == 1
+    assert "Choose another --out" in capsys.readouterr().err
+
+
+def test_readme_code(run, tmp_path):
+    script = tmp_path / "readme.py"
+    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)))
+    assert figure("MCC", run(str(script))) > 0.99
+
+
+def test_own_model(run):
+    assert "ioss dist" in run("models/support_model.py")
+
+
+def test_stock_svi(run):
+    assert figure("MCC", run("inference/stock_svi.py", "--steps", 800)) > 0.95
+
+
+def test_light_tunnel(run, data_folder):
+    assert figure("MCC", run("examples/light_tunnel.py", data_folder / "light_tunnel.csv")) >= 0.8
