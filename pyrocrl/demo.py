@@ -1,12 +1,14 @@
 """The demo: correlated factors, recovered beside the usual methods."""
 
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pyro.distributions as dist
 import torch
 from sklearn.decomposition import PCA, FastICA
+from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
@@ -33,7 +35,7 @@ def run_demo(folder: Path, num_rows: int = 10_000, vae_steps: int = 1500) -> Non
     ours = IndependentSupport(_LATENT_DIM, progress=progress, random_state=0)
     methods = {
         "PCA": lambda: PCA(_LATENT_DIM, random_state=0).fit(x.numpy()).transform(x_test.numpy()),
-        "FastICA": lambda: FastICA(_LATENT_DIM, random_state=0).fit(x.numpy()).transform(x_test.numpy()),
+        "FastICA": lambda: _fast_ica(x).transform(x_test.numpy()),
         "plain VAE": lambda: _plain_vae(x, vae_steps, progress).mean(x_test).detach().numpy(),
         "pyrocrl": lambda: ours.fit(data.X).transform(test.X),
     }
@@ -42,6 +44,12 @@ def run_demo(folder: Path, num_rows: int = 10_000, vae_steps: int = 1500) -> Non
         estimates[name] = method()
         print(f"  {name:<10} {metrics.mcc(test.Z, estimates[name]):.3f}", flush=True)
     _draw(test.Z, {"Before: plain VAE": estimates["plain VAE"], "After: pyrocrl": estimates["pyrocrl"]}, folder)
+
+
+def _fast_ica(x: Tensor) -> FastICA:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # there are no independent components to converge to
+        return FastICA(_LATENT_DIM, random_state=0).fit(x.numpy())
 
 
 class _StandardPrior(nn.Module):

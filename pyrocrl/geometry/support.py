@@ -113,7 +113,7 @@ def _marginal_probes(
     ordered, cut = z.T.contiguous().sort().values, int(trim * len(z))
     ordered = ordered[:, cut : len(z) - cut]
     low, high = ordered[:, :1], ordered[:, -1:]
-    points, ordered = _rescale(z.T, low, high).clamp(0, 1), _rescale(ordered, low, high)
+    points, ordered = _rescale(z.T, low, high), _rescale(ordered, low, high)
     with torch.no_grad():
         midpoints = (ordered[:, 1:] + ordered[:, :-1]) / 2
         uniform = torch.rand(*sets.shape, num_probes, generator=generator).to(z)
