@@ -2,13 +2,14 @@
 
 from pyrocrl import datasets, geometry, inference, metrics, models, plots
 from pyrocrl._version import __version__
-from pyrocrl.estimators import IndependentSupport, load
+from pyrocrl.estimators import IndependentSupport, Interventional, load
 from pyrocrl.inference import DivergenceError
 from pyrocrl.io.model_file import ModelFileError
 
 __all__ = [
     "DivergenceError",
     "IndependentSupport",
+    "Interventional",
     "ModelFileError",
     "__version__",
     "datasets",

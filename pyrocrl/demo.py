@@ -66,8 +66,7 @@ def _plain_vae(x: Tensor, steps: int, progress: bool) -> AmortizedGuide:
         held, rates = rows.hold_out(), [(list(objective.parameters()), 5e-3)]
         schedule = Schedule(steps, batch_size=256, check_every=100)
         run = train(objective, rates, rows[~held], rows[held], schedule, "plain VAE" if progress else None)
-    if run.status == "interrupted":
-        raise KeyboardInterrupt
+    run.raise_if_interrupted()
     return guide
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import networkx as nx
 import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
@@ -116,6 +117,36 @@ def irs(Z_true: Any, Z_estimated: Any, *, max_levels: int = 200, num_bins: int =
         groups = [estimated[factor == level] for level in np.unique(factor)]
         deviations.append(np.mean([np.quantile(np.abs(group - group.mean(0)), 0.99, axis=0) for group in groups], 0))
     return float((reach - np.min(deviations, 0)).sum() / reach.sum())
+
+
+def shd(true: Any, estimated: Any, matching: Matching | None = None) -> int:
+    """The structural Hamming distance: the pairs of factors whose edge is missing, extra or reversed.
+
+    Graphs are `networkx.DiGraph` or adjacency matrices with a row for each parent. Factors are paired by ``matching``,
+    from `match_factors`; without it by name if both graphs have the same names, and otherwise by position.
+    """
+    first, second = _adjacencies(true, estimated, matching)
+    differs = first != second
+    return int(np.triu(differs | differs.T).sum())
+
+
+def edge_f1(true: Any, estimated: Any, matching: Matching | None = None) -> float:
+    """The F1 score of directed edges, and 1 if neither graph has any. The arguments are as for `shd`."""
+    first, second = _adjacencies(true, estimated, matching)
+    return float(2 * (first & second).sum() / (first.sum() + second.sum())) if first.any() or second.any() else 1.0
+
+
+def _adjacencies(true: Any, estimated: Any, matching: Matching | None) -> tuple[np.ndarray, np.ndarray]:
+    by_name = all(isinstance(graph, nx.Graph) for graph in (true, estimated)) and set(true) == set(estimated)
+    nodes = list(true) if by_name and matching is None else None
+    first, second = (
+        (nx.to_numpy_array(graph, nodes, weight=None) if isinstance(graph, nx.Graph) else as_matrix(graph, "A graph"))
+        != 0
+        for graph in (true, estimated)
+    )
+    if first.shape != second.shape or first.shape != first.T.shape:
+        raise ValueError(f"The graphs must be square and of one size, got shapes {first.shape} and {second.shape}.")
+    return first, second if matching is None else second[np.ix_(matching.estimated, matching.estimated)]
 
 
 def _factors(Z: Any, name: str) -> np.ndarray:

@@ -5,11 +5,13 @@ Matplotlib and seaborn are imported on first use, which keeps them out of ``impo
 
 from typing import TYPE_CHECKING, Any
 
+import networkx as nx
 import numpy as np
 import pandas as pd
 
 from pyrocrl import metrics
-from pyrocrl.io.arrays import as_matrix
+from pyrocrl.io.arrays import as_matrix, listing
+from pyrocrl.io.labels import code_labels, ordered, read_labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -66,6 +68,61 @@ def training_curves(history: Any, *, ax: "Axes | None" = None) -> "Axes":
         panel.tick_params(labelbottom=last)
         panel.set(xlabel="step (the dot marks the weights kept)" if last else "")
     return ax
+
+
+def graph(model: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """Draw a fitted estimator's ``graph_``, or any acyclic graph, from causes on the left to effects on the right.
+
+    Edges show their probability where it is below 0.995. Factors identified only within a block are grey.
+    """
+    drawn = getattr(model, "graph_", model)
+    if not isinstance(drawn, nx.DiGraph) or not nx.is_directed_acyclic_graph(drawn):
+        raise ValueError("graph needs a fitted Interventional or an acyclic networkx.DiGraph.")
+    layers = list(nx.topological_generations(drawn))
+    _, ax = _canvas(ax, (1.6 * len(layers) + 2, 0.8 * max(map(len, layers)) + 2))
+    place = {node: (x, (len(layer) - 1) / 2 - y) for x, layer in enumerate(layers) for y, node in enumerate(layer)}
+    colours = ["#a8cbe8" if identified else "#d9d9d9" for _, identified in drawn.nodes(data="identified", default=True)]
+    # Curved edges stay clear of the factors that lie between their ends.
+    shape = {"node_size": 1500, "connectionstyle": "arc3,rad=0.25", "ax": ax}
+    nx.draw_networkx(drawn, place, node_color=colours, font_size=9, arrowsize=16, edge_color="#555555", **shape)
+    doubtful = {(a, b): f"{p:.2f}" for a, b, p in drawn.edges(data="probability", default=1) if p < 0.995}
+    nx.draw_networkx_edge_labels(drawn, place, doubtful, font_size=8, rotate=False, **shape)
+    ax.margins(0.15, 0.2)
+    ax.set_axis_off()
+    return ax
+
+
+def environment_shifts(
+    Z: Any, env: Any, *, control: Any = None, targets: Any = None, ax: "Axes | None" = None
+) -> "Axes":
+    """A heat map, environments by factors, of each mean's distance from the ``control``'s, or else from the pooled one.
+
+    Distances are in that reference's standard deviations. Pass an estimator's ``targets_`` to outline what was hit.
+    """
+    table, codes, labels = _labelled(Z, env)
+    if control is not None and control not in labels:
+        raise ValueError(f"control={control!r} is not among the labels in env: {listing(labels)}.")
+    reference = table if control is None else table[codes == labels.index(control)]
+    shifts = (table.groupby(codes).mean() - reference.mean()) / reference.std()
+    shifts = shifts.set_axis([str(label) for label in labels])
+    sns, ax = _canvas(ax, (0.7 * table.shape[1] + 3, 0.4 * len(labels) + 1.5))
+    limit, bar = max(1.0, shifts.abs().max().max()), {"label": "shift of the mean, in sd"}
+    sns.heatmap(shifts, vmin=-limit, vmax=limit, cmap="vlag", annot=shifts.size <= 144, fmt="z.1f", cbar_kws=bar, ax=ax)
+    for row, label in enumerate(labels):
+        for name in (targets or {}).get(label, []):
+            if name not in table:
+                raise ValueError(f"targets names {name!r}. Pass Z as a DataFrame with the factors' names as columns.")
+            left = table.columns.get_loc(name)
+            ax.fill(left + np.array([0, 1, 1, 0]), row + np.array([0, 0, 1, 1]), fill=False, linewidth=2, clip_on=False)
+    ax.tick_params(axis="y", rotation=0)
+    ax.set(xlabel="factor", ylabel="environment")
+    return ax
+
+
+def _labelled(Z: Any, env: Any) -> tuple[pd.DataFrame, np.ndarray, list[Any]]:
+    table = pd.DataFrame(as_matrix(Z, "Z"), columns=_names(Z, "z"))
+    labels = ordered(read_labels(env, len(table))[1])
+    return table, code_labels(env, len(table), labels).numpy(), labels
 
 
 def _canvas(ax: "Axes | None", size: tuple[float, float]) -> tuple[Any, "Axes"]:

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from pyrocrl.datasets.scms import SCMS, draw
 from pyrocrl.datasets.simulation import Simulation, observe
 from pyrocrl.io.options import check_choice, check_count
 
@@ -31,20 +32,16 @@ def _discrete(num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
     return np.floor((_correlated(num_rows, dim, rng) / np.resize([10, 6], dim) + 0.5) * levels) / (levels - 1) * 10 - 5
 
 
-def _scm(edges_per_node: float, num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
-    edges = np.triu(rng.random((dim, dim)) < 2 * edges_per_node / max(dim - 1, 1), 1)
-    weights = edges * rng.uniform(0.25, 1, (dim, dim)) * rng.choice([-1, 1], (dim, dim))
-    noise = rng.standard_normal((num_rows, dim))
-    noise = np.where(edges.any(0), 0.4 * (rng.random(dim) * noise + rng.choice([-2, 2], dim)), noise)
-    return (noise @ np.linalg.inv(np.eye(dim) - weights))[:, rng.permutation(dim)]
+def _from_scm(law: str, num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+    return draw(SCMS[law](dim, rng), num_rows, rng)
 
 
 LAWS: dict[str, Callable[[int, int, np.random.Generator], np.ndarray]] = {
     "uniform": _uniform,
     "correlated": _correlated,
     "gaussian_mixture": _gaussian_mixture,
-    "scm_sparse": partial(_scm, 0.5),
-    "scm_dense": partial(_scm, 1.0),
+    "scm_sparse": partial(_from_scm, "scm_sparse"),
+    "scm_dense": partial(_from_scm, "scm_dense"),
     "discrete": _discrete,
 }
 

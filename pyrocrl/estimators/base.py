@@ -146,7 +146,7 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
     def _make_prior(self, frame: Frame) -> nn.Module:
         raise NotImplementedError
 
-    def _make_penalties(self) -> dict[str, Penalty]:
+    def _make_penalties(self, prior: Any) -> dict[str, Penalty]:
         return {}
 
     def _start_factors(self, rows: Rows, codes: Tensor) -> None:
@@ -156,6 +156,13 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
     def _finish(self, rows: Rows) -> None:
         """Give the trained factors their canonical order, sign and scale, and derive what else the setting reports."""
         raise NotImplementedError
+
+    def _check_usable(self, rows: Rows) -> None:
+        """Refuse to go on if too little is left once outliers are set aside."""
+
+    def _findings(self) -> list[str]:
+        """What the fit could not identify, for the user to be warned of."""
+        return []
 
     def _unusable_rows(self, codes: Tensor) -> Tensor:
         """Mask the rows that the decoder explains but this setting cannot use."""
@@ -183,8 +190,14 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
         else:
             decoder = MLPDecoder(dim, width) if self.decoder == "mlp" else PolynomialDecoder(dim, width, self.degree)
         likelihood = LIKELIHOODS[self.likelihood](width)
-        self.model_ = LatentModel(self._make_prior(frame), frame, decoder, likelihood, self._make_penalties())
+        self.model_ = LatentModel(None, frame, decoder, likelihood)
+        self._attach_prior()
         self.guide_ = AmortizedGuide(Encoder(width, dim), frame)
+
+    def _attach_prior(self) -> None:
+        """Give the model an untrained prior and penalties. A warm start that decides their shape calls this again."""
+        self.model_.prior = self._make_prior(self.model_.frame)
+        self.model_.penalties = nn.ModuleDict(self._make_penalties(self.model_.prior))
 
     def _objective(self) -> PenalizedELBO:
         return PenalizedELBO(self.model_, self.guide_)

@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 
 
-def canonical_form(z: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+def canonical_form(z: Tensor, x: Tensor, reorder: bool = True, flip: bool = True) -> tuple[Tensor, Tensor]:
     """Return the weight and bias that standardise factors ``z``, order them and fix their signs.
 
     The factor that correlates most with the columns ``x`` comes first, and each correlates positively on balance.
     """
     centre, spread = z.mean(0), z.std(0).clamp_min(1e-12)
     loadings = ((z - centre) / spread).T @ (x - x.mean(0)) / len(z)
-    sign = torch.where(loadings.pow(3).sum(1) < 0, -1.0, 1.0)
-    weight = torch.diag(sign / spread)[:, loadings.square().sum(1).argsort(descending=True)]
+    sign = torch.where((loadings.pow(3).sum(1) < 0) & flip, -1.0, 1.0)
+    weight = torch.diag(sign / spread)
+    if reorder:
+        weight = weight[:, loadings.square().sum(1).argsort(descending=True)]
     return weight, -centre @ weight

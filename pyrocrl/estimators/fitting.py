@@ -98,6 +98,7 @@ def _fit_once(fit: LatentEstimator, rows: Rows, held: Tensor, progress: str | No
         codes = affine_codes(x, (~held).repeat_interleave(views), fit.latent_dim, fit.degree)
         usable = (codes.inliers & ~fit._unusable_rows(codes.values)).reshape(-1, views).all(1)
         start_weights(fit.model_, fit.guide_, x, codes, (usable & ~held).repeat_interleave(views))
+    fit._check_usable(rows[usable])
     training, validation = rows[usable & ~held], rows[usable & held]
     fit._start_factors(training, fit._encode(training.x))
     fit.outliers_ = (~usable).nonzero().squeeze(1).numpy()
@@ -132,6 +133,8 @@ def _report(fit: LatentEstimator, run: Run, interrupted: bool) -> None:
             f"{listing(fit.outliers_.tolist())}. outliers_ lists them all; transform still encodes them.",
             stacklevel=4,
         )
+    for finding in fit._findings():
+        warnings.warn(finding, stacklevel=4)
     if interrupted:
         warnings.warn("Training was interrupted. The best model so far is kept.", ConvergenceWarning, stacklevel=4)
     elif run.status == "max_steps" and fit.max_steps > 0:

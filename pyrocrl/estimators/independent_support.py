@@ -53,7 +53,7 @@ class IndependentSupport(LatentEstimator):
     def _make_prior(self, frame: Frame) -> nn.Module:
         return MixturePrior(self.latent_dim, frame=frame)
 
-    def _make_penalties(self) -> dict[str, Penalty]:
+    def _make_penalties(self, prior: Any) -> dict[str, Penalty]:
         return {"ioss": SupportPenalty(self.penalty_weight)}
 
     def _unusable_rows(self, codes: Tensor) -> Tensor:

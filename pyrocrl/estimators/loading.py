@@ -6,11 +6,12 @@ from typing import Any
 from torch import nn
 
 from pyrocrl.estimators.independent_support import IndependentSupport
+from pyrocrl.estimators.interventional import Interventional
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.model_file import ModelFileError, damaged, read_model
 from pyrocrl.io.scaling import Scaling
 
-_ESTIMATORS = {kind.__name__: kind for kind in (IndependentSupport,)}
+_ESTIMATORS = {kind.__name__: kind for kind in (IndependentSupport, Interventional)}
 
 
 def load(path: str | os.PathLike[str], *, decoder: nn.Module | None = None) -> Any:

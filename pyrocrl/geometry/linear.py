@@ -40,3 +40,10 @@ def random_rotation(dim: int) -> Tensor:
     """Draw an orthogonal matrix uniformly."""
     q, r = torch.linalg.qr(torch.randn(dim, dim))
     return q * r.diagonal().sign()
+
+
+def group_moments(rows: Tensor, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The row count, mean and covariance of each group; groups are numbered from 0 and none is empty."""
+    counts = groups.bincount()
+    parts = rows[groups.argsort(stable=True)].split(counts.tolist())
+    return counts, torch.stack([part.mean(0) for part in parts]), torch.stack([covariance(part) for part in parts])

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+_MIN_ROWS_EACH = 16
+
 
 class Rows:
     """Named tensors that share their first axis: ``x``, and whatever else the model is given for each row."""
@@ -22,20 +24,41 @@ class Rows:
     def x(self) -> Tensor:
         return self.tensors["x"]
 
+    @property
+    def env(self) -> Tensor:
+        return self.tensors["env"]
+
     def to(self, device: torch.device) -> "Rows":
         return Rows(**{name: tensor.to(device) for name, tensor in self.tensors.items()})
 
-    def subsample(self, size: int) -> "Rows":
-        return self[torch.randperm(len(self))[:size]]
-
     def hold_out(self, share: float = 0.1, limit: int = 2048) -> Tensor:
-        """Choose validation rows at random, as a mask."""
-        return torch.randperm(len(self)) < max(2, min(int(share * len(self)), limit))
+        """Choose validation rows at random from every environment, as a mask."""
+        held, share = torch.zeros(len(self), dtype=torch.bool), min(share, limit / len(self))
+        for group in self._groups():
+            count = max(2, int(share * len(group)), min(_MIN_ROWS_EACH, len(group) // 10))
+            held[group[torch.randperm(len(group))[:count]]] = True
+        return held
 
     def batches(self, batch_size: int) -> Iterator["Rows"]:
-        """Yield shuffled batches without end. All have one size, since support penalties depend on it."""
-        size = min(batch_size, len(self))
+        """Yield shuffled batches without end, stratified by environment.
+
+        Support penalties depend on the row count, so every batch has the same number from each environment: its
+        share, but no fewer than a penalty can use.
+        """
+        groups = self._groups()
+        least = _MIN_ROWS_EACH if len(groups) > 1 else 1
+        streams = [_cycle(group, min(len(group), max(least, batch_size * len(group) // len(self)))) for group in groups]
         while True:
-            order = torch.randperm(len(self))
-            for start in range(0, len(self) - size + 1, size):
-                yield self[order[start : start + size]]
+            yield self[torch.cat([next(stream) for stream in streams])]
+
+    def _groups(self) -> list[Tensor]:
+        if "env" not in self.tensors:
+            return [torch.arange(len(self))]
+        env = self.env.cpu()
+        return [group for group in env.argsort(stable=True).split(env.bincount().tolist()) if len(group)]
+
+
+def _cycle(positions: Tensor, size: int) -> Iterator[Tensor]:
+    while True:
+        shuffled = positions[torch.randperm(len(positions))]
+        yield from shuffled[: len(shuffled) // size * size].split(size)

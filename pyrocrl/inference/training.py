@@ -45,6 +45,11 @@ class Run:
     status: str = "max_steps"
     history: list[dict[str, float]] = field(default_factory=list)
 
+    def raise_if_interrupted(self) -> None:
+        """Pass a Ctrl-C on, from a run whose result is of no use alone."""
+        if self.status == "interrupted":
+            raise KeyboardInterrupt
+
 
 def train(
     objective: nn.Module,

@@ -2,14 +2,18 @@
 
 from pyrocrl.models.decoders import MLPDecoder, PolynomialDecoder
 from pyrocrl.models.frame import Frame
+from pyrocrl.models.interventions import InterventionalPrior
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import NormalLikelihood, StudentTLikelihood
 from pyrocrl.models.penalties import Penalty, SupportPenalty, penalty_factor
 from pyrocrl.models.priors import MixturePrior
+from pyrocrl.models.scm import LatentSCM
 
 __all__ = [
     "Frame",
+    "InterventionalPrior",
     "LatentModel",
+    "LatentSCM",
     "MLPDecoder",
     "MixturePrior",
     "NormalLikelihood",

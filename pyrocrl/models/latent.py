@@ -49,7 +49,7 @@ class LatentModel(nn.Module):
 
     def penalize(self, z: Tensor, env: Tensor | None) -> None:
         for name, penalty in self.penalties.items():
-            if isinstance(penalty, Penalty) and penalty.weight > 0:
+            if isinstance(penalty, Penalty) and penalty.weight > 0 and (env is not None or not penalty.needs_env):
                 penalty_factor(name, penalty(z, env), weight=penalty.weight, num_rows=z.shape[-2])
 
     def without_penalties(self) -> "LatentModel":

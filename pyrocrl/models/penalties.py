@@ -39,7 +39,12 @@ def penalty_factor(name: str, penalty: Tensor, *, weight: float, num_rows: int, 
 
 
 class Penalty(nn.Module):
-    """A weighted statistic of a batch of factors. Subclasses define ``forward(z, env)``."""
+    """A weighted statistic of a batch of factors. Subclasses define ``forward(z, env)``.
+
+    One that ``needs_env`` is left out when the model is called on unlabelled rows.
+    """
+
+    needs_env = True
 
     def __init__(self, weight: float) -> None:
         super().__init__()
@@ -48,6 +53,8 @@ class Penalty(nn.Module):
 
 class SupportPenalty(Penalty):
     """Pairwise IOSS of the batch."""
+
+    needs_env = False
 
     def forward(self, z: Tensor, env: Tensor | None = None) -> Tensor:
         return ioss_penalty(z)

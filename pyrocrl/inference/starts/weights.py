@@ -54,8 +54,7 @@ def _regress(network: nn.Module, inputs: Tensor, targets: Tensor) -> None:
     rows = Rows(x=inputs, target=targets)
     held = rows.hold_out()
     schedule = Schedule(max_steps=3000, batch_size=256, check_every=100, tolerance=0.05)
-    if train(_Regression(network), [(parameters, 5e-3)], rows[~held], rows[held], schedule).status == "interrupted":
-        raise KeyboardInterrupt
+    train(_Regression(network), [(parameters, 5e-3)], rows[~held], rows[held], schedule).raise_if_interrupted()
 
 
 def _laplace_spread(model: LatentModel, codes: Tensor, step: float = 0.02) -> Tensor:

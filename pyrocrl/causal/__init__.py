@@ -1,0 +1,1 @@
+"""Targets, graphs and causal queries."""

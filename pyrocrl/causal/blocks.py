@@ -1,0 +1,60 @@
+"""The subspaces that a hard or an imperfect intervention marks out, from one environment's codes."""
+
+import networkx as nx
+import torch
+from scipy.stats import chi2, ks_2samp
+from torch import Tensor
+
+from pyrocrl.causal.regressions import features
+from pyrocrl.geometry.linear import affine_regression, inverse_root
+from pyrocrl.geometry.subspaces import orthonormal
+from pyrocrl.geometry.support import ioss
+from pyrocrl.inference.starts.box import smallest_box
+
+
+def pinned_directions(within: Tensor, control: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, int]:
+    """Rank directions by their variance in an environment over that in the control, given both covariances.
+
+    Returns the directions, the ratios, and how many of the first vary no more than the encoder's ``noise`` explains.
+    """
+    whitener = inverse_root(control)
+    ratios, axes = torch.linalg.eigh(whitener @ within @ whitener)
+    directions = whitener @ axes
+    pinned = (ratios < 0.25) & (ratios < 4 * (directions * (noise @ directions)).sum(0) + 2e-4)
+    return directions, ratios, int(pinned.cumprod(0).sum())
+
+
+def still_depends(target: Tensor, others: Tensor) -> bool:
+    """Whether a factor's level or spread, within an environment, varies with the ``others`` that it does not cause."""
+    if others.shape[1] == 0:
+        return False
+    inputs = features((others - others.mean(0)) / others.std(0).clamp_min(1e-9), nonlinear=True)[:, 1:]
+    rank = target.argsort().argsort().double() / len(target) - 0.5
+    outputs = torch.stack([rank, rank.abs(), rank.pow(3) - 0.15 * rank], 1)
+    weight, bias = affine_regression(inputs, outputs)
+    explained = 1 - (outputs - inputs @ weight - bias).var(0) / outputs.var(0)
+    return bool(explained.max() > 0.02 + chi2.isf(1e-4, inputs.shape[1]) / len(target))
+
+
+def support_blocks(rows: Tensor, control: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Split directions into a block that the environment changed and partners whose support is independent of it.
+
+    If the support is a product of two blocks, no face of its smallest box mixes them: the box's volume is multilinear
+    in the faces. Returns ``None`` if there is no such split.
+    """
+    frame = smallest_box(rows.float(), num_starts=8).double()
+    faces, before = rows @ frame, control @ frame
+    linked = nx.empty_graph(len(frame))
+    for pair in torch.combinations(torch.arange(len(frame))):
+        first, second = faces[:, pair].T
+        shuffled = torch.stack([first, second[torch.randperm(len(second))]], 1)
+        if ioss(faces[:, pair], num_probes=2000) > 0.02 + 2.5 * ioss(shuffled, num_probes=2000):
+            linked.add_edge(*pair.tolist())
+    moved = torch.zeros(len(frame), dtype=torch.bool)
+    for j in range(len(frame)):
+        test = ks_2samp(faces[:, j].numpy(), before[:, j].numpy(), method="asymp")
+        if test.pvalue < 1e-4 and test.statistic > 0.05:
+            moved[list(nx.node_connected_component(linked, j))] = True
+    if moved.all() or not moved.any():
+        return None
+    return orthonormal(frame[:, moved]), orthonormal(frame[:, ~moved])

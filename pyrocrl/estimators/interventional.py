@@ -1,0 +1,204 @@
+"""Causally connected factors, from experiments."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyrocrl.causal.equations import fit_equations
+from pyrocrl.causal.graph import is_curved, learn_graph
+from pyrocrl.causal.structure import structure_of
+from pyrocrl.causal.targets import Declared, Discovery, assume, discover
+from pyrocrl.estimators.canonical import canonical_form
+from pyrocrl.estimators.causal_queries import CausalQueries
+from pyrocrl.estimators.declared import factor_names, read_targets, read_values, target_names, value_units
+from pyrocrl.geometry.linear import covariance, group_moments, random_rotation
+from pyrocrl.inference.batches import Rows
+from pyrocrl.io.arrays import listing
+from pyrocrl.io.options import check_choice
+from pyrocrl.models.frame import Frame
+from pyrocrl.models.interventions import CutSupportPenalty, InterventionalPrior, Kind, PinPenalty
+from pyrocrl.models.penalties import Penalty
+from pyrocrl.models.scm import LatentSCM
+
+
+class Interventional(CausalQueries):
+    """Recover factors that cause each other, and their graph, from rows labelled by experiment.
+
+    Assumes that the rows are an injective polynomial of the factors. A factor that some experiment pins, or cuts from
+    its parents, is identified up to shift and scale; the others remain in ``blocks_``. Factors have mean 0 and
+    standard deviation 1 in the control, unless ``values`` gives them units.
+
+    Parameters
+    ----------
+    control
+        The label of the rows without intervention.
+    targets
+        For the experiments where it is known, label -> the name, or names, of the factors hit.
+    values
+        For hard interventions where it is known, label -> do-value, or label -> {name: do-value}.
+    kind
+        ``"hard"``, ``"perfect"`` or ``"imperfect"`` for all experiments, or ``"auto"`` to decide for each.
+    mechanisms
+        ``"linear"``, ``"neural"``, or ``"auto"`` to take neural ones where they fit clearly better.
+
+    The other options are those of `LatentEstimator`. The penalties are at the sites ``"do"`` and ``"ioss"``.
+    """
+
+    control: Hashable
+    targets: Mapping[Hashable, Any] | None
+    values: Mapping[Hashable, Any] | None
+    kind: str
+    mechanisms: str
+
+    def __init__(
+        self,
+        latent_dim: int,
+        control: Hashable = "ctrl",
+        targets: Mapping[Hashable, Any] | None = None,
+        values: Mapping[Hashable, Any] | None = None,
+        kind: str = "auto",
+        *,
+        mechanisms: str = "auto",
+        decoder: str | nn.Module = "polynomial",
+        degree: int = 2,
+        likelihood: str = "normal",
+        penalty_weight: float = 10.0,
+        init: str = "geometric",
+        num_restarts: int = 1,
+        max_steps: int = 3000,
+        batch_size: int = 512,
+        device: str = "cpu",
+        progress: bool = True,
+        random_state: int | None = None,
+    ) -> None:
+        self._keep_options(locals())
+
+    def _check_setting(self) -> None:
+        check_choice("kind", self.kind, ("auto", "hard", "perfect", "imperfect"))
+        check_choice("mechanisms", self.mechanisms, ("auto", "linear", "neural"))
+        if self.control not in self.environments_:
+            raise ValueError(
+                f"control={self.control!r} is not among the labels in env: {listing(self.environments_, 20)}. "
+                "Set control to the label of the rows without intervention."
+            )
+        super()._check_setting()
+        self.environments_.sort(key=lambda label: label != self.control)
+        if self.values and self.kind not in ("auto", "hard"):
+            raise ValueError(f"values are for hard interventions, but kind={self.kind!r}. Use kind='auto' or 'hard'.")
+        self._given_values()
+        self._names = factor_names(target_names(self._given_targets()), self.latent_dim)
+        self.mechanisms_ = "neural" if self.mechanisms == "neural" else "linear"
+
+    def _given_targets(self) -> dict[Hashable, list[str]]:
+        return read_targets(self.targets, self.environments_, self.latent_dim)
+
+    def _given_values(self) -> dict[Hashable, dict[str | None, float]]:
+        return read_values(self.values, self._given_targets(), self.environments_, self.latent_dim)
+
+    def _make_prior(self, frame: Frame) -> nn.Module:
+        scm = LatentSCM(self._names, torch.zeros(self.latent_dim, self.latent_dim), self.mechanisms_, "flexible")
+        return InterventionalPrior(scm, len(self.environments_))
+
+    def _make_penalties(self, prior: Any) -> dict[str, Penalty]:
+        return {"do": PinPenalty(self.penalty_weight, prior), "ioss": CutSupportPenalty(self.penalty_weight, prior)}
+
+    def _start_factors(self, rows: Rows, codes: Tensor) -> None:
+        targets, values, dim = self._given_targets(), self._given_values(), self.latent_dim
+        names, labels = target_names(targets), self.environments_
+        declared = Declared(
+            known=torch.tensor([label in targets for label in labels]),
+            targets=torch.tensor([[name in targets.get(label, []) for name in names] for label in labels]).bool(),
+            hard=torch.tensor(
+                [code > 0 and (self.kind == "hard" or label in values) for code, label in enumerate(labels)]
+            ),
+            kind=None if self.kind == "auto" else Kind[self.kind.upper()],
+            nonlinear=None if self.mechanisms == "auto" else self.mechanisms == "neural",
+        )
+        if self.init == "geometric":
+            found = discover(codes, rows.env, self._encoder_noise(codes), declared)
+        else:
+            found = assume(random_rotation(dim), declared)
+        order = self._order(found, names)
+        self.model_.frame.compose(found.frame[:, order])
+        self._prior.kinds.copy_(found.kinds[:, order])
+        self._identified = found.identified[order].numpy()
+        if self.init == "geometric":
+            self._describe(rows, resume=False)
+
+    def _finish(self, rows: Rows) -> None:
+        self._describe(rows, resume=self.init == "geometric")
+        loc, scale = self._units(self._encode(rows.x), rows.env)
+        self.model_.frame.compose(scale.diag(), loc)
+        self.scm_.loc.copy_(loc)
+        self.scm_.scale.copy_(scale)
+
+    def _findings(self) -> list[str]:
+        findings = []
+        if self.blocks_:
+            findings.append(
+                f"The experiments do not single out every factor: {self.blocks_} are identified only as blocks. "
+                "Each factor needs a hard or perfect intervention of its own."
+            )
+        differing = [label for label, hit in self._given_targets().items() if set(hit) - set(self.targets_[label])]
+        if differing:
+            findings.append(f"The data contradict the targets given for {listing(differing)}. See targets_.")
+        return findings
+
+    def _order(self, found: Discovery, names: list[str]) -> list[int]:
+        """Named factors go to their places, and the others follow the first experiment that hits them."""
+        named = dict(zip(names, found.named.tolist(), strict=True))
+        first_hit = torch.cat([found.kinds > 0, torch.ones(1, self.latent_dim).bool()]).int().argmax(0)
+        others = (j for j in first_hit.argsort(stable=True).tolist() if j not in named.values())
+        return [named[name] if name in named else next(others) for name in self._names]
+
+    @torch.no_grad()
+    def _encoder_noise(self, codes: Tensor) -> Tensor:
+        """The covariance of the encoder's errors, measured on rows that the model simulates."""
+        truth = codes[torch.randperm(len(codes))[:2000]]
+        return covariance(self._encode(self.model_.x_dist(truth).sample()) - truth)
+
+    def _describe(self, rows: Rows, resume: bool) -> None:
+        """Standardise the factors on the control, then learn their graph and equations."""
+        control, kinds = rows[rows.env == 0], self._prior.kinds.clone()
+        self.model_.frame.compose(*canonical_form(self._encode(control.x), control.x, reorder=False, flip=not resume))
+        z, identity = self._encode(rows.x), torch.eye(self.latent_dim)
+        setting = (z, rows.env, identity, kinds > 0, (kinds == Kind.HARD).any(0), ~(kinds == Kind.IMPERFECT).any(1))
+        if self.mechanisms == "auto" and not resume:
+            self.mechanisms_ = "neural" if is_curved(structure_of(*setting, nonlinear=True)) else "linear"
+        structure = structure_of(*setting, nonlinear=self.mechanisms_ == "neural")
+        graph = learn_graph(structure)
+        edges = graph.probability > 0
+        # The graph's shears are between factors of unit pooled spread.
+        units = (structure.frame.diagonal()[:, None] / structure.frame.diagonal()).flatten()
+        self._edge_probability = graph.probability.numpy()
+        self._shear_covariance = (graph.shear_covariance * units * units[:, None]).numpy()
+        resume = resume and torch.equal(edges, self.scm_.mechanisms.adjacency)
+        if not resume:
+            if self.mechanisms == "auto" and not edges.any():
+                self.mechanisms_ = "linear"
+            self._attach_prior()
+            self._prior.kinds.copy_(kinds)
+            self.scm_.mechanisms.adjacency.copy_(edges)
+        fit_equations(self._prior, z, rows.env, resume)
+        self._fix_values(z, rows.env)
+
+    def _value_table(self) -> Tensor:
+        """The given do-values, environments by factors, and NaN elsewhere."""
+        table = torch.full(self._prior.kinds.shape, torch.nan)
+        for label, given in self._given_values().items():
+            code = self.environments_.index(label)
+            for j in (self._prior.kinds[code] == Kind.HARD).nonzero().flatten().tolist():
+                table[code, j] = given.get(self._names[j], given.get(None, torch.nan))
+        return table
+
+    def _units(self, z: Tensor, env: Tensor) -> tuple[Tensor, Tensor]:
+        return value_units(group_moments(z, env)[1], self._value_table())
+
+    @torch.no_grad()
+    def _fix_values(self, z: Tensor, env: Tensor) -> None:
+        """Hold given do-values, in the standardised units that training uses, instead of learning them."""
+        table, (loc, scale) = self._value_table(), self._units(z, env)
+        self._prior.given.copy_(~table.isnan())
+        self._prior.loc.copy_(torch.where(table.isnan(), self._prior.loc, (table - loc) / scale))

@@ -1,0 +1,156 @@
+"""An SCM observed under experiments: the prior that training sees, and its penalties."""
+
+import math
+from enum import IntEnum
+from typing import Any
+
+import networkx as nx
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution, constraints
+from torch.distributions.transforms import ComposeTransform
+
+from pyrocrl.geometry.support import ioss_penalty
+from pyrocrl.models.penalties import Penalty
+from pyrocrl.models.scm import Intervention, LatentSCM
+
+# A normal guide cannot match a point mass, so a pinned factor keeps at least this share of its usual spread.
+MIN_SCALE = 1e-3
+_MIN_SUPPORT_ROWS = 16
+
+
+class Kind(IntEnum):
+    """What an environment does to a factor."""
+
+    NONE = 0
+    HARD = 1
+    PERFECT = 2
+    IMPERFECT = 3
+
+
+class InterventionalPrior(nn.Module):
+    """The factors' law in each environment, as one vectorised site. Environment 0 is the control.
+
+    Where ``kinds[e, j]`` is not `Kind.NONE`, factor j's equation is replaced in environment e by a normal with its own
+    ``loc`` and ``log_scale``, in the SCM's standardised units. An imperfect one also keeps a ``slope`` on the parents.
+    ``given`` marks the entries of ``loc`` that the user fixed.
+    """
+
+    def __init__(self, scm: LatentSCM, num_environments: int) -> None:
+        super().__init__()
+        shape = (num_environments, len(scm.names))
+        self.scm = scm
+        self.kinds: Tensor
+        self.given: Tensor
+        self.register_buffer("kinds", torch.zeros(shape, dtype=torch.long))
+        self.register_buffer("given", torch.zeros(shape, dtype=torch.bool))
+        self.loc = nn.Parameter(torch.zeros(shape))
+        self.log_scale = nn.Parameter(torch.zeros(shape))
+        self.slope = nn.Parameter(torch.zeros(*shape, shape[1]))
+
+    def forward(self, env: Tensor | None = None) -> Distribution:
+        return _EnvironmentLaw(self, torch.zeros((), dtype=torch.long) if env is None else env)
+
+    @property
+    def values(self) -> Tensor:
+        return torch.where(self.given, self.loc.detach(), self.loc)
+
+    def replaced_dist(self, standard: Tensor, env: Tensor) -> dist.Normal:
+        """The law of standardised factors where their equations are replaced."""
+        mean, imperfect = self.values[env], self.kinds == Kind.IMPERFECT
+        if imperfect.any():
+            slope = self.slope * self.scm.mechanisms.adjacency * imperfect[:, None]
+            mean = mean + (standard[..., None] * slope[env]).sum(-2)
+        return dist.Normal(mean, self.log_scale[env].exp() + MIN_SCALE)
+
+    def interventions(self, env: int) -> dict[str, Intervention]:
+        """Environment ``env``, as arguments for the SCM."""
+        scm = self.scm
+
+        def replacement(j: int) -> Intervention:
+            def law(z: Tensor) -> Distribution:
+                normal = self.replaced_dist(scm.standardize(z), torch.tensor(env))
+                return dist.Normal((scm.loc + scm.scale * normal.loc)[..., j], (scm.scale.abs() * normal.scale)[..., j])
+
+            return law
+
+        return {scm.names[j]: replacement(j) for j in self.kinds[env].nonzero().flatten().tolist()}
+
+    def log_prob(self, z: Tensor, env: Tensor) -> Tensor:
+        scm, standard, natural = self.scm, self.scm.standardize(z), self.kinds == Kind.NONE
+        shape = ComposeTransform(scm.noise.transforms())
+        noise = (standard - scm.mechanisms(standard)) * natural[env]
+        normal = shape.inv(noise)
+        own = -(normal.square() + math.log(2 * math.pi)) / 2 - shape.log_abs_det_jacobian(normal, noise)
+        total = torch.where(natural[env], own, self.replaced_dist(standard, env).log_prob(standard)).sum(-1)
+        identity = torch.eye(z.shape[-1], device=z.device)
+        if not torch.equal(scm.noise.correlation, identity):
+            # A replaced factor's noise is never seen, so it is marginalised out of the copula.
+            correlation = torch.where(natural[:, None] & natural[..., None], scm.noise.correlation, identity)
+            excess = (normal[..., None] * (correlation.inverse() - identity)[env] * normal[..., None, :]).sum((-2, -1))
+            total = total - (excess + correlation.logdet()[env]) / 2
+        return total - scm.scale.abs().log().sum()
+
+
+class _EnvironmentLaw(dist.TorchDistribution):
+    arg_constraints: dict[str, Any] = {}
+    support = constraints.real_vector
+
+    def __init__(self, prior: InterventionalPrior, env: Tensor) -> None:
+        self.prior, self.env = prior, env
+        super().__init__(env.shape, prior.kinds.shape[1:], validate_args=False)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "_EnvironmentLaw":
+        return _EnvironmentLaw(self.prior, self.env.expand(batch_shape))
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        z = torch.empty(self._extended_shape(sample_shape))
+        env = self.env.expand(z.shape[:-1])
+        with pyro.poutine.block():
+            for code in env.unique().tolist():
+                z[env == code] = self.prior.scm(int((env == code).sum()), self.prior.interventions(code))
+        return z
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.prior.log_prob(value, self.env)
+
+
+class PinPenalty(Penalty):
+    """The mean squared distance of each pinned factor from its do-value, in standardised units."""
+
+    def __init__(self, weight: float, prior: InterventionalPrior) -> None:
+        super().__init__(weight)
+        self.prior = prior
+
+    def forward(self, z: Tensor, env: Tensor) -> Tensor:
+        pinned = (self.prior.kinds == Kind.HARD)[env]
+        distance = (self.prior.scm.standardize(z) - self.prior.values[env]).square()
+        return (distance * pinned).sum((-2, -1)) / pinned.sum().clamp_min(1)
+
+
+class CutSupportPenalty(Penalty):
+    """Pairwise IOSS, within an environment, between a stochastic intervention's targets and what they do not cause.
+
+    Each call looks at a few of those environments, drawn at random.
+    """
+
+    def __init__(self, weight: float, prior: InterventionalPrior, max_environments: int = 2) -> None:
+        super().__init__(weight)
+        self.prior, self.max_environments = prior, max_environments
+
+    def forward(self, z: Tensor, env: Tensor) -> Tensor:
+        kinds, scm = self.prior.kinds.cpu(), self.prior.scm
+        usable = (kinds >= Kind.PERFECT).any(1) & (env.cpu().bincount(minlength=len(kinds)) >= _MIN_SUPPORT_ROWS)
+        codes, values = usable.nonzero().flatten(), []
+        for code in codes[torch.randperm(len(codes))[: self.max_environments]]:
+            targets, graph = kinds[code].nonzero().flatten().tolist(), scm.graph()
+            moved = set(targets) | {
+                scm.names.index(name) for j in targets for name in nx.descendants(graph, scm.names[j])
+            }
+            pairs = [(j, other) for j in targets for other in range(len(scm.names)) if other not in moved]
+            if pairs:
+                values.append(ioss_penalty(z[..., env == code, :], pairs=torch.tensor(pairs), max_pairs=4))
+        return torch.stack(values).mean(0) if values else z.new_zeros(z.shape[:-2])

@@ -1,0 +1,123 @@
+"""A structural causal model over the factors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import networkx as nx
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.distributions.transforms import AffineTransform
+
+from pyrocrl.io.arrays import listing
+from pyrocrl.io.options import check_choice
+from pyrocrl.models.mechanisms import Mechanisms, Noise
+
+# A constant is a hard intervention, a distribution a perfect one, and a function of the factors drawn so far, shape
+# (rows, latent_dim), an imperfect one.
+Intervention = float | Tensor | Distribution | Callable[[Tensor], Distribution]
+
+
+class LatentSCM(nn.Module):
+    """Each factor is a function of its parents plus noise.
+
+    Calling it runs a Pyro program with one site for each factor, under the factor's name, so `pyro.do` and ChiRho
+    apply. Passing ``interventions`` does the same with fewer surprises: names are checked, the trace holds the
+    intervened values, and an intervention need not be a constant.
+
+    Parameters
+    ----------
+    adjacency
+        ``adjacency[i, j]`` is true where factor i is a parent of factor j.
+    mechanisms
+        ``"linear"`` or ``"neural"``.
+    noise
+        A family of `Noise`.
+
+    Attributes
+    ----------
+    loc, scale
+        The factors' units. Mechanisms and noise work on ``(z - loc) / scale``.
+    """
+
+    def __init__(self, names: Sequence[str], adjacency: Any, mechanisms: str = "linear", noise: str = "normal") -> None:
+        super().__init__()
+        check_choice("mechanisms", mechanisms, ("linear", "neural"))
+        self.names, dim, edges = list(names), len(names), torch.as_tensor(adjacency) != 0
+        if len(set(self.names)) < dim or edges.shape != (dim, dim):
+            raise ValueError(f"An SCM needs distinct names and a {dim} by {dim} adjacency, got {tuple(edges.shape)}.")
+        self.mechanisms = Mechanisms(edges, 32 if mechanisms == "neural" else 0)
+        self.noise = Noise(dim, noise)
+        self.loc: Tensor
+        self.scale: Tensor
+        self.register_buffer("loc", torch.zeros(dim))
+        self.register_buffer("scale", torch.ones(dim))
+        self.causal_order()
+
+    def forward(self, num_rows: int = 1, interventions: Mapping[str, Intervention] | None = None) -> Tensor:
+        """Draw factors, shape ``(num_rows, latent_dim)``."""
+        interventions = self._checked(interventions)
+        columns = [torch.zeros(num_rows)] * len(self.names)
+        with pyro.plate("rows", num_rows, dim=-1):
+            shared, own_scale = self._confounding(num_rows)
+            for j in self.causal_order():
+                z, name = torch.stack(torch.broadcast_tensors(*columns), -1), self.names[j]
+                if name in interventions:
+                    law = _as_distribution(interventions[name], z)
+                else:
+                    law = self.factor_dist(j, z, dist.Normal(shared[..., j], own_scale))
+                columns[j] = torch.as_tensor(pyro.sample(name, law), dtype=z.dtype)  # type: ignore[arg-type]
+        return torch.stack(torch.broadcast_tensors(*columns), -1)
+
+    def factor_dist(self, j: int, z: Tensor, normal: Distribution) -> Distribution:
+        """The law of factor j given its parents' values in ``z`` and the normal behind its noise."""
+        place = AffineTransform(self.expected(z)[..., j], self.scale[j])
+        return dist.TransformedDistribution(normal, [*self.noise.transforms(j), place])
+
+    def standardize(self, z: Tensor) -> Tensor:
+        return (z - self.loc) / self.scale
+
+    def expected(self, z: Tensor) -> Tensor:
+        """What each factor's mechanism makes of its parents' values in ``z``."""
+        return self.loc + self.scale * self.mechanisms(self.standardize(z))
+
+    def counterfactual(self, z: Tensor, held: Tensor, values: Tensor) -> Tensor:
+        """What rows ``z`` would have been, with the same noise, had the cells masked by ``held`` taken ``values``."""
+        noise = z - self.expected(z)
+        for _ in self.names:  # each pass settles one more generation
+            z = torch.where(held, values, self.expected(z) + noise)
+        return z
+
+    def graph(self) -> nx.DiGraph:
+        """The graph over the factors' names."""
+        return nx.from_numpy_array(
+            self.mechanisms.adjacency.cpu().numpy(), False, nx.DiGraph, None, nodelist=self.names
+        )
+
+    def causal_order(self) -> list[int]:
+        graph = self.graph()
+        if not nx.is_directed_acyclic_graph(graph):
+            raise ValueError(f"The graph has the cycle {nx.find_cycle(graph)}. Remove one of its edges.")
+        return [self.names.index(name) for name in nx.topological_sort(graph)]
+
+    def _checked(self, interventions: Mapping[str, Intervention] | None) -> Mapping[str, Intervention]:
+        if unknown := [name for name in interventions or {} if name not in self.names]:
+            raise ValueError(f"Cannot intervene on {listing(unknown)}. The factors are {listing(self.names, 20)}.")
+        return interventions or {}
+
+    def _confounding(self, num_rows: int) -> tuple[Tensor, Tensor]:
+        """Split the noises' normals into a shared part, drawn here, and the scale of each one's own part."""
+        dim = len(self.names)
+        if torch.equal(self.noise.correlation, torch.eye(dim)):
+            return torch.zeros(num_rows, dim), torch.ones(())
+        variances, axes = torch.linalg.eigh(self.noise.correlation)
+        causes = pyro.sample("hidden causes", dist.Normal(torch.zeros(dim), 1.0).to_event(1))
+        return causes * (variances - variances[0]).sqrt() @ axes.T, variances[0].sqrt()
+
+
+def _as_distribution(intervention: Intervention, z: Tensor) -> Distribution:
+    if isinstance(intervention, Distribution):
+        return intervention
+    return intervention(z) if callable(intervention) else dist.Delta(torch.as_tensor(intervention, dtype=z.dtype))
