@@ -17,8 +17,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
+from sklearn.decomposition import FastICA
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 RESULTS = Path(__file__).parent / "results"
+SENSORS = ["ir_1", "vis_1", "ir_2", "vis_2", "ir_3", "vis_3", "current", "angle_1", "angle_2"]
+TUNNEL_FACTORS = ["red", "green", "blue", "pol_1", "pol_2"]
 
 
 class Section(NamedTuple):
@@ -39,12 +44,19 @@ def data_file(name: str) -> Path:
     return Path(os.environ["PYROCRL_DATA"]) / name
 
 
-def cost(fit: Callable[[], Any]) -> dict[str, float]:
-    """Time a fit. The memory is the whole process's peak, so run a section that uses this by itself."""
-    start = time.perf_counter()
-    fit()
+def fast_ica(latent_dim: int, seed: int) -> Pipeline:
+    return make_pipeline(StandardScaler(), FastICA(latent_dim, random_state=seed))
+
+
+def cost(fit: Callable[[], Any], X: Any, latent_dim: int) -> dict[str, float]:
+    """Time a fit beside FastICA's. The memory is the whole process's peak, so run such a section by itself."""
+    figures = {}
+    for name, job in (("seconds", fit), ("fastica_seconds", lambda: fast_ica(latent_dim, 0).fit(X))):
+        start = time.perf_counter()
+        job()
+        figures[name] = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"seconds": time.perf_counter() - start, "peak_gb": peak / 1e9}
+    return {**figures, "peak_gb": peak / 1e9}
 
 
 def main(name: str, sections: dict[str, Section]) -> None:

@@ -1,18 +1,13 @@
 """IndependentSupport and the IOSS score. docs/benchmarks.md has the figures."""
 
-import time
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from harness import Section, cost, data_file, grid, main
-from sklearn.decomposition import FastICA
-from sklearn.preprocessing import scale
+from harness import SENSORS, TUNNEL_FACTORS, Section, cost, data_file, fast_ica, grid, main
 
 import pyrocrl as crl
 
-SENSORS = ["ir_1", "vis_1", "ir_2", "vis_2", "ir_3", "vis_3", "current", "angle_1", "angle_2"]
-TUNNEL_FACTORS = ["red", "green", "blue", "pol_1", "pol_2"]
 LEVELS = {
     "MPI3D": [4, 4, 2, 3, 3, 40, 40],
     "SmallNORB": [5, 9, 18, 6],
@@ -57,18 +52,15 @@ def tunnel(seed: int, degree: int) -> dict:
     table = pd.read_csv(data_file("light_tunnel.csv")).query("env == 'reference'").sample(frac=1, random_state=seed)
     X, true = table[SENSORS], table[TUNNEL_FACTORS][8000:]
     Z = crl.IndependentSupport(5, degree=degree, progress=False, random_state=seed).fit(X[:8000]).transform(X[8000:])
-    ica = FastICA(5, random_state=seed).fit(scale(X)[:8000]).transform(scale(X)[8000:])
+    ica = fast_ica(5, seed).fit(X[:8000]).transform(X[8000:])
     each = dict(zip(TUNNEL_FACTORS, np.abs(crl.metrics.match_factors(true, Z).correlations), strict=True))
     return {"mcc": crl.metrics.mcc(true, Z), "fastica": crl.metrics.mcc(true, ica), **each}
 
 
 def speed(seed: int, noise: float) -> dict:
     X = crl.datasets.make_factors(10_000, 6, noise=noise, random_state=seed).X
-    start = time.perf_counter()
-    FastICA(6, random_state=seed).fit(X)
-    baseline = time.perf_counter() - start
     model = crl.IndependentSupport(6, progress=False, random_state=seed)
-    return {**cost(lambda: model.fit(X)), "fastica_seconds": baseline}
+    return cost(lambda: model.fit(X), X, 6)
 
 
 ROUGH = [{"fault": "units"}, {"fault": "outliers"}, {"num_columns": 15}, {"rows": 500}, {"law": "discrete"}]

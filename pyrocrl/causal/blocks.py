@@ -20,7 +20,10 @@ def pinned_directions(within: Tensor, control: Tensor, noise: Tensor) -> tuple[T
     whitener = inverse_root(control)
     ratios, axes = torch.linalg.eigh(whitener @ within @ whitener)
     directions = whitener @ axes
-    pinned = (ratios < 0.25) & (ratios < 4 * (directions * (noise @ directions)).sum(0) + 2e-4)
+    blur = (directions * (noise @ directions)).sum(0)
+    # An inexact polynomial errs by more than simulating it shows, so a ratio under 1% gets the benefit of the doubt.
+    pinned = ratios < 2e-4 + torch.maximum(4 * blur, (200 * blur).clamp_max(0.01)).clamp_max(0.12)
+    pinned &= ratios < 0.01 + 5 * ratios[0]
     return directions, ratios, int(pinned.cumprod(0).sum())
 
 

@@ -14,6 +14,8 @@ _SPARSITY = 2.0
 # The share of a factor's noise variance that a parent must explain, by whether mechanisms are non-linear. With many
 # rows, anything smaller is significant but more likely an error of the decoder or the features than a cause.
 _MIN_GAIN = {False: 0.002, True: 0.01}
+# Likewise the share of its whole variance, which matters where an equation has almost no noise.
+_MIN_SHARE = 3e-4
 # What curved mechanisms must gain, in twice the log-likelihood of a row, beyond their cost in parameters.
 _MIN_CURVATURE = 0.02
 
@@ -28,9 +30,15 @@ class Graph(NamedTuple):
 def is_curved(structure: Structure) -> bool:
     """Whether non-linear mechanisms explain these factors clearly better than linear ones."""
     straight = replace(structure, nonlinear=False).with_best_order()
-    curved = replace(straight, nonlinear=True).with_best_order()
+    curved = replace(straight, nonlinear=True)
     terms = sum(int(curved.regressions.allowed(parents).sum()) for parents in curved.parents.T)
-    return straight.cost() - curved.cost() > _MIN_CURVATURE + 2 * terms / len(structure.codes)
+
+    def log_noise(fit: Structure) -> float:
+        # Without the floor, the encoder's slight errors would pass for curvature in nearly exact equations.
+        variances = [fit.regressions.fit(j, fit.parents[:, j], ~hit)[1] for j, hit in enumerate(fit.replaced.T)]
+        return sum(math.log(variance + 100 * _MIN_SHARE) for variance in variances)
+
+    return log_noise(straight) - log_noise(curved) > _MIN_CURVATURE + 2 * terms / len(structure.codes)
 
 
 def without_weak_edges(structure: Structure) -> Structure:
@@ -39,7 +47,9 @@ def without_weak_edges(structure: Structure) -> Structure:
     without = ~torch.eye(len(parents)).bool()
 
     def cost(j: int, candidates: Tensor) -> float:
-        return regressions.cost(j, candidates, ~structure.replaced[:, j]) + 4 * int(
+        natural = ~structure.replaced[:, j]
+        variance = regressions.fit(j, candidates, natural)[1] + _MIN_SHARE * int(candidates.sum())
+        return int(structure.counts[natural].sum()) * math.log(variance) + 4 * int(
             regressions.allowed(candidates).sum()
         )
 
@@ -52,13 +62,16 @@ def without_weak_edges(structure: Structure) -> Structure:
     return replace(structure, parents=parents)
 
 
-def learn_graph(structure: Structure) -> Graph:
+def learn_graph(structure: Structure, forbidden: Tensor | None = None) -> Graph:
     """Order the factors, then prune by Wald tests that allow for the uncertainty of the frame.
 
     An error in the frame looks exactly like a weak edge, so tests that took the factors as known would find many.
     An edge's probability is its approximate posterior against the same graph without it.
     """
-    structure = without_weak_edges(structure.with_best_order())
+    structure = structure.with_best_order()
+    if forbidden is not None:
+        structure = replace(structure, parents=structure.parents & ~forbidden)
+    structure = without_weak_edges(structure)
     values, covariance, terms = structure.estimates()
     count, rows = int(structure.shears.sum()), len(structure.codes)
     parents, alive = structure.parents.clone(), torch.ones(len(terms), dtype=torch.bool)

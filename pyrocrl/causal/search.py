@@ -8,8 +8,9 @@ from torch import Tensor
 
 from pyrocrl.causal.graph import is_curved, learn_graph, without_weak_edges
 from pyrocrl.causal.structure import Structure, structure_of
+from pyrocrl.geometry.subspaces import complement
 from pyrocrl.inference.starts import noise_axes
-from pyrocrl.inference.starts.peeling import peel
+from pyrocrl.inference.starts.peeling import lone_axes, peel
 
 # Features only approximate a curved mechanism, and a frame can gain up to about this by bending to suit them.
 _MIN_CURVED_GAIN = 0.08
@@ -31,9 +32,11 @@ def search(
         return torch.where(fixed, frame, noise_axes.factor_directions(moments, axes, targets, changed))
 
     if not nonlinear:
-        axes, targets = noise_axes.more_targets(
-            moments, *noise_axes.single_targets(moments, replaced, unknown), unknown
-        )
+        axes, targets = noise_axes.single_targets(moments, replaced, unknown)
+        at_odds = (moments.misfit(axes, targets) > 3 * noise_axes.UNCHANGED * moments.chance).any()
+        if at_odds and (confounded := _confounded(moments, replaced, unknown)):
+            return sample(torch.where(fixed, frame, confounded[0]), confounded[1], False)
+        axes, targets = noise_axes.more_targets(moments, axes, targets, unknown)
         start = sample(guess(axes, targets, targets), targets, False)
         if not (targets & ~fixed).any() and not unknown.any():
             return start
@@ -47,6 +50,35 @@ def search(
         directions = directions / (start.codes @ directions).std(0)
         starts.append(replace(start, frame=directions, replaced=targets).with_best_order())
     return _climb(min(starts, key=Structure.cost), unknown)
+
+
+def _confounded(moments: noise_axes.Moments, replaced: Tensor, unknown: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The frame and targets if each experiment changes one axis, although the axes are not orthogonal.
+
+    That is the mark of hidden common causes, under which the likelihood of independent noises would mislead.
+    """
+    active = unknown | replaced.any(1)
+    axes, directions, misfits = lone_axes(moments, active)
+    if (misfits > 2 * moments.chance)[active].any() or (replaced.sum(1) > 1).any():
+        return None
+    frame, changed, targets = torch.zeros_like(moments.whitener), torch.zeros_like(moments.whitener), replaced.clone()
+    for env in [*replaced.any(1).nonzero().flatten(), *unknown.nonzero().flatten()]:
+        if unknown[env]:
+            likeness, free = (directions[env] @ frame).square(), ~targets.any(0)
+            targets[env, likeness.argmax() if likeness.max() > 0.95 or not free.any() else free.int().argmax()] = True
+        j = targets[env].int().argmax()
+        frame[:, j], changed[:, j] = directions[env], axes[env]
+    hit = targets.any(0)
+    frame[:, ~hit] = complement(changed[:, hit])
+    return (moments.whitener @ frame, targets) if torch.linalg.cond(frame) < 100 else None
+
+
+def sharpen_pinned(codes: Tensor, env: Tensor, frame: Tensor, pinned: Tensor, single: Tensor) -> Tensor:
+    """Refine the directions of the ``single`` factors by the structural likelihood, when every factor is pinned."""
+    everywhere = torch.ones(len(pinned), dtype=torch.bool)
+    start = structure_of(codes, env, frame, pinned, pinned.any(0), everywhere, nonlinear=False)
+    frame = _climb(start.with_loose_pins(pinned, single), ~everywhere).frame
+    return frame / frame.norm(dim=0)
 
 
 def refit(codes: Tensor, env: Tensor, structure: Structure, unknown: Tensor, used: Tensor) -> Structure:

@@ -11,6 +11,8 @@ from pyrocrl.causal.regressions import Regressions
 from pyrocrl.inference.optimize import minimize
 
 _MAX_ROWS = {False: 30_000, True: 10_000}
+# A hard intervention fixes its factor's direction about as well as this many rows of independent errors would.
+_PIN_ROWS = 20
 # The precision of a weak prior on shears, which settles the directions that the likelihood leaves flat.
 _SHEAR_PRECISION = 25.0
 # What a further target must gain, in twice the log-likelihood of a row, by whether mechanisms are non-linear. A
@@ -32,6 +34,8 @@ class Structure:
         The factors whose direction is already known.
     parents
         ``parents[i, j]`` says that factor i may enter the equation of factor j.
+    pinned
+        The entries of ``replaced`` that are hard interventions, once `with_loose_pins` has set their factors free.
     """
 
     codes: Tensor
@@ -40,7 +44,8 @@ class Structure:
     replaced: Tensor
     fixed: Tensor
     parents: Tensor
-    nonlinear: bool = False
+    nonlinear: bool
+    pinned: Tensor | None = None
 
     @cached_property
     def z(self) -> Tensor:
@@ -58,6 +63,22 @@ class Structure:
     def shears(self) -> Tensor:
         """Mask the free entries (i, j): factor j may take in some of factor i."""
         return ~torch.eye(len(self.fixed)).bool() & ~self.fixed
+
+    @cached_property
+    def weights(self) -> Tensor:
+        """How much each cell counts towards the certainty of the frame."""
+        tempered = (_PIN_ROWS / self.counts.clamp_min(_PIN_ROWS))[:, None].expand(self.replaced.shape)
+        return torch.ones_like(self.z) if self.pinned is None else tempered.where(self.pinned, 1.0)[self.env]
+
+    def with_loose_pins(self, pinned: Tensor, free: Tensor) -> "Structure":
+        """Let the ``free`` factors move, within what their hard interventions really show.
+
+        What varies in a pinned factor is the encoder's error, which is partly systematic and does not average out
+        over rows. That matters when a child has almost no noise of its own, and so is pinned along with its parent.
+        """
+        # The jitter gives an exactly pinned factor a finite precision.
+        jitter = 3e-3 * torch.randn_like(self.z) @ self.frame.inverse()
+        return replace(self, codes=self.codes + jitter, fixed=self.fixed & ~free, pinned=pinned & self.replaced)
 
     def cost(self) -> float:
         """Twice the negative log-likelihood of a row, up to a constant."""
@@ -103,7 +124,7 @@ class Structure:
         if count == 0:
             return self
         # In units of their standard errors the shears are all alike to L-BFGS.
-        spread = torch.linalg.cholesky(self.estimates()[1][:count, :count])
+        spread = torch.linalg.cholesky(replace(self, pinned=None).estimates()[1][:count, :count])
 
         def shear(step: Tensor) -> Tensor:
             return identity.masked_scatter(self.shears, spread @ step)
@@ -127,7 +148,7 @@ class Structure:
         z = self.z.clone().requires_grad_()
         regressions = Regressions(z, self.counts, self.nonlinear)
         residuals, variances, coefficients = self._residuals(z, regressions)
-        (slopes,) = torch.autograd.grad(-(residuals.square() / variances).sum() / 2, z)
+        (slopes,) = torch.autograd.grad(-(self.weights.sqrt() * residuals.square() / variances).sum() / 2, z)
         residuals, natural = residuals.detach(), ~self.replaced[self.env]
         pull, stretch = residuals / variances, residuals.square() / variances - 1
         source, sheared = self.shears.nonzero().T

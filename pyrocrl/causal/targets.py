@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from pyrocrl.causal.blocks import pinned_directions, still_depends, support_blocks
-from pyrocrl.causal.search import refit, search
+from pyrocrl.causal.search import refit, search, sharpen_pinned
 from pyrocrl.causal.structure import Structure
 from pyrocrl.geometry.linear import group_moments
 from pyrocrl.geometry.subspaces import adapted_basis, complement, orthonormal, outside
@@ -45,19 +45,20 @@ class Discovery:
     named: Tensor
 
 
-def discover(codes: Tensor, env: Tensor, noise: Tensor, declared: Declared) -> Discovery:
-    """Find the frame and targets from white ``codes``, given the covariance ``noise`` of the encoder's errors.
+def discover(codes: Tensor, env: Tensor, errors: Tensor, declared: Declared) -> Discovery:
+    """Find the frame and targets from white ``codes``, given a simulated draw of the encoder's error for each.
 
     Hard interventions come first, since they need no model of the other factors. The rest are fitted as perfect ones.
     Where a target then still depends on its causes the intervention is imperfect, and only its support is used.
     """
     codes = codes.double()
-    found = _pinned(codes, env, noise.double(), declared)
+    found = _pinned(codes, env, errors.double(), declared)
     moments = noise_axes.control_moments(codes, env)
     pinned = found.kinds.any(1)
     stochastic = ~pinned & torch.where(declared.known, declared.targets.any(1), noise_axes.visible(moments))
     fixed = found.kinds.any(0)
     if fixed.all() and not stochastic.any():
+        found.frame = sharpen_pinned(codes, env, found.frame, found.kinds > 0, found.identified)
         return found
     replaced = found.kinds > 0
     replaced[:, found.named] |= declared.targets & stochastic[:, None]
@@ -94,19 +95,20 @@ def assume(frame: Tensor, declared: Declared) -> Discovery:
     return Discovery(frame, kinds, alone.any(0), torch.arange(count))
 
 
-def _pinned(codes: Tensor, env: Tensor, noise: Tensor, declared: Declared) -> Discovery:
+def _pinned(codes: Tensor, env: Tensor, errors: Tensor, declared: Declared) -> Discovery:
     """Give the first factors to the hard interventions. The other columns of the frame are placeholders."""
     counts, _, covariances = group_moments(codes, env)
+    noises = group_moments(errors, env)[2]
     dim, subspaces, tolerance = codes.shape[1], {}, 0.005
     for code in range(1, len(counts)) if declared.kind in (None, Kind.HARD) else ():
-        directions, ratios, count = pinned_directions(covariances[code], covariances[0], noise)
+        directions, ratios, count = pinned_directions(covariances[code], covariances[0], noises[code])
         if declared.hard[code]:
             count = max(count, int((ratios < min(0.5, 3 * ratios[0])).sum()))
         if declared.known[code] and (count or declared.hard[code]):
             count = int(declared.targets[code].sum())
             alike = declared.hard & declared.known & (declared.targets == declared.targets[code]).all(1)
             if declared.hard[code]:
-                directions = pinned_directions(covariances[alike].mean(0), covariances[0], noise)[0]
+                directions = pinned_directions(covariances[alike].mean(0), covariances[0], noises[alike].mean(0))[0]
         if count:
             subspaces[code] = orthonormal(directions[:, :count])
             tolerance = max(tolerance, min(0.2, float(ratios[count - 1]) * (0.5 + 10 * dim / int(counts[code]))))

@@ -16,6 +16,7 @@ from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.guides import AmortizedGuide, Encoder
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.objective import PenalizedELBO
+from pyrocrl.inference.starts.codes import Codes
 from pyrocrl.inference.training import evaluate
 from pyrocrl.io.arrays import as_matrix, as_tensor, listing
 from pyrocrl.io.model_file import write_model
@@ -163,6 +164,10 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
     def _findings(self) -> list[str]:
         """What the fit could not identify, for the user to be warned of."""
         return []
+
+    def _revise_codes(self, rows: Rows, codes: Codes, fitting: Tensor) -> Codes:
+        """Improve on the codes that reconstruction alone gave, using the rows masked by ``fitting``."""
+        return codes
 
     def _unusable_rows(self, codes: Tensor) -> Tensor:
         """Mask the rows that the decoder explains but this setting cannot use."""

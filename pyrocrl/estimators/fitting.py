@@ -97,8 +97,9 @@ def _fit_once(fit: LatentEstimator, rows: Rows, held: Tensor, progress: str | No
         x = rows.x.flatten(0, -2)
         codes = affine_codes(x, (~held).repeat_interleave(views), fit.latent_dim, fit.degree)
         usable = (codes.inliers & ~fit._unusable_rows(codes.values)).reshape(-1, views).all(1)
+        fit._check_usable(rows[usable])
+        codes = fit._revise_codes(rows, codes, usable & ~held)
         start_weights(fit.model_, fit.guide_, x, codes, (usable & ~held).repeat_interleave(views))
-    fit._check_usable(rows[usable])
     training, validation = rows[usable & ~held], rows[usable & held]
     fit._start_factors(training, fit._encode(training.x))
     fit.outliers_ = (~usable).nonzero().squeeze(1).numpy()

@@ -13,8 +13,10 @@ from pyrocrl.causal.targets import Declared, Discovery, assume, discover
 from pyrocrl.estimators.canonical import canonical_form
 from pyrocrl.estimators.causal_queries import CausalQueries
 from pyrocrl.estimators.declared import factor_names, read_targets, read_values, target_names, value_units
-from pyrocrl.geometry.linear import covariance, group_moments, random_rotation
+from pyrocrl.geometry.linear import group_moments, random_rotation
 from pyrocrl.inference.batches import Rows
+from pyrocrl.inference.starts.codes import Codes
+from pyrocrl.inference.starts.widening import codes_from_experiments
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.options import check_choice
 from pyrocrl.models.frame import Frame
@@ -104,6 +106,9 @@ class Interventional(CausalQueries):
     def _make_penalties(self, prior: Any) -> dict[str, Penalty]:
         return {"do": PinPenalty(self.penalty_weight, prior), "ioss": CutSupportPenalty(self.penalty_weight, prior)}
 
+    def _revise_codes(self, rows: Rows, codes: Codes, fitting: Tensor) -> Codes:
+        return codes_from_experiments(rows.x, rows.env, codes, fitting)
+
     def _start_factors(self, rows: Rows, codes: Tensor) -> None:
         targets, values, dim = self._given_targets(), self._given_values(), self.latent_dim
         names, labels = target_names(targets), self.environments_
@@ -117,7 +122,7 @@ class Interventional(CausalQueries):
             nonlinear=None if self.mechanisms == "auto" else self.mechanisms == "neural",
         )
         if self.init == "geometric":
-            found = discover(codes, rows.env, self._encoder_noise(codes), declared)
+            found = discover(codes, rows.env, self._encoder_errors(codes), declared)
         else:
             found = assume(random_rotation(dim), declared)
         order = self._order(found, names)
@@ -154,10 +159,9 @@ class Interventional(CausalQueries):
         return [named[name] if name in named else next(others) for name in self._names]
 
     @torch.no_grad()
-    def _encoder_noise(self, codes: Tensor) -> Tensor:
-        """The covariance of the encoder's errors, measured on rows that the model simulates."""
-        truth = codes[torch.randperm(len(codes))[:2000]]
-        return covariance(self._encode(self.model_.x_dist(truth).sample()) - truth)
+    def _encoder_errors(self, codes: Tensor) -> Tensor:
+        """The encoder's error on a row that the model simulates from each code."""
+        return torch.cat([self._encode(self.model_.x_dist(part).sample()) - part for part in codes.split(8192)])
 
     def _describe(self, rows: Rows, resume: bool) -> None:
         """Standardise the factors on the control, then learn their graph and equations."""
@@ -168,7 +172,10 @@ class Interventional(CausalQueries):
         if self.mechanisms == "auto" and not resume:
             self.mechanisms_ = "neural" if is_curved(structure_of(*setting, nonlinear=True)) else "linear"
         structure = structure_of(*setting, nonlinear=self.mechanisms_ == "neural")
-        graph = learn_graph(structure)
+        mixed = torch.from_numpy(~self._identified)
+        structure = structure.with_loose_pins(kinds == Kind.HARD, ~mixed)
+        one_block = mixed & mixed[:, None] & (kinds[:, :, None] == kinds[:, None]).all(0)
+        graph = learn_graph(structure, forbidden=one_block)
         edges = graph.probability > 0
         # The graph's shears are between factors of unit pooled spread.
         units = (structure.frame.diagonal()[:, None] / structure.frame.diagonal()).flatten()

@@ -13,6 +13,8 @@ from pyrocrl.inference.starts.outliers import typical_rows, unexplained_rows
 
 _LINEAR_ROWS = 3000
 _SURFACE_ROWS = 1000
+# Below this share of the variance, what a linear encoder leaves is too little to risk bending the codes for.
+_CLOSE_ENOUGH = 0.002
 
 
 class Codes(NamedTuple):
@@ -55,7 +57,8 @@ def affine_codes(x: Tensor, fitting: Tensor, latent_dim: int, degree: int) -> Co
 
     varying = x[core].std(0) > 0
     width = int(varying.sum())
-    if latent_dim < width < terms - 1 and terms * width <= MAX_COEFFICIENTS:
+    few_columns = latent_dim < width < terms - 1 and terms * width <= MAX_COEFFICIENTS
+    if few_columns and errors[fitting].median() > _CLOSE_ENOUGH:
         rows = core[:_SURFACE_ROWS]
         surface = project(x[:, varying], fit_surface(x[rows][:, varying], values[rows], degree), degree)
         # Free codes can always absorb some noise, and bend to do so. Only a large gain shows real curvature.

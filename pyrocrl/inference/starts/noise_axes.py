@@ -14,6 +14,8 @@ from pyrocrl.geometry.linear import group_moments, inverse_root, random_rotation
 from pyrocrl.geometry.subspaces import orthonormal
 from pyrocrl.inference.optimize import minimize
 
+# A misfit up to this many times chance counts as none.
+UNCHANGED = 3.0
 # What one more target must gain in the log of an environment's misfit.
 _TARGET_COST = 1.0
 
@@ -83,7 +85,7 @@ def control_moments(codes: Tensor, env: Tensor) -> Moments:
 
 def visible(moments: Moments) -> Tensor:
     """Mask the environments whose mean or covariance differs from the control's by clearly more than chance."""
-    dim = len(moments.whitener)
+    dim = moments.means.shape[1]
     terms = dim * (dim + 3) / 2
     bound = (1 - 2 / (9 * terms) + 4.5 * (2 / (9 * terms)) ** 0.5) ** 3  # a chi-square quantile over its mean
     return moments.total_misfit() > bound * moments.chance + 0.005

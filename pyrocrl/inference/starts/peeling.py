@@ -10,10 +10,7 @@ from torch.nn.functional import normalize
 
 from pyrocrl.geometry.subspaces import complement
 from pyrocrl.inference.optimize import minimize
-from pyrocrl.inference.starts.noise_axes import Moments
-
-# A misfit up to this many times chance counts as none.
-_UNCHANGED = 2.5
+from pyrocrl.inference.starts.noise_axes import UNCHANGED, Moments
 
 
 def peel(moments: Moments, replaced: Tensor, unknown: Tensor, caution: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -30,7 +27,7 @@ def peel(moments: Moments, replaced: Tensor, unknown: Tensor, caution: float) ->
         env, axis = _childless(before, waiting, caution)
         axis, rest = rest @ axis, rest @ complement(axis[:, None])
         left = moments.within(rest).total_misfit()
-        same = waiting & (left < (_UNCHANGED * moments.chance).maximum(0.03 * before.total_misfit()))
+        same = waiting & (left < (UNCHANGED * moments.chance).maximum(0.03 * before.total_misfit()))
         same[env] = True
         # A factor that one of these environments is known to hit; otherwise one that nothing hits yet.
         j = min(set(range(dim)) - set(peeled), key=lambda j: (not replaced[same, j].any(), bool(replaced[:, j].any())))
@@ -44,8 +41,8 @@ def peel(moments: Moments, replaced: Tensor, unknown: Tensor, caution: float) ->
     return moments.best_axes(axes, changed), replaced, changed
 
 
-def _childless(moments: Moments, waiting: Tensor, caution: float) -> tuple[int, Tensor]:
-    """Choose the waiting environment whose target is likeliest to have no children, and return its axis."""
+def lone_axes(moments: Moments, waiting: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each waiting environment by itself: the axis it changes, its target's direction, and the misfit left."""
     extremes = torch.linalg.eigh(moments.covariances).eigenvectors[..., [0, -1]]
     starts = [moments.means[..., None] + 1e-6, extremes, extremes @ torch.tensor([[1.0, 1.0], [1.0, -1.1]]).double()]
 
@@ -61,9 +58,14 @@ def _childless(moments: Moments, waiting: Tensor, caution: float) -> tuple[int, 
     misfits = moments.misfit_without(found)
     choice = (misfits + skew.square().sum((2, 3, 4)) / 100).argmin(1)
     each = torch.arange(len(found))
-    axes, misfits = found[each, :, choice], misfits[each, choice]
+    axes = found[each, :, choice]
+    return axes, normalize(torch.linalg.solve(moments.covariances, axes), dim=1), misfits[each, choice]
+
+
+def _childless(moments: Moments, waiting: Tensor, caution: float) -> tuple[int, Tensor]:
+    """Choose the waiting environment whose target is likeliest to have no children, and return its axis."""
+    axes, directions, misfits = lone_axes(moments, waiting)
     # A parent through a straight mechanism also changes one axis only, but its noise enters the child's direction.
-    directions = normalize(torch.linalg.solve(moments.covariances, axes), dim=1)
     enters = (axes @ directions.T).square()
     ancestry = ((enters - enters.T).clamp_min(0) * waiting).sum(1)
     score = (misfits / moments.chance + 1).log() + caution * ancestry
