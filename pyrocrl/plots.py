@@ -83,7 +83,7 @@ def graph(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     place = {node: (x, (len(layer) - 1) / 2 - y) for x, layer in enumerate(layers) for y, node in enumerate(layer)}
     colours = ["#a8cbe8" if identified else "#d9d9d9" for _, identified in drawn.nodes(data="identified", default=True)]
     # Curved edges stay clear of the factors that lie between their ends.
-    shape = {"node_size": 1500, "connectionstyle": "arc3,rad=0.25", "ax": ax}
+    shape = {"node_size": 1500, "connectionstyle": "arc3,rad=0.4", "ax": ax}
     nx.draw_networkx(drawn, place, node_color=colours, font_size=9, arrowsize=16, edge_color="#555555", **shape)
     doubtful = {(a, b): f"{p:.2f}" for a, b, p in drawn.edges(data="probability", default=1) if p < 0.995}
     nx.draw_networkx_edge_labels(drawn, place, doubtful, font_size=8, rotate=False, **shape)

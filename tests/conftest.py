@@ -35,3 +35,8 @@ def fitted(correlated):
 @pytest.fixture(autouse=True)
 def _seed_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def no_training(monkeypatch):
+    monkeypatch.setattr("pyrocrl.estimators.fitting.complete", lambda *_: pytest.fail("training began"))

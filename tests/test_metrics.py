@@ -1,3 +1,4 @@
+import networkx as nx
 import numpy as np
 import pytest
 
@@ -46,3 +47,17 @@ def test_irs_and_ioss_prefer_the_true_factors():
 def test_unequal_rows_are_refused():
     with pytest.raises(ValueError, match="4000 rows and Z_estimated 10"):
         metrics.mcc(Z, Z[:10])
+
+
+def test_graph_scores_count_missing_extra_and_reversed_edges():
+    true = nx.DiGraph([("a", "b"), ("b", "c"), ("c", "d")])
+    estimate = nx.DiGraph([("c", "b"), ("a", "d"), ("a", "b")])
+    assert metrics.shd(true, estimate) == 3
+    assert metrics.edge_f1(true, estimate) == pytest.approx(1 / 3)
+    assert metrics.edge_f1(np.zeros((2, 2)), np.zeros((2, 2))) == 1
+
+
+def test_graph_scores_follow_a_matching():
+    chain, order = np.eye(3, k=1), [2, 0, 1]
+    shuffled = chain[np.ix_(order, order)]
+    assert metrics.shd(chain, shuffled, metrics.match_factors(Z, Z[:, order])) == 0 < metrics.shd(chain, shuffled)

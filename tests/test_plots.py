@@ -1,4 +1,5 @@
 import matplotlib.pyplot as plt
+import networkx as nx
 import numpy as np
 import pytest
 
@@ -29,3 +30,15 @@ def test_training_curves_keep_elbo_and_penalty_apart(fitted, ax):
     panels = crl.plots.training_curves(fitted, ax=ax).child_axes
     assert [panel.get_ylabel() for panel in panels] == ["elbo", "ioss"]
     np.testing.assert_allclose(panels[1].lines[0].get_ydata(), fitted.history_["ioss"])
+
+
+def test_graph_labels_doubtful_edges(ax):
+    graph = nx.DiGraph([("a", "b", {"probability": 0.7}), ("b", "c", {"probability": 1.0})])
+    assert {text.get_text() for text in crl.plots.graph(graph, ax=ax).texts} == {"a", "b", "c", "0.70"}
+
+
+def test_environment_shifts_are_in_control_deviations(ax):
+    Z, env = [[0.0], [2], [4], [8], [8]], ["ctrl"] * 3 + ["drug"] * 2
+    crl.plots.environment_shifts(Z, env, control="ctrl", targets={"drug": ["z0"]}, ax=ax)
+    assert ax.collections[0].get_array().ravel().tolist() == [0, 3]
+    assert len(ax.patches) == 1

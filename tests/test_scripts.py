@@ -65,3 +65,13 @@ def test_stock_svi(run):
 
 def test_light_tunnel(run, data_folder):
     assert figure("MCC", run("examples/light_tunnel.py", data_folder / "light_tunnel.csv")) >= 0.8
+
+
+def test_hand_written_scm(run):
+    assert "edges: [('heat', 'growth'), ('light', 'heat')]" in run("models/hand_written_scm.py")
+
+
+def test_effect_from_rows(run):
+    output = run("examples/effect_from_rows.py")
+    assert abs(figure("adjusted effect", output)) == pytest.approx(1, abs=0.1)
+    assert abs(figure("plain regression", output)) > 1.2

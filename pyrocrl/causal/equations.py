@@ -24,7 +24,7 @@ class _NegativeLogDensity(nn.Module):
 def fit_equations(prior: InterventionalPrior, z: Tensor, env: Tensor, resume: bool = False) -> None:
     """Fit the prior's mechanisms, noise and replaced equations, given its graph and kinds.
 
-    With ``resume`` the mechanisms are already close, and are only polished.
+    With ``resume`` the mechanisms are already close, and are only polished; Ctrl-C then just cuts that short.
     """
     scm, natural = prior.scm, (prior.kinds == Kind.NONE)[env]
     mechanisms, neural = scm.mechanisms, scm.mechanisms.hidden_bias.numel() > 0
@@ -45,7 +45,9 @@ def fit_equations(prior: InterventionalPrior, z: Tensor, env: Tensor, resume: bo
     held = sample.hold_out()
     schedule = Schedule(2000 if neural else 150, check_every=50, patience=2 if neural else 1, tolerance=0.005)
     rates = [(trained, 0.002 if resume else 0.02)]
-    train(_NegativeLogDensity(prior), rates, sample[~held], sample[held], schedule).raise_if_interrupted()
+    run = train(_NegativeLogDensity(prior), rates, sample[~held], sample[held], schedule)
+    if not resume:
+        run.raise_if_interrupted()
     with torch.no_grad():
         scm.noise.correlation.copy_(_noise_correlation((standard - mechanisms(standard))[env == 0]))
 

@@ -103,7 +103,7 @@ def _pinned(codes: Tensor, env: Tensor, errors: Tensor, declared: Declared) -> D
     for code in range(1, len(counts)) if declared.kind in (None, Kind.HARD) else ():
         directions, ratios, count = pinned_directions(covariances[code], covariances[0], noises[code])
         if declared.hard[code]:
-            count = max(count, int((ratios < min(0.5, 3 * ratios[0])).sum()))
+            count = max(count, int((ratios < min(0.5, 3 * float(ratios[0]))).sum()))
         if declared.known[code] and (count or declared.hard[code]):
             count = int(declared.targets[code].sum())
             alike = declared.hard & declared.known & (declared.targets == declared.targets[code]).all(1)

@@ -84,7 +84,7 @@ def make_interventions(
             mean, spread = parts["ctrl"][:, j].mean(), parts["ctrl"][:, j].std()
             moved = mean + shift * spread * rng.uniform(1, 2) * rng.choice([-1, 1])
             laws[j] = (level, 0.0) if how == "hard" else (moved, spread * rng.uniform(0.4, 0.7) ** rng.choice([-1, 1]))
-        own = {j: rng.normal(*parameters, rows_each) for j, parameters in laws.items()}
+        own = {j: rng.normal(loc, scale, rows_each) for j, (loc, scale) in laws.items()}
         if scm is None:
             parts[label] = np.column_stack([own.get(j, column) for j, column in enumerate(untouched[index + 1].T)])
         else:

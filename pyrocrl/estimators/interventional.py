@@ -18,6 +18,7 @@ from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.starts.codes import Codes
 from pyrocrl.inference.starts.widening import codes_from_experiments
 from pyrocrl.io.arrays import listing
+from pyrocrl.io.labels import plain
 from pyrocrl.io.options import check_choice
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.interventions import CutSupportPenalty, InterventionalPrior, Kind, PinPenalty
@@ -80,13 +81,14 @@ class Interventional(CausalQueries):
     def _check_setting(self) -> None:
         check_choice("kind", self.kind, ("auto", "hard", "perfect", "imperfect"))
         check_choice("mechanisms", self.mechanisms, ("auto", "linear", "neural"))
-        if self.control not in self.environments_:
+        control = plain(self.control)
+        if not isinstance(control, Hashable) or control not in set(self.environments_):
             raise ValueError(
                 f"control={self.control!r} is not among the labels in env: {listing(self.environments_, 20)}. "
                 "Set control to the label of the rows without intervention."
             )
         super()._check_setting()
-        self.environments_.sort(key=lambda label: label != self.control)
+        self.environments_.sort(key=lambda label: label != control)
         if self.values and self.kind not in ("auto", "hard"):
             raise ValueError(f"values are for hard interventions, but kind={self.kind!r}. Use kind='auto' or 'hard'.")
         self._given_values()

@@ -31,7 +31,12 @@ def support():
     return crl.IndependentSupport(2, **QUICK), crl.datasets.make_factors(400, 2, **SMALL).X, None
 
 
-@pytest.fixture(scope="module", params=[support])
+def interventions():
+    data = crl.datasets.make_interventions(200, 2, kind=["hard", "perfect"], **SMALL)
+    return crl.Interventional(2, targets={"env1": "heat"}, **QUICK), data.X, data.env
+
+
+@pytest.fixture(scope="module", params=[support, interventions])
 def case(request):
     model, X, second = request.param()
     X = pd.DataFrame(X).add_prefix("sensor ")
@@ -107,10 +112,13 @@ def test_a_failed_fit_leaves_the_previous_model(case, monkeypatch, failure):
 
 
 def test_ctrl_c_in_training_leaves_a_usable_model(case, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+    def interrupt(self, **batch):
+        if self.training:
+            raise KeyboardInterrupt
+        return forward(self, **batch)
 
-    monkeypatch.setattr("pyrocrl.inference.training._descend", interrupt)
+    forward = crl.inference.PenalizedELBO.forward
+    monkeypatch.setattr(crl.inference.PenalizedELBO, "forward", interrupt)
     with pytest.warns(UserWarning, match="interrupted"):
         model = clone(case.model).set_params(num_restarts=3).fit(case.X, case.second)
     assert model.history_["restart"].tolist() == [0]

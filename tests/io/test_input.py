@@ -10,6 +10,7 @@ from scipy import sparse
 import pyrocrl as crl
 from pyrocrl.io.arrays import as_matrix
 
+pytestmark = pytest.mark.usefixtures("no_training")
 GOOD = np.random.default_rng(0).random((100, 4))
 FRAME = pd.DataFrame(GOOD, columns=list("abcd"))
 
@@ -18,11 +19,6 @@ def with_cell(value):
     frame = FRAME.astype(object)
     frame.loc[7, "c"] = value
     return frame
-
-
-@pytest.fixture(autouse=True)
-def _no_training(monkeypatch):
-    monkeypatch.setattr("pyrocrl.estimators.fitting.complete", lambda *_: pytest.fail("training began"))
 
 
 @pytest.mark.parametrize(
