@@ -2,15 +2,18 @@
 
 from pyrocrl import datasets, geometry, inference, metrics, models, plots
 from pyrocrl._version import __version__
-from pyrocrl.estimators import IndependentSupport, Interventional, load
+from pyrocrl.estimators import AuxiliaryICA, IndependentSupport, Interventional, MultiDomain, PairedViews, load
 from pyrocrl.inference import DivergenceError
 from pyrocrl.io.model_file import ModelFileError
 
 __all__ = [
+    "AuxiliaryICA",
     "DivergenceError",
     "IndependentSupport",
     "Interventional",
     "ModelFileError",
+    "MultiDomain",
+    "PairedViews",
     "__version__",
     "datasets",
     "geometry",

@@ -62,6 +62,25 @@ def affine_r2(Z_true: Any, Z_estimated: Any, *, random_state: int | None = 0) ->
     return float(r2_score(true[scoring], probe.predict(estimated[scoring])))
 
 
+class BlockScores(NamedTuple):
+    """R²_S, which should be near 1, and R²_U, which should be near 0."""
+
+    stable: float
+    unstable: float
+
+
+def block_r2(Z_true: Any, Z_estimated: Any, stable_dim: int, *, random_state: int | None = 0) -> BlockScores:
+    """The `affine_r2` from the estimate's first ``stable_dim`` columns to the true stable block, and to the rest.
+
+    If the true blocks are dependent, even a perfect estimate predicts the rest: compare with ``Z_estimated=Z_true``.
+    """
+    true, estimated = _pair(Z_true, Z_estimated)
+    if stable_dim not in range(1, min(true.shape[1], estimated.shape[1] + 1)):
+        raise ValueError(f"stable_dim must leave both blocks non-empty and fit in Z_estimated, got {stable_dim!r}.")
+    blocks = np.split(true, [stable_dim], axis=1)
+    return BlockScores(*(affine_r2(block, estimated[:, :stable_dim], random_state=random_state) for block in blocks))
+
+
 def ioss(
     Z: Any,
     *,

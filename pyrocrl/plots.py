@@ -119,6 +119,28 @@ def environment_shifts(
     return ax
 
 
+def domain_ranges(Z: Any, env: Any, *, stable_dim: int = 0, ax: "Axes | None" = None) -> "Axes":
+    """A panel for each factor, with each domain's range, middle half and median. In a stable factor they line up.
+
+    The range leaves out 0.5% at each end. The first ``stable_dim`` factors are blue.
+    """
+    table, codes, labels = _labelled(Z, env)
+    dim, places = table.shape[1], np.arange(len(labels))
+    _, ax = _canvas(ax, (1.5 * dim + 1.5, 0.22 * len(labels) + 1.5))
+    ax.set_axis_off()
+    for index, name in enumerate(table):
+        low, lower, median, upper, high = (
+            table[name].groupby(codes).quantile([0.005, 0.25, 0.5, 0.75, 0.995]).unstack().T.to_numpy()
+        )
+        panel, colour = ax.inset_axes((index / dim, 0, 0.92 / dim, 1)), "C0" if index < stable_dim else "C1"
+        panel.hlines(places, low, high, colour, linewidth=1)
+        panel.hlines(places, lower, upper, colour, linewidth=5)
+        panel.plot(median, places, "k|")
+        panel.set_yticks(places, [str(label) if index == 0 else "" for label in labels])
+        panel.set(xlabel=name + (" (stable)" if index < stable_dim else ""), ylim=(len(labels) - 0.5, -0.5))
+    return ax
+
+
 def _labelled(Z: Any, env: Any) -> tuple[pd.DataFrame, np.ndarray, list[Any]]:
     table = pd.DataFrame(as_matrix(Z, "Z"), columns=_names(Z, "z"))
     labels = ordered(read_labels(env, len(table))[1])

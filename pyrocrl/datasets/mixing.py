@@ -35,3 +35,28 @@ class PolynomialMixing:
 
     def __call__(self, Z: np.ndarray) -> np.ndarray:
         return self._features(Z) @ self.coefficients
+
+
+class MLPMixing:
+    """A random invertible network, as in the non-linear ICA literature, then a random linear map into the columns.
+
+    Two square, orthogonal layers each end in a leaky ReLU of slope 0.2, and are standardised on the rows ``Z``.
+    """
+
+    def __init__(self, Z: np.ndarray, num_columns: int, rng: np.random.Generator) -> None:
+        self.layers: list[tuple[np.ndarray, np.ndarray]] = []
+        dim = Z.shape[1]
+        for _ in range(2):
+            hidden = self._hidden(Z)
+            weight = np.linalg.qr(rng.standard_normal((dim, dim))).Q / hidden.std(0)[:, None]
+            self.layers.append((weight, -hidden.mean(0) @ weight))
+        self.output = rng.standard_normal((dim, num_columns))
+
+    def _hidden(self, Z: np.ndarray) -> np.ndarray:
+        for weight, bias in self.layers:
+            Z = Z @ weight + bias
+            Z = np.maximum(Z, 0.2 * Z)
+        return Z
+
+    def __call__(self, Z: np.ndarray) -> np.ndarray:
+        return self._hidden(Z) @ self.output

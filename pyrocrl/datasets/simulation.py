@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from pyrocrl.datasets.mixing import PolynomialMixing
-from pyrocrl.io.options import check_count, check_number
+from pyrocrl.datasets.mixing import MLPMixing, PolynomialMixing
+from pyrocrl.io.options import check_choice, check_count, check_number
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,15 @@ class Simulation:
         return replace(self, **training), replace(self, **test)
 
 
-def observe(Z: np.ndarray, num_columns: int, degree: int, noise: float, rng: np.random.Generator) -> Simulation:
-    """Mix factors by a random polynomial, and add normal noise of ``noise`` times each column's standard deviation."""
+def observe(
+    Z: np.ndarray, num_columns: int, degree: int, noise: float, rng: np.random.Generator, kind: str = "polynomial"
+) -> Simulation:
+    """Mix factors at random, and add normal noise of ``noise`` times each column's standard deviation."""
     check_count("num_columns", num_columns)
     check_count("degree", degree)
     check_number("noise", noise)
-    mixing = PolynomialMixing(Z, num_columns, degree, rng)
+    check_choice("mixing", kind, ("polynomial", "mlp"))
+    mixing = PolynomialMixing(Z, num_columns, degree, rng) if kind == "polynomial" else MLPMixing(Z, num_columns, rng)
     X = mixing(Z)
     if noise:
         X += noise * X.std(0) * rng.standard_normal(X.shape)

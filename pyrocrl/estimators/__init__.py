@@ -1,7 +1,10 @@
 """One estimator for each setting."""
 
+from pyrocrl.estimators.auxiliary_ica import AuxiliaryICA
 from pyrocrl.estimators.independent_support import IndependentSupport
 from pyrocrl.estimators.interventional import Interventional
 from pyrocrl.estimators.loading import load
+from pyrocrl.estimators.multi_domain import MultiDomain
+from pyrocrl.estimators.paired_views import PairedViews
 
-__all__ = ["IndependentSupport", "Interventional", "load"]
+__all__ = ["AuxiliaryICA", "IndependentSupport", "Interventional", "MultiDomain", "PairedViews", "load"]

@@ -107,7 +107,7 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
         self._check_fitted()
         return np.array([f"z{index}" for index in range(len(self.model_.frame.bias))], dtype=object)
 
-    def prepare(self, X: Any, env: Any = None) -> dict[str, Tensor]:
+    def prepare(self, X: Any) -> dict[str, Tensor]:
         """Return the keyword arguments with which ``model_`` and ``guide_`` see these rows."""
         return {"x": self._standardize(X)}
 
@@ -211,8 +211,11 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first, or use pyrocrl.load.")
 
-    def _standardize(self, X: Any, name: str = "X") -> Tensor:
+    def _standardize(self, X: Any) -> Tensor:
         self._check_fitted()
+        return self._read(X, "X")
+
+    def _read(self, X: Any, name: str) -> Tensor:
         values = as_matrix(X, name, getattr(self, "feature_names_in_", None))
         if values.shape[1] != self.n_features_in_:
             raise ValueError(
@@ -234,7 +237,7 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
         chunks = [rows[start : start + _CHUNK_ROWS] for start in range(0, len(rows), _CHUNK_ROWS)]
         with isolated():
             total = sum(len(chunk) * evaluate(objective, chunk, seed)["elbo"] for seed, chunk in enumerate(chunks))
-        return total / len(rows) - self._scaling.log_volume * rows.x.shape[1:-1].numel()
+        return total / len(rows) - self._scaling.log_volume
 
     def _factor_index(self, name: Any, argument: str) -> int:
         names = list(self.get_feature_names_out())

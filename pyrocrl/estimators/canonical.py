@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from pyrocrl.inference.starts.stable import block_frame
+
 
 def canonical_form(z: Tensor, x: Tensor, reorder: bool = True, flip: bool = True) -> tuple[Tensor, Tensor]:
     """Return the weight and bias that standardise factors ``z``, order them and fix their signs.
@@ -16,3 +18,16 @@ def canonical_form(z: Tensor, x: Tensor, reorder: bool = True, flip: bool = True
     if reorder:
         weight = weight[:, loadings.square().sum(1).argsort(descending=True)]
     return weight, -centre @ weight
+
+
+def canonical_blocks(z: Tensor, x: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """As `canonical_form`, when only the span of the first ``size`` factors means anything.
+
+    The result is white, and within each block the factors are the principal axes of their effect on the columns.
+    """
+    weight = block_frame(z, torch.eye(z.shape[1]), size)
+    loadings = ((z - z.mean(0)) @ weight).T @ (x - x.mean(0))
+    axes = [torch.linalg.eigh(part @ part.T).eigenvectors.flip(1) for part in (loadings[:size], loadings[size:])]
+    weight = weight @ torch.block_diag(*axes)
+    signs, bias = canonical_form(z @ weight, x, reorder=False)
+    return weight @ signs, bias

@@ -5,13 +5,18 @@ from typing import Any
 
 from torch import nn
 
+from pyrocrl.estimators.auxiliary_ica import AuxiliaryICA
 from pyrocrl.estimators.independent_support import IndependentSupport
 from pyrocrl.estimators.interventional import Interventional
+from pyrocrl.estimators.multi_domain import MultiDomain
+from pyrocrl.estimators.paired_views import PairedViews
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.model_file import ModelFileError, damaged, read_model
 from pyrocrl.io.scaling import Scaling
 
-_ESTIMATORS = {kind.__name__: kind for kind in (IndependentSupport, Interventional)}
+_ESTIMATORS = {
+    kind.__name__: kind for kind in (AuxiliaryICA, IndependentSupport, Interventional, MultiDomain, PairedViews)
+}
 
 
 def load(path: str | os.PathLike[str], *, decoder: nn.Module | None = None) -> Any:

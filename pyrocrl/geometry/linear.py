@@ -1,5 +1,7 @@
 """Least squares, covariances and whitening."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -47,3 +49,8 @@ def group_moments(rows: Tensor, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]
     counts = groups.bincount()
     parts = rows[groups.argsort(stable=True)].split(counts.tolist())
     return counts, torch.stack([part.mean(0) for part in parts]), torch.stack([covariance(part) for part in parts])
+
+
+def each_particle(statistic: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
+    """Apply a scalar statistic of ``(rows, dim)`` across any leading axes, such as vectorised ELBO particles."""
+    return torch.stack([statistic(rows) for rows in z.reshape(-1, *z.shape[-2:])]).reshape(z.shape[:-2])

@@ -12,6 +12,8 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
+from pyrocrl.geometry.linear import each_particle
+
 # Up to this many probe-point distances in a set, a matrix product beats building a tree.
 _MAX_BRUTE_FORCE = 2**18
 
@@ -74,11 +76,11 @@ def ioss_penalty(
     sets = _factor_sets(z, pairwise) if pairs is None else pairs
     if len(sets) > max_pairs:
         sets = sets[torch.randperm(len(sets), generator=generator)[:max_pairs]]
-    values = [
-        _root(_squared_gaps(*_marginal_probes(rows, sets, trim, num_probes, generator)).mean(-1)).mean()
-        for rows in z.reshape(-1, *z.shape[-2:])
-    ]
-    return torch.stack(values).reshape(z.shape[:-2])
+
+    def penalty(rows: Tensor) -> Tensor:
+        return _root(_squared_gaps(*_marginal_probes(rows, sets, trim, num_probes, generator)).mean(-1)).mean()
+
+    return each_particle(penalty, z)
 
 
 def _factor_sets(z: Tensor, pairwise: bool) -> Tensor:

@@ -4,7 +4,6 @@ import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from pyrocrl.models.decoders import perceptron
 from pyrocrl.models.frame import Frame
@@ -40,9 +39,9 @@ class AmortizedGuide(nn.Module):
 
     def forward(self, x: Tensor, env: Tensor | None = None) -> Tensor:
         with pyro.plate("rows", len(x), dim=-1):
-            return pyro.sample("z", self.z_dist(x))  # type: ignore[arg-type]
+            return pyro.sample("z", self.z_dist(x).to_event(x.dim() - 2))
 
-    def z_dist(self, x: Tensor) -> Distribution:
+    def z_dist(self, x: Tensor) -> dist.TransformedDistribution:
         code = self.encoder(x)
         # The squashing keeps the covariance finite for rows far from any seen in training.
         raw = 6 * torch.tanh(self.spread(code.detach()) / 6).unflatten(-1, self.shared_spread.shape)

@@ -34,7 +34,7 @@ class Frame(nn.Module):
             return last[0]
         return (z - self.bias) @ torch.linalg.inv_ex(self.weight).inverse
 
-    def push(self, code_dist: Distribution) -> Distribution:
+    def push(self, code_dist: Distribution) -> dist.TransformedDistribution:
         """Turn a distribution over codes into the distribution of the factors."""
         return dist.TransformedDistribution(code_dist, [_FrameTransform(self)])
 

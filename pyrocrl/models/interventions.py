@@ -2,18 +2,18 @@
 
 import math
 from enum import IntEnum
-from typing import Any
 
 import networkx as nx
 import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution
 from torch.distributions.transforms import ComposeTransform
 
 from pyrocrl.geometry.support import ioss_penalty
 from pyrocrl.models.penalties import Penalty
+from pyrocrl.models.priors import LabelledLaw
 from pyrocrl.models.scm import Intervention, LatentSCM
 
 # A normal guide cannot match a point mass, so a pinned factor keeps at least this share of its usual spread.
@@ -31,7 +31,7 @@ class Kind(IntEnum):
 
 
 class InterventionalPrior(nn.Module):
-    """The factors' law in each environment, as one vectorised site. Environment 0 is the control.
+    """The factors' law in each environment, as one vectorised site. Environment 0, the default, is the control.
 
     Where ``kinds[e, j]`` is not `Kind.NONE`, factor j's equation is replaced in environment e by a normal with its own
     ``loc`` and ``log_scale``, in the SCM's standardised units. An imperfect one also keeps a ``slope`` on the parents.
@@ -51,7 +51,7 @@ class InterventionalPrior(nn.Module):
         self.slope = nn.Parameter(torch.zeros(*shape, shape[1]))
 
     def forward(self, env: Tensor | None = None) -> Distribution:
-        return _EnvironmentLaw(self, torch.zeros((), dtype=torch.long) if env is None else env)
+        return LabelledLaw(self, env, len(self.scm.names))
 
     @property
     def values(self) -> Tensor:
@@ -78,7 +78,16 @@ class InterventionalPrior(nn.Module):
 
         return {scm.names[j]: replacement(j) for j in self.kinds[env].nonzero().flatten().tolist()}
 
-    def log_prob(self, z: Tensor, env: Tensor) -> Tensor:
+    def draw(self, num_rows: int, env: Tensor | None) -> Tensor:
+        env = torch.zeros(num_rows, dtype=torch.long) if env is None else env
+        z = torch.empty(num_rows, len(self.scm.names))
+        with pyro.poutine.block():
+            for code in env.unique().tolist():
+                z[env == code] = self.scm(int((env == code).sum()), self.interventions(code))
+        return z
+
+    def log_prob(self, z: Tensor, env: Tensor | None) -> Tensor:
+        env = torch.zeros((), dtype=torch.long) if env is None else env
         scm, standard, natural = self.scm, self.scm.standardize(z), self.kinds == Kind.NONE
         shape = ComposeTransform(scm.noise.transforms())
         noise = (standard - scm.mechanisms(standard)) * natural[env]
@@ -92,30 +101,6 @@ class InterventionalPrior(nn.Module):
             excess = (normal[..., None] * (correlation.inverse() - identity)[env] * normal[..., None, :]).sum((-2, -1))
             total = total - (excess + correlation.logdet()[env]) / 2
         return total - scm.scale.abs().log().sum()
-
-
-class _EnvironmentLaw(dist.TorchDistribution):
-    arg_constraints: dict[str, Any] = {}
-    support = constraints.real_vector
-
-    def __init__(self, prior: InterventionalPrior, env: Tensor) -> None:
-        self.prior, self.env = prior, env
-        super().__init__(env.shape, prior.kinds.shape[1:], validate_args=False)
-
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "_EnvironmentLaw":
-        return _EnvironmentLaw(self.prior, self.env.expand(batch_shape))
-
-    @torch.no_grad()
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        z = torch.empty(self._extended_shape(sample_shape))
-        env = self.env.expand(z.shape[:-1])
-        with pyro.poutine.block():
-            for code in env.unique().tolist():
-                z[env == code] = self.prior.scm(int((env == code).sum()), self.prior.interventions(code))
-        return z
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        return self.prior.log_prob(value, self.env)
 
 
 class PinPenalty(Penalty):

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import pyro
+from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.likelihoods import NormalLikelihood
@@ -32,25 +32,22 @@ class LatentModel(nn.Module):
         self.penalties = nn.ModuleDict(penalties)
 
     def forward(self, x: Tensor | None = None, env: Tensor | None = None, *, num_rows: int = 1) -> Tensor:
-        """Score rows ``x``, or draw ``num_rows`` new ones when ``x`` is ``None``."""
-        with pyro.plate("rows", num_rows if x is None else len(x), dim=-1):
-            z = pyro.sample("z", self.prior(env))
-            drawn = pyro.sample("x", self.x_dist(z), obs=x)  # type: ignore[arg-type]
-        if x is not None:
-            self.penalize(z, env)
+        """Score ``x``, of shape ``(rows[, views], columns)``, or draw ``num_rows`` new rows if it is ``None``."""
+        num_rows, views = (num_rows, ()) if x is None else (len(x), x.shape[1:-1])
+        with pyro.plate("rows", num_rows, dim=-1):
+            z = pyro.sample("z", self.prior(env).expand_by(views).to_event(len(views)))
+            drawn = pyro.sample("x", self.x_dist(z).to_event(len(views)), obs=x)
+        for name, penalty in self.penalties.items() if x is not None else ():
+            if isinstance(penalty, Penalty) and penalty.weight > 0 and (env is not None or not penalty.needs_env):
+                penalty_factor(name, penalty(z, env), weight=penalty.weight, num_rows=num_rows)
         return drawn
 
     def decode(self, z: Tensor) -> Tensor:
         """The noise-free rows for factors ``z``."""
         return self.decoder(self.frame.inverse(z))
 
-    def x_dist(self, z: Tensor) -> Distribution:
+    def x_dist(self, z: Tensor) -> TorchDistribution:
         return self.likelihood(self.decode(z))
-
-    def penalize(self, z: Tensor, env: Tensor | None) -> None:
-        for name, penalty in self.penalties.items():
-            if isinstance(penalty, Penalty) and penalty.weight > 0 and (env is not None or not penalty.needs_env):
-                penalty_factor(name, penalty(z, env), weight=penalty.weight, num_rows=z.shape[-2])
 
     def without_penalties(self) -> "LatentModel":
         """The same process and parameters with no factor statements, for likelihoods and model comparison."""

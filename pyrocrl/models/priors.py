@@ -54,6 +54,30 @@ class NormalMixture(dist.TorchDistribution):
         return (log_weight - white.square().sum(-1) / 2).logsumexp(-1) - value.shape[-1] * math.log(2 * math.pi) / 2
 
 
+class LabelledLaw(dist.TorchDistribution):
+    """The distribution view of a prior that defines ``log_prob(z, env)`` and ``draw(num_rows, env)``."""
+
+    arg_constraints: dict[str, Any] = {}
+    support = constraints.real_vector
+
+    def __init__(self, prior: Any, env: Tensor | None, latent_dim: int, batch_shape: tuple[int, ...] = ()) -> None:
+        self.prior, self.env = prior, env
+        shape = torch.broadcast_shapes(batch_shape, () if env is None else env.shape)
+        super().__init__(shape, torch.Size([latent_dim]), validate_args=False)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "LabelledLaw":
+        return LabelledLaw(self.prior, self.env, self.event_shape[0], batch_shape)
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        shape = self._extended_shape(sample_shape)
+        env = None if self.env is None else self.env.expand(shape[:-1]).flatten()
+        return self.prior.draw(shape[:-1].numel(), env).reshape(shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.prior.log_prob(value, self.env)
+
+
 class MixturePrior(nn.Module):
     """A learned mixture of full-covariance normals.
 

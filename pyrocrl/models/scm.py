@@ -118,6 +118,7 @@ class LatentSCM(nn.Module):
 
 
 def _as_distribution(intervention: Intervention, z: Tensor) -> Distribution:
-    if isinstance(intervention, Distribution):
-        return intervention
-    return intervention(z) if callable(intervention) else dist.Delta(torch.as_tensor(intervention, dtype=z.dtype))
+    if not isinstance(intervention, Distribution) and not callable(intervention):
+        return dist.Delta(torch.as_tensor(intervention, dtype=z.dtype))
+    law = intervention if isinstance(intervention, Distribution) else intervention(z)
+    return law if callable(law) else dist.TransformedDistribution(law, [])  # Pyro cannot sample a plain torch law

@@ -70,10 +70,29 @@ def affine_codes(x: Tensor, fitting: Tensor, latent_dim: int, degree: int) -> Co
         if _polish(x[rows], values[rows], coefficients, degree)[1].median() < 0.7 * errors[rows].median() - EXACT:
             values, is_linear = _polish(x, values, coefficients, degree)[0], False
     if not is_linear:
-        weight, bias = affine_regression(x[fitting & inliers], values[fitting & inliers], ridge=1e-4)
+        return curved_codes(x, values, inliers, fitting)
+    return linear_codes(x, weight, inliers, fitting)
 
-    centre, whitener = values[core].mean(0), inverse_root(covariance(values[core[inliers[core]]]))
-    return Codes((values - centre) @ whitener, inliers, weight @ whitener, (bias - centre) @ whitener, is_linear)
+
+def linear_codes(x: Tensor, weight: Tensor, inliers: Tensor, fitting: Tensor) -> Codes:
+    """Whiten the codes ``x @ weight``."""
+    values = x @ weight
+    centre, whitener = _whitening(values[fitting & inliers])
+    return Codes((values - centre) @ whitener, inliers, weight @ whitener, -centre @ whitener, is_linear=True)
+
+
+def curved_codes(x: Tensor, values: Tensor, inliers: Tensor, fitting: Tensor) -> Codes:
+    """Whiten codes that are not linear in ``x``."""
+    used = fitting & inliers
+    centre, whitener = _whitening(values[used])
+    values = (values - centre) @ whitener
+    return Codes(values, inliers, *affine_regression(x[used], values[used], ridge=1e-4), is_linear=False)
+
+
+def _whitening(values: Tensor) -> tuple[Tensor, Tensor]:
+    radius = (values - values.median(0).values).norm(dim=1)
+    bulk = values[radius <= 5 * radius.quantile(0.9)]
+    return bulk.mean(0), inverse_root(covariance(bulk))
 
 
 def _polish(x: Tensor, codes: Tensor, coefficients: Tensor, degree: int) -> tuple[Tensor, Tensor]:

@@ -8,11 +8,11 @@ changes a single axis.
 import torch
 from torch import Tensor
 
-from pyrocrl.geometry.linear import affine_regression, covariance, inverse_root
+from pyrocrl.geometry.linear import affine_regression
 from pyrocrl.geometry.subspaces import orthonormal
 from pyrocrl.inference.optimize import minimize
 from pyrocrl.inference.starts.affine import principal_components
-from pyrocrl.inference.starts.codes import Codes
+from pyrocrl.inference.starts.codes import Codes, linear_codes
 from pyrocrl.inference.starts.noise_axes import UNCHANGED, control_moments, single_targets, visible
 
 _NUM_STARTS = 8
@@ -48,9 +48,6 @@ def codes_from_experiments(x: Tensor, env: Tensor, codes: Codes, fitting: Tensor
     for _ in range(_NUM_STARTS):
         axes = orthonormal(minimize(loss, start, 200, tolerance=1e-2)[0])
         if explains(axes):
-            weight = whitener @ (moments.whitener @ axes).float()
-            weight = weight @ inverse_root(covariance(rows @ weight))
-            bias = -rows.mean(0) @ weight
-            return Codes(x @ weight + bias, codes.inliers, weight, bias, is_linear=True)
+            return linear_codes(x, whitener @ (moments.whitener @ axes).float(), codes.inliers, fitting)
         start = torch.randn(width, dim).double()
     return codes

@@ -1,0 +1,86 @@
+"""Factors that are independent given a label."""
+
+from torch import Tensor, nn
+
+from pyrocrl.estimators.canonical import canonical_form
+from pyrocrl.estimators.labelled import LabelledEstimator
+from pyrocrl.geometry.linear import random_rotation
+from pyrocrl.inference.batches import Rows
+from pyrocrl.inference.starts.codes import Codes, curved_codes
+from pyrocrl.inference.starts.modulation import diagonalizing_frame, unmodulated_blocks
+from pyrocrl.inference.starts.unbending import unbend
+from pyrocrl.models.domains import DomainPrior
+from pyrocrl.models.frame import Frame
+
+
+class AuxiliaryICA(LabelledEstimator):
+    """Recover factors that are independent given a label, as in the iVAE of Khemakhem et al. (AISTATS 2020).
+
+    Assumes that no two factors' variances keep one ratio under all labels. They are then identified up to order, shift
+    and scale. For mixing that is not polynomial pass ``decoder="mlp"``, and expect to need more than twice as many
+    labels as factors.
+
+    The options are those of `LatentEstimator`. The prior does the identifying, so there is no penalty.
+
+    Attributes
+    ----------
+    blocks_
+        Groups of factors that the labels do not tell apart.
+    """
+
+    blocks_: list[list[str]]
+    _saved = (*LabelledEstimator._saved, "blocks_")
+
+    def __init__(
+        self,
+        latent_dim: int,
+        *,
+        decoder: str | nn.Module = "polynomial",
+        degree: int = 2,
+        likelihood: str = "normal",
+        init: str = "geometric",
+        num_restarts: int = 1,
+        max_steps: int = 3000,
+        batch_size: int = 512,
+        device: str = "cpu",
+        progress: bool = True,
+        random_state: int | None = None,
+    ) -> None:
+        self._keep_options(locals())
+
+    def _make_prior(self, frame: Frame) -> DomainPrior:
+        return DomainPrior(self.latent_dim, 0, len(self.environments_), independent=True)
+
+    def _revise_codes(self, rows: Rows, codes: Codes, fitting: Tensor) -> Codes:
+        if self.decoder == "polynomial" or self.init != "geometric":
+            return codes
+        values = codes.values @ diagonalizing_frame(codes.values[fitting], rows.env[fitting])
+        values, prior = values / values[fitting].std(0), self._make_prior(self.model_.frame)
+        prior.start_from(values[fitting], rows.env[fitting])
+        return curved_codes(rows.x, unbend(values, rows.env, prior, fitting), codes.inliers, fitting)
+
+    def _start_factors(self, rows: Rows, codes: Tensor) -> None:
+        if self.init != "random":
+            solved = self.init == "geometric"
+            self.model_.frame.compose(
+                diagonalizing_frame(codes, rows.env) if solved else random_rotation(self.latent_dim)
+            )
+            self._standardize_factors(rows)
+
+    def _finish(self, rows: Rows) -> None:
+        blocks = unmodulated_blocks(self._standardize_factors(rows), rows.env)
+        self.blocks_ = [self.get_feature_names_out()[block].tolist() for block in blocks]
+
+    def _standardize_factors(self, rows: Rows) -> Tensor:
+        self.model_.frame.compose(*canonical_form(self._encode(rows.x), rows.x))
+        z = self._encode(rows.x)
+        self.model_.prior.start_from(z, rows.env)
+        return z
+
+    def _findings(self) -> list[str]:
+        if not self.blocks_:
+            return []
+        scope = (
+            "nothing is identified" if len(self.blocks_[0]) == self.latent_dim else "they are identified only as blocks"
+        )
+        return [f"The labels do not change the variances of {self.blocks_} differently, so {scope}."]
