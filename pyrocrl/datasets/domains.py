@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -53,9 +54,11 @@ def _densities(env: np.ndarray, stable: int, unstable: int, rng: np.random.Gener
     return np.column_stack([rng.beta(a[env], b[env]), rng.uniform(low[env], 1 + high[env])])
 
 
-def _multi_node(env: np.ndarray, stable: int, unstable: int, rng: np.random.Generator) -> np.ndarray:
+def _multi_node(coupled: bool, env: np.ndarray, stable: int, unstable: int, rng: np.random.Generator) -> np.ndarray:
     scm = SCMS["nonlinear"](stable + unstable, rng)
     order, Z = scm.causal_order(), np.empty((len(env), stable + unstable))
+    if not coupled:
+        scm.mechanisms.adjacency[np.ix_(order[:stable], order[stable:])] = False
     turns = np.resize(rng.permutation(order[stable:]), (env.max() + 1, max(2, -(-unstable // max(1, env.max())))))
 
     def altered(j: int) -> Callable[[torch.Tensor], torch.distributions.Distribution]:
@@ -68,13 +71,14 @@ def _multi_node(env: np.ndarray, stable: int, unstable: int, rng: np.random.Gene
     return Z[:, order]
 
 
-_LAWS = {
+_LAWS: dict[str, Callable[[np.ndarray, int, int, np.random.Generator], np.ndarray]] = {
     "independent": _independent,
     "dynamic": _dynamic,
     "scale_matched": _scale_matched,
     "shapes": _shapes,
     "densities": _densities,
-    "multi_node": _multi_node,
+    "multi_node": partial(_multi_node, False),
+    "multi_node_coupled": partial(_multi_node, True),
 }
 
 
@@ -99,8 +103,9 @@ def make_domains(
         on (0, 1), and unstable ones on an interval within (-5, 5) drawn for each domain; in the dynamic law a coin
         adds a stable factor to each unstable one. Variance alone nearly separates those blocks, so
         ``"scale_matched"`` standardises the dynamic law. ``"multi_node"`` is a non-linear SCM in which every domain
-        but the first alters the mechanism and noise of two or more unstable factors. In ``"shapes"`` domains have the
-        same mean and covariance. In ``"densities"`` stable factors keep their support but not their density.
+        but the first alters the mechanism and noise of two or more unstable factors; in ``"multi_node_coupled"`` stable
+        factors may be their parents. In ``"shapes"`` domains have the same mean and covariance. In ``"densities"``
+        stable factors keep their support but not their density.
     """
     env, rng = _labels(num_rows, latent_dim, num_domains, random_state)
     stable_dim = latent_dim // 2 if stable_dim is None else stable_dim

@@ -57,7 +57,7 @@ class AuxiliaryICA(LabelledEstimator):
         values = codes.values @ diagonalizing_frame(codes.values[fitting], rows.env[fitting])
         values, prior = values / values[fitting].std(0), self._make_prior(self.model_.frame)
         prior.start_from(values[fitting], rows.env[fitting])
-        return curved_codes(rows.x, unbend(values, rows.env, prior, fitting), codes.inliers, fitting)
+        return curved_codes(unbend(values, rows.env, prior, fitting), codes.inliers, fitting)
 
     def _start_factors(self, rows: Rows, codes: Tensor) -> None:
         if self.init != "random":

@@ -90,6 +90,6 @@ def check_block_size(name: str, value: Any, latent_dim: int, init: str, minimum:
 
 
 def block_evidence(index: str, values: torch.Tensor, measure: str, verdict: str, limit: float) -> pd.DataFrame:
-    """Tabulate, for each size of block, the worst of its directions' ``values`` and whether that is within ``limit``."""
+    """Tabulate, for each size of block, the worst of its directions' ``values`` and if that is within ``limit``."""
     worst = values.cummax(0).values.double().numpy()
     return pd.DataFrame({measure: worst, verdict: worst <= limit}, pd.RangeIndex(1, len(worst) + 1, name=index))

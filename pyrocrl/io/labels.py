@@ -65,5 +65,5 @@ def check_sizes(codes: torch.Tensor, labels: Sequence[Hashable], latent_dim: int
     if small := {label: count for label, count in zip(labels, counts, strict=True) if count < needed}:
         raise ValueError(
             f"env has too few usable rows labelled {listing(list(small))} ({listing(list(small.values()))} rows); "
-            f"latent_dim={latent_dim} needs at least {needed} of each. Drop those rows or merge them into another label."
+            f"latent_dim={latent_dim} needs at least {needed} of each. Drop those rows or merge labels."
         )

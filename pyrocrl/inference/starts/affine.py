@@ -60,13 +60,10 @@ def linear_encoder(x: Tensor, latent_dim: int, degree: int, start: Tensor | None
         )
     directions = torch.eye(rank, latent_dim)
     if rank > latent_dim:
-        targets = white * components.scale / components.scale.norm()
+        targets = white * components.scale
 
         def loss(directions: Tensor) -> Tensor:
-            features = monomials(white @ directions, degree)
-            # At the least-squares optimum the residual's gradient through the coefficients is zero.
-            coefficients = least_squares(features.detach(), targets, ridge=1e-6)
-            return (torch.addmm(targets, features, coefficients, alpha=-1).square().sum() / len(x) + EXACT).log()
+            return log_residual(white @ directions, targets, degree)
 
         if start is None:
             floor = components.noise * (rank - latent_dim) / float(components.scale.square().sum())
@@ -78,9 +75,21 @@ def linear_encoder(x: Tensor, latent_dim: int, degree: int, start: Tensor | None
             directions = min(trials, key=lambda trial: trial[1])[0]
         else:
             directions = components.scale[:, None] * (components.axes.T @ start)
-        directions, _ = minimize(loss, torch.linalg.qr(directions).Q, 150, tolerance=0.02)
+        # Where no linear encoder is exact, it need only come close enough for the codes to be freed.
+        effort = 150 if x.shape[1] >= num_monomials(latent_dim, degree) - 1 else 50
+        directions, _ = minimize(loss, torch.linalg.qr(directions).Q, effort, tolerance=0.02)
     weight = whitener @ torch.linalg.qr(directions).Q
     return weight, -components.centre @ weight
+
+
+def log_residual(codes: Tensor, targets: Tensor, degree: int) -> Tensor:
+    """The log of the share of ``targets`` that the best polynomial of ``codes`` leaves unexplained."""
+    features = monomials(codes, degree)
+    # At the least-squares optimum the residual's gradient through the coefficients is zero.
+    coefficients = least_squares(features.detach(), targets, ridge=1e-6)
+    return (
+        torch.addmm(targets, features, coefficients, alpha=-1).square().sum() / targets.square().sum() + EXACT
+    ).log()
 
 
 def _algebraic_start(white: Tensor, latent_dim: int) -> Tensor:

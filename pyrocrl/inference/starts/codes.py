@@ -8,7 +8,7 @@ from torch import Tensor
 from pyrocrl.geometry.linear import affine_regression, covariance, inverse_root, least_squares
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.inference.starts.affine import EXACT, linear_encoder
-from pyrocrl.inference.starts.manifold import MAX_COEFFICIENTS, descend_rows, fit_surface, project
+from pyrocrl.inference.starts.manifold import MAX_COEFFICIENTS, descend_rows, fit_surface, project, relax
 from pyrocrl.inference.starts.outliers import typical_rows, unexplained_rows
 
 _LINEAR_ROWS = 3000
@@ -20,14 +20,12 @@ _CLOSE_ENOUGH = 0.002
 class Codes(NamedTuple):
     """White codes for all rows, and a mask of the rows that the polynomial explains.
 
-    ``x @ weight + bias`` gives the codes if ``is_linear``, and is the closest linear map to them otherwise.
+    ``linear`` holds a weight and bias for which ``x @ weight + bias`` gives the codes, or ``None`` if there are none.
     """
 
     values: Tensor
     inliers: Tensor
-    weight: Tensor
-    bias: Tensor
-    is_linear: bool
+    linear: tuple[Tensor, Tensor] | None
 
 
 def affine_codes(x: Tensor, fitting: Tensor, latent_dim: int, degree: int) -> Codes:
@@ -68,9 +66,15 @@ def affine_codes(x: Tensor, fitting: Tensor, latent_dim: int, degree: int) -> Co
         # With noise and few spare columns, a linear encoder is right on average but much noisier than it need be.
         rows = core[:300]
         if _polish(x[rows], values[rows], coefficients, degree)[1].median() < 0.7 * errors[rows].median() - EXACT:
+            if width < terms - 1 and terms * width > MAX_COEFFICIENTS:
+                rows = sample[inliers[sample]]
+                relaxed = relax(x[rows], values[rows], degree)
+                coefficients = least_squares(monomials(relaxed, degree), x[rows], ridge=1e-6)
+                weight, bias = affine_regression(x[rows].double(), relaxed.double(), ridge=1e-6)
+                values = (x.double() @ weight + bias).float()
             values, is_linear = _polish(x, values, coefficients, degree)[0], False
     if not is_linear:
-        return curved_codes(x, values, inliers, fitting)
+        return curved_codes(values, inliers, fitting)
     return linear_codes(x, weight, inliers, fitting)
 
 
@@ -78,15 +82,13 @@ def linear_codes(x: Tensor, weight: Tensor, inliers: Tensor, fitting: Tensor) ->
     """Whiten the codes ``x @ weight``."""
     values = x @ weight
     centre, whitener = _whitening(values[fitting & inliers])
-    return Codes((values - centre) @ whitener, inliers, weight @ whitener, -centre @ whitener, is_linear=True)
+    return Codes((values - centre) @ whitener, inliers, (weight @ whitener, -centre @ whitener))
 
 
-def curved_codes(x: Tensor, values: Tensor, inliers: Tensor, fitting: Tensor) -> Codes:
-    """Whiten codes that are not linear in ``x``."""
-    used = fitting & inliers
-    centre, whitener = _whitening(values[used])
-    values = (values - centre) @ whitener
-    return Codes(values, inliers, *affine_regression(x[used], values[used], ridge=1e-4), is_linear=False)
+def curved_codes(values: Tensor, inliers: Tensor, fitting: Tensor) -> Codes:
+    """Whiten codes that are not linear in the data."""
+    centre, whitener = _whitening(values[fitting & inliers])
+    return Codes((values - centre) @ whitener, inliers, None)
 
 
 def _whitening(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -38,7 +38,7 @@ class Moments(NamedTuple):
         return Moments(self.whitener @ subspace, self.means @ subspace, covariances, skewness, self.chance)
 
     def misfit(self, axes: Tensor, replaced: Tensor) -> Tensor:
-        """The divergence from a standard normal of the axes left alone by ``replaced``, ``(..., environments, dim)``."""
+        """The divergence from a standard normal of the axes that ``replaced`` spares, ``(..., environments, dim)``."""
         kept = ~replaced
         turned = axes.T @ self.covariances @ axes
         turned = torch.where(kept[..., None] & kept[..., None, :], turned, torch.eye(len(axes)))

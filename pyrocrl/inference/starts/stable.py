@@ -99,7 +99,9 @@ def _prefer_sources(within: Tensor, joint: Tensor, invariant: Tensor, size: int)
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # normal factors have no sources; the overlap shows it
-        ica = FastICA(fun="cube", max_iter=100, random_state=int(torch.randint(2**31, ()))).fit(within[:: -(-len(within) // 20_000)].numpy())
+        ica = FastICA(fun="cube", max_iter=100, random_state=int(torch.randint(2**31, ()))).fit(
+            within[:: -(-len(within) // 20_000)].numpy()
+        )
     sources = torch.nn.functional.normalize(torch.from_numpy(ica.components_)).T
     overlap = invariant.T @ sources[:, (sources * (joint @ sources)).sum(0).argsort()[:size]]
     if overlap.square().sum(0).min() < 0.9:

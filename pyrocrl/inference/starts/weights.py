@@ -3,16 +3,18 @@
 import torch
 from torch import Tensor, nn
 
-from pyrocrl.geometry.linear import least_squares
+from pyrocrl.geometry.linear import affine_regression, least_squares
 from pyrocrl.geometry.polynomial import monomials
 from pyrocrl.inference.batches import Rows
-from pyrocrl.inference.guides import AmortizedGuide
+from pyrocrl.inference.guides import AmortizedGuide, Encoder
+from pyrocrl.inference.starts.affine import principal_components
 from pyrocrl.inference.starts.codes import Codes
 from pyrocrl.inference.training import Schedule, train
 from pyrocrl.models.decoders import PolynomialDecoder
 from pyrocrl.models.latent import LatentModel
 
 _MAX_ROWS = 20_000
+_MAX_COMPONENTS = 256
 
 
 class _Regression(nn.Module):
@@ -31,11 +33,10 @@ def start_weights(model: LatentModel, guide: AmortizedGuide, x: Tensor, codes: C
     chosen = fitting.nonzero().squeeze(1)
     chosen = chosen[torch.randperm(len(chosen))[:_MAX_ROWS]]
     x, values = x[chosen], codes.values[chosen]
-    with torch.no_grad():
-        guide.encoder.linear.weight.copy_(codes.weight.T)
-        guide.encoder.linear.bias.copy_(codes.bias)
-    if not codes.is_linear:
-        _regress(guide.encoder, x, values)
+    if codes.linear is None:
+        _imitate(guide.encoder, x, values)
+    else:
+        _assign(guide.encoder.linear, *codes.linear)
     if isinstance(model.decoder, PolynomialDecoder):
         features = monomials(values.double(), model.decoder.degree)
         model.decoder.coefficients.data.copy_(least_squares(features, x.double(), ridge=1e-9))
@@ -45,6 +46,31 @@ def start_weights(model: LatentModel, guide: AmortizedGuide, x: Tensor, codes: C
         encoded = guide.encoder(x)
         model.likelihood.start_from(x - model.decoder(encoded))
         guide.shared_spread.copy_(_laplace_spread(model, encoded[:256]))
+
+
+@torch.no_grad()
+def _assign(layer: nn.Linear, weight: Tensor, bias: Tensor) -> None:
+    layer.weight.copy_(weight.T)
+    layer.bias.copy_(bias)
+
+
+def _imitate(encoder: Encoder, x: Tensor, codes: Tensor) -> None:
+    """Train the encoder to produce the codes.
+
+    A faint factor lives in small principal components, which gradient descent would take very long to find. So a copy
+    learns from half-whitened components, and that map is then folded into its first layers.
+    """
+    components = principal_components(x[:4000], _MAX_COMPONENTS)
+    projection = components.axes / (components.scale + 3e-4).sqrt()
+    projection = projection / ((x - components.centre) @ projection).std()
+    inputs, copy = (x - components.centre) @ projection, Encoder(projection.shape[1], codes.shape[1])
+    _assign(copy.linear, *affine_regression(inputs.double(), codes.double(), ridge=1e-4))
+    _regress(copy, inputs, codes)
+    state = copy.state_dict()
+    for layer in ("linear", "correction.0"):
+        state[f"{layer}.weight"] = state[f"{layer}.weight"] @ projection.T
+        state[f"{layer}.bias"] = state[f"{layer}.bias"] - state[f"{layer}.weight"] @ components.centre
+    encoder.load_state_dict(state)
 
 
 def _regress(network: nn.Module, inputs: Tensor, targets: Tensor) -> None:
