@@ -3,12 +3,13 @@
 import math
 from dataclasses import replace
 
+import networkx as nx
 import torch
 from torch import Tensor
 
 from pyrocrl.causal.graph import is_curved, learn_graph, without_weak_edges
 from pyrocrl.causal.structure import Structure, structure_of
-from pyrocrl.geometry.subspaces import complement
+from pyrocrl.geometry.subspaces import complement, orthonormal
 from pyrocrl.inference.starts import noise_axes
 from pyrocrl.inference.starts.peeling import lone_axes, peel
 
@@ -49,7 +50,42 @@ def search(
         directions = guess(axes, targets, changed)
         directions = directions / (start.codes @ directions).std(0)
         starts.append(replace(start, frame=directions, replaced=targets).with_best_order())
-    return _climb(min(starts, key=Structure.cost), unknown)
+    return _climb(_reverse_edges(min(starts, key=Structure.cost), moments), unknown)
+
+
+def _reverse_edges(structure: Structure, moments: noise_axes.Moments) -> Structure:
+    """Reverse single edges while the likelihood gains, solving for the frame anew under each causal order.
+
+    A frame is shaped by the order it was solved under, so reordering within one frame cannot undo a wrong edge.
+    """
+    best = min(structure, _frame_for_order(structure, _order(structure), moments).with_best_order(), key=Structure.cost)
+    for _ in range(4):
+        before = best.cost()
+        graph = nx.from_numpy_array(without_weak_edges(best).parents.numpy(), create_using=nx.DiGraph)
+        for parent, child in nx.transitive_reduction(graph).edges:
+            order, causes = _order(best), nx.ancestors(graph, child) - {parent} | {child}
+            span = slice(order.index(parent), order.index(child) + 1)
+            if order[span]:
+                order[span] = sorted(order[span], key=lambda j: j not in causes)
+                trial = _frame_for_order(best, order, moments)
+                best = trial.with_best_order() if trial.cost() < best.cost() - 0.005 else best
+        if best.cost() > before - 0.02:
+            break
+    return best
+
+
+def _order(structure: Structure) -> list[int]:
+    return structure.parents.sum(0).argsort(stable=True).tolist()
+
+
+def _frame_for_order(structure: Structure, order: list[int], moments: noise_axes.Moments) -> Structure:
+    """The frame in which each experiment leaves the moments of the factors before its targets as they were."""
+    place = torch.tensor(order).argsort()
+    changed = structure.replaced.double() @ (place[:, None] <= place).double() > 0
+    axes = moments.best_axes(orthonormal(moments.whitener.inverse() @ structure.frame[:, order])[:, place], changed)
+    frame = noise_axes.factor_directions(moments, axes, structure.replaced, changed)
+    frame = torch.where(structure.fixed, structure.frame, frame / (structure.codes @ frame).std(0))
+    return replace(structure, frame=frame, parents=place[:, None] < place)
 
 
 def _confounded(moments: noise_axes.Moments, replaced: Tensor, unknown: Tensor) -> tuple[Tensor, Tensor] | None:
