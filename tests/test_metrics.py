@@ -61,3 +61,8 @@ def test_graph_scores_follow_a_matching():
     chain, order = np.eye(3, k=1), [2, 0, 1]
     shuffled = chain[np.ix_(order, order)]
     assert metrics.shd(chain, shuffled, metrics.match_factors(Z, Z[:, order])) == 0 < metrics.shd(chain, shuffled)
+
+
+def test_block_r2_reads_only_the_stable_columns():
+    estimate = np.column_stack([Z[:, 0] + Z[:, 1], Z[:, 1:]])
+    assert metrics.block_r2(Z, estimate, 1) == pytest.approx((0.5, 0.25), abs=0.05)

@@ -42,3 +42,10 @@ def test_environment_shifts_are_in_control_deviations(ax):
     crl.plots.environment_shifts(Z, env, control="ctrl", targets={"drug": ["z0"]}, ax=ax)
     assert ax.collections[0].get_array().ravel().tolist() == [0, 3]
     assert len(ax.patches) == 1
+
+
+def test_domain_ranges_mark_medians_and_the_stable_block(ax):
+    Z, env = [[0.0, 0], [2, 2], [0, 5], [2, 9]], ["a", "a", "b", "b"]
+    panels = crl.plots.domain_ranges(Z, env, stable_dim=1, ax=ax).child_axes
+    assert [panel.get_xlabel() for panel in panels] == ["z0 (stable)", "z1"]
+    assert [panel.lines[0].get_xdata().tolist() for panel in panels] == [[1, 1], [1, 7]]

@@ -75,3 +75,11 @@ def test_effect_from_rows(run):
     output = run("examples/effect_from_rows.py")
     assert abs(figure("adjusted effect", output)) == pytest.approx(1, abs=0.1)
     assert abs(figure("plain regression", output)) > 1.2
+
+
+def test_domain_model(run):
+    assert figure("stable factor", run("models/domain_model.py")) > 0.95
+
+
+def test_tunnel_domains(run, data_folder):
+    assert figure("polarisers", run("examples/tunnel_domains.py", data_folder / "light_tunnel.csv")) >= 0.93

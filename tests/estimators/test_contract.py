@@ -36,7 +36,22 @@ def interventions():
     return crl.Interventional(2, targets={"env1": "heat"}, **QUICK), data.X, data.env
 
 
-@pytest.fixture(scope="module", params=[support, interventions])
+def domains():
+    data = crl.datasets.make_domains(600, 2, num_domains=4, law="scale_matched", **SMALL)
+    return crl.MultiDomain(2, 1, **QUICK), data.X, data.env
+
+
+def auxiliary():
+    data = crl.datasets.make_modulated(600, 2, num_domains=4, **SMALL)
+    return crl.AuxiliaryICA(2, **QUICK), data.X, data.env
+
+
+def pairs():
+    data = crl.datasets.make_pairs(400, 2, shared_dim=1, **SMALL)
+    return crl.PairedViews(2, 1, **QUICK), data.X, data.X_other
+
+
+@pytest.fixture(scope="module", params=[support, interventions, domains, auxiliary, pairs])
 def case(request):
     model, X, second = request.param()
     X = pd.DataFrame(X).add_prefix("sensor ")

@@ -3,34 +3,39 @@
 import torch
 from torch import Tensor, nn
 
+from pyrocrl.geometry.linear import random_rotation
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.training import Schedule, train
-from pyrocrl.models.decoders import perceptron
 
 
 class _Flow(nn.Module):
-    """A free-form network on the codes, scored by the change-of-variables formula under a labelled prior."""
+    """Linear maps alternating with a soft bend in each coordinate, scored under a labelled prior.
 
-    def __init__(self, prior: nn.Module, dim: int, hidden_dim: int = 64) -> None:
+    It starts as the identity and is invertible throughout. A free-form network can fold the space, and stalls there.
+    """
+
+    def __init__(self, prior: nn.Module, dim: int, num_layers: int = 8) -> None:
         super().__init__()
-        self.prior, self.network = prior, perceptron(dim, hidden_dim, dim)
-        self.linear = nn.Parameter(torch.eye(dim))
+        turns = torch.stack([torch.eye(dim), *(random_rotation(dim) for _ in range(num_layers)), torch.eye(dim)])
+        self.prior = prior
+        self.weights = nn.Parameter(turns[:-1].mT @ turns[1:])
+        self.log_slopes = nn.Parameter(torch.zeros(num_layers, 2, dim))
+        self.knees = nn.Parameter(0.3 * torch.randn(num_layers, dim))
+        self.log_sharpness = nn.Parameter(torch.ones(num_layers, dim))
 
-    def factors(self, codes: Tensor) -> Tensor:
-        return codes @ self.linear + self.network(codes)
+    def factors(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the factors, and the log of how much the map expands volume at each row."""
+        log_volume = self.weights.slogdet().logabsdet.sum()
+        layers = zip(self.weights, self.log_slopes.exp(), self.knees, self.log_sharpness.exp(), strict=False)
+        for weight, (left, right), knee, sharpness in layers:
+            offset = x @ weight - knee
+            x = knee + left * offset + (right - left) * nn.functional.softplus(sharpness * offset) / sharpness
+            log_volume = log_volume + (left + (right - left) * (sharpness * offset).sigmoid()).log().sum(1)
+        return x @ self.weights[-1], log_volume
 
     def forward(self, x: Tensor, env: Tensor) -> dict[str, Tensor]:
-        # Tangents go through the layers beside the values, which is cheaper than one backward pass for each factor.
-        values, tangents = x, torch.eye(x.shape[1])
-        for layer in self.network:
-            if isinstance(layer, nn.Linear):
-                tangents = tangents @ layer.weight.T
-            else:
-                gate = values.sigmoid()
-                tangents = tangents * (gate * (1 + values * (1 - gate)))[:, None]
-            values = layer(values)
-        log_volume = (tangents + self.linear).slogdet().logabsdet
-        return {"loss": -(self.prior(env).log_prob(x @ self.linear + values) + log_volume).mean()}
+        z, log_volume = self.factors(x)
+        return {"loss": -(self.prior(env).log_prob(z) + log_volume).mean()}
 
 
 def unbend(codes: Tensor, env: Tensor, prior: nn.Module, fitting: Tensor) -> Tensor:
@@ -41,6 +46,6 @@ def unbend(codes: Tensor, env: Tensor, prior: nn.Module, fitting: Tensor) -> Ten
     flow, rows = _Flow(prior, codes.shape[1]), Rows(x=codes, env=env)[fitting]
     held = rows.hold_out()
     schedule = Schedule(max_steps=4000, check_every=100, patience=3, tolerance=0.005)
-    train(flow, [(list(flow.parameters()), 1e-2)], rows[~held], rows[held], schedule).raise_if_interrupted()
+    train(flow, [(list(flow.parameters()), 2e-2)], rows[~held], rows[held], schedule).raise_if_interrupted()
     with torch.no_grad():
-        return flow.factors(codes)
+        return flow.factors(codes)[0]
