@@ -17,6 +17,7 @@ from pyrocrl.inference.starts import noise_axes
 from pyrocrl.models.interventions import Kind
 
 _BLOCK_TOLERANCE = 0.05
+_NETWORK_ERROR = 0.15
 
 
 class Declared(NamedTuple):
@@ -45,14 +46,15 @@ class Discovery:
     named: Tensor
 
 
-def discover(codes: Tensor, env: Tensor, errors: Tensor, declared: Declared) -> Discovery:
+def discover(codes: Tensor, env: Tensor, errors: Tensor | None, declared: Declared) -> Discovery:
     """Find the frame and targets from white ``codes``, given a simulated draw of the encoder's error for each.
 
     Hard interventions come first, since they need no model of the other factors. The rest are fitted as perfect ones.
     Where a target then still depends on its causes the intervention is imperfect, and only its support is used.
+    Without ``errors`` the codes come from a network, and are allowed to be somewhat blurred and bent.
     """
     codes = codes.double()
-    found = _pinned(codes, env, errors.double(), declared)
+    found = _pinned(codes, env, errors, declared)
     moments = noise_axes.control_moments(codes, env)
     pinned = found.kinds.any(1)
     stochastic = ~pinned & torch.where(declared.known, declared.targets.any(1), noise_axes.visible(moments))
@@ -95,11 +97,11 @@ def assume(frame: Tensor, declared: Declared) -> Discovery:
     return Discovery(frame, kinds, alone.any(0), torch.arange(count))
 
 
-def _pinned(codes: Tensor, env: Tensor, errors: Tensor, declared: Declared) -> Discovery:
+def _pinned(codes: Tensor, env: Tensor, errors: Tensor | None, declared: Declared) -> Discovery:
     """Give the first factors to the hard interventions. The other columns of the frame are placeholders."""
     counts, _, covariances = group_moments(codes, env)
-    noises = group_moments(errors, env)[2]
-    dim, subspaces, tolerance = codes.shape[1], {}, 0.005
+    noises = group_moments(_NETWORK_ERROR * torch.randn_like(codes) if errors is None else errors.double(), env)[2]
+    dim, subspaces, tolerance = codes.shape[1], {}, 0.2 if errors is None else 0.005
     for code in range(1, len(counts)) if declared.kind in (None, Kind.HARD) else ():
         directions, ratios, count = pinned_directions(covariances[code], covariances[0], noises[code])
         if declared.hard[code]:

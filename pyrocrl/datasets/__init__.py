@@ -2,19 +2,25 @@
 
 from pyrocrl.datasets.causal import Experiments, make_imperfect_intervention, make_interventions
 from pyrocrl.datasets.domains import Domains, make_domains, make_modulated
+from pyrocrl.datasets.images import ColouredDigits, make_ball_domains, make_balls, make_coloured_digits, make_sprites
 from pyrocrl.datasets.observational import make_factors
 from pyrocrl.datasets.pairs import Pairs, make_pairs
 from pyrocrl.datasets.simulation import Simulation
 
 __all__ = [
+    "ColouredDigits",
     "Domains",
     "Experiments",
     "Pairs",
     "Simulation",
+    "make_ball_domains",
+    "make_balls",
+    "make_coloured_digits",
     "make_domains",
     "make_factors",
     "make_imperfect_intervention",
     "make_interventions",
     "make_modulated",
     "make_pairs",
+    "make_sprites",
 ]

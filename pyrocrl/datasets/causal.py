@@ -43,12 +43,13 @@ def make_interventions(
     value: float | Sequence[float] = 2.0,
     shift: float = 1.0,
     control_rows: int | None = None,
+    mixing: str = "polynomial",
     degree: int = 2,
     num_columns: int = 200,
     noise: float = 0.0,
     random_state: int | None = None,
 ) -> Experiments:
-    """Simulate a control and experiments, mixed by one random polynomial.
+    """Simulate a control and experiments, mixed by one random polynomial or, with ``mixing="mlp"``, network.
 
     Parameters
     ----------
@@ -92,7 +93,7 @@ def make_interventions(
         hits[label] = [names[j] for j in hit]
         if how == "hard" and hit:
             values[label] = float(level)
-    data = _experiments(parts, hits, scm, rng, num_columns=num_columns, degree=degree, noise=noise)
+    data = _experiments(parts, hits, scm, rng, num_columns=num_columns, degree=degree, noise=noise, kind=mixing)
     return replace(data, values=values)
 
 

@@ -89,6 +89,7 @@ def make_domains(
     stable_dim: int | None = None,
     num_domains: int = 16,
     law: str = "dynamic",
+    mixing: str = "polynomial",
     degree: int = 2,
     num_columns: int = 200,
     noise: float = 0.0,
@@ -112,7 +113,7 @@ def make_domains(
     check_choice("law", law, _LAWS)
     if stable_dim not in range(1, latent_dim):
         raise ValueError(f"stable_dim must be between 1 and latent_dim - 1 = {latent_dim - 1}, got {stable_dim!r}.")
-    seen = observe(_LAWS[law](env, stable_dim, latent_dim - stable_dim, rng), num_columns, degree, noise, rng)
+    seen = observe(_LAWS[law](env, stable_dim, latent_dim - stable_dim, rng), num_columns, degree, noise, rng, mixing)
     return Domains(seen.X, seen.Z, seen.mixing, env, stable_dim)
 
 

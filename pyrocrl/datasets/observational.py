@@ -51,12 +51,13 @@ def make_factors(
     latent_dim: int = 6,
     *,
     law: str = "correlated",
+    mixing: str = "polynomial",
     degree: int = 2,
     num_columns: int = 200,
     noise: float = 0.0,
     random_state: int | None = None,
 ) -> Simulation:
-    """Simulate unlabelled rows that are a random polynomial of latent factors.
+    """Simulate unlabelled rows that are a random polynomial of latent factors or, with ``mixing="mlp"``, a network.
 
     Parameters
     ----------
@@ -72,4 +73,4 @@ def make_factors(
     check_count("latent_dim", latent_dim)
     check_choice("law", law, LAWS)
     rng = np.random.default_rng(random_state)
-    return observe(LAWS[law](num_rows, latent_dim, rng), num_columns, degree, noise, rng)
+    return observe(LAWS[law](num_rows, latent_dim, rng), num_columns, degree, noise, rng, mixing)

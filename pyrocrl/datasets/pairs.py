@@ -25,6 +25,7 @@ def make_pairs(
     *,
     shared_dim: int | None = None,
     law: str = "linear",
+    mixing: str = "polynomial",
     degree: int = 2,
     num_columns: int = 200,
     noise: float = 0.0,
@@ -54,5 +55,5 @@ def make_pairs(
             other = scm.counterfactual(
                 torch.tensor(Z).float(), torch.tensor(held), torch.tensor(values).float()
             ).numpy()
-    seen = observe(np.concatenate([Z, other]), num_columns, degree, noise, rng)
+    seen = observe(np.concatenate([Z, other]), num_columns, degree, noise, rng, mixing)
     return Pairs(seen.X[:num_rows], Z, seen.mixing, seen.X[num_rows:], seen.Z[num_rows:])

@@ -6,9 +6,9 @@ from pyrocrl.estimators.canonical import canonical_form
 from pyrocrl.estimators.labelled import LabelledEstimator
 from pyrocrl.geometry.linear import random_rotation
 from pyrocrl.inference.batches import Rows
-from pyrocrl.inference.starts.codes import Codes, curved_codes
+from pyrocrl.inference.starts.lessons import Labels, Lesson
 from pyrocrl.inference.starts.modulation import diagonalizing_frame, unmodulated_blocks
-from pyrocrl.inference.starts.unbending import unbend
+from pyrocrl.inference.starts.unbending import labelled_entropy
 from pyrocrl.models.domains import DomainPrior
 from pyrocrl.models.frame import Frame
 
@@ -36,12 +36,13 @@ class AuxiliaryICA(LabelledEstimator):
         latent_dim: int,
         *,
         decoder: str | nn.Module = "polynomial",
+        encoder: nn.Module | None = None,
         degree: int = 2,
         likelihood: str = "normal",
         init: str = "geometric",
         num_restarts: int = 1,
         max_steps: int = 3000,
-        batch_size: int = 512,
+        batch_size: int | None = None,
         device: str = "cpu",
         progress: bool = True,
         random_state: int | None = None,
@@ -51,13 +52,11 @@ class AuxiliaryICA(LabelledEstimator):
     def _make_prior(self, frame: Frame) -> DomainPrior:
         return DomainPrior(self.latent_dim, 0, len(self.environments_), independent=True)
 
-    def _revise_codes(self, rows: Rows, codes: Codes, fitting: Tensor) -> Codes:
-        if self.decoder == "polynomial" or self.init != "geometric":
-            return codes
-        values = codes.values @ diagonalizing_frame(codes.values[fitting], rows.env[fitting])
-        values, prior = values / values[fitting].std(0), self._make_prior(self.model_.frame)
-        prior.start_from(values[fitting], rows.env[fitting])
-        return curved_codes(unbend(values, rows.env, prior, fitting), codes.inliers, fitting)
+    def _entropy(self, z: Tensor, env: Tensor) -> Tensor:
+        return labelled_entropy(z, env, independent=True)
+
+    def _lesson(self, rows: Rows) -> tuple[Lesson, Rows] | None:
+        return Labels(self.guide_.encoder, len(self.environments_)), rows
 
     def _start_factors(self, rows: Rows, codes: Tensor) -> None:
         if self.init != "random":
@@ -72,8 +71,8 @@ class AuxiliaryICA(LabelledEstimator):
         self.blocks_ = [self.get_feature_names_out()[block].tolist() for block in blocks]
 
     def _standardize_factors(self, rows: Rows) -> Tensor:
-        self.model_.frame.compose(*canonical_form(self._encode(rows.x), rows.x))
-        z = self._encode(rows.x)
+        self.model_.frame.compose(*canonical_form(self._factors(rows), rows.x))
+        z = self._factors(rows)
         self.model_.prior.start_from(z, rows.env)
         return z
 

@@ -1,7 +1,7 @@
 """What a fitted estimator offers, whatever its setting."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,24 +11,28 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import NotFittedError
 from torch import Tensor, nn
 
-from pyrocrl.estimators.options import own_decoder
+from pyrocrl.estimators.networks import make_backbone, make_decoder
 from pyrocrl.inference.batches import Rows
-from pyrocrl.inference.guides import AmortizedGuide, Encoder
+from pyrocrl.inference.encoders import Encoder, Flow
+from pyrocrl.inference.guides import AmortizedGuide
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.inference.starts.codes import Codes
+from pyrocrl.inference.starts.lessons import Lesson
 from pyrocrl.inference.training import evaluate
 from pyrocrl.io.arrays import as_matrix, as_tensor, listing
+from pyrocrl.io.images import as_images
 from pyrocrl.io.model_file import write_model
 from pyrocrl.io.options import as_seed, check_count, check_value
 from pyrocrl.io.scaling import Scaling
-from pyrocrl.models.decoders import MLPDecoder, PolynomialDecoder
+from pyrocrl.io.stored import Observations, chunk_rows, chunks, read
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import LIKELIHOODS
 from pyrocrl.models.penalties import Penalty
 
-_CHUNK_ROWS = 8192
+# Beyond this many factors a neural decoder gets neither a polynomial start nor a flow.
+_MAX_BENT_DIM = 12
 
 
 class LatentEstimator(TransformerMixin, BaseEstimator):
@@ -39,11 +43,16 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
     latent_dim
         The number of factors.
     decoder
-        ``"polynomial"``, ``"mlp"``, or a module from ``(rows, latent_dim)`` to standardised ``(rows, columns)``.
+        ``"polynomial"``, ``"mlp"``, ``"conv"`` for images, or a module from ``(rows, latent_dim)`` to standardised
+        ``(rows, columns)`` or ``(rows, channels, height, width)``.
+    encoder
+        A module from standardised rows, or from ``(rows, channels, height, width)`` images between 0 and 1, to any
+        number of features, such as a pretrained backbone. The guide puts its own head on them. It is copied, and
+        parameters that do not require gradients stay frozen.
     degree
         The degree of the polynomial, in the decoder and in the warm start.
     likelihood
-        ``"normal"`` or ``"student_t"``, with a learned scale for each column.
+        ``"normal"`` or ``"student_t"``, with a learned scale for each column (one for all pixels), or ``"bernoulli"``.
     penalty_weight
         The weight of the setting's penalties beside the ELBO of one row. 0 turns them off.
     init
@@ -54,7 +63,8 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
     max_steps
         The most SVI steps in a fit, which stops earlier once the held-out loss is flat. 0 keeps the warm start.
     batch_size, device, progress, random_state
-        Rows in a step; where SVI runs; whether to show a bar; the seed.
+        Rows in a step, by default 64 images or several hundred vectors; where SVI runs; whether to show a bar; the
+        seed.
 
     Attributes
     ----------
@@ -69,13 +79,14 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
 
     latent_dim: int
     decoder: str | nn.Module
+    encoder: nn.Module | None
     degree: int
     likelihood: str
     penalty_weight: float
     init: str
     num_restarts: int
     max_steps: int
-    batch_size: int
+    batch_size: int | None
     device: str
     progress: bool
     random_state: int | None
@@ -89,6 +100,11 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
 
     # The fitted attributes that a model file holds, besides the scaling and the weights.
     _saved: ClassVar[tuple[str, ...]] = ("n_features_in_", "feature_names_in_", "history_", "outliers_")
+    _default_batch_size: ClassVar[int] = 512
+    # Under a neural decoder, reconstruction would undo what labels or pairs identified, so SVI holds that encoder.
+    _holds_encoder: ClassVar[bool] = True
+    # What a flow minimises in straightening the codes, for a setting that holds its encoder.
+    _entropy: Callable[..., Tensor]
 
     def transform(self, X: Any) -> np.ndarray:
         """Return the posterior mean of each row's factors, shape ``(rows, latent_dim)``."""
@@ -109,25 +125,27 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
 
     def prepare(self, X: Any) -> dict[str, Tensor]:
         """Return the keyword arguments with which ``model_`` and ``guide_`` see these rows."""
-        return {"x": self._standardize(X)}
+        return {"x": read(self._standardize(X))}
 
     def score(self, X: Any, y: Any = None) -> float:
         """Return the mean ELBO of a row, in the data's units and without penalties. Higher is better."""
-        return self._score(Rows(**self.prepare(X)))
+        return self._score(Rows(x=self._standardize(X)))
 
     def sample(self, n: int, do: Mapping[str, float] | None = None, *, random_state: int | None = None) -> np.ndarray:
         """Draw ``n`` new observations from the model, with the factors named in ``do`` held at the given values."""
         check_count("n", n)
         held = self._held_factors(do)
         with isolated(as_seed(random_state)), torch.no_grad():
-            return self._scaling.restore(self.model_.x_dist(self._sample_factors(n, held)).sample())
+            parts = self._sample_factors(n, held).split(chunk_rows(self.n_features_in_))
+            return self._scaling.restore(torch.cat([self.model_.x_dist(z).sample() for z in parts]))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted estimator to one file, atomically. `pyrocrl.load` opens it."""
         self._check_fitted()
         options = {**self._fitted_options, "device": "cpu"}
-        if isinstance(options["decoder"], nn.Module):
-            options["decoder"] = {"module": type(options["decoder"]).__name__}
+        for part in ("decoder", "encoder"):
+            if isinstance(options[part], nn.Module):
+                options[part] = {"module": type(options[part]).__name__}
         if isinstance(options["random_state"], np.random.RandomState | np.random.Generator):
             options["random_state"] = None
         metadata = {
@@ -169,6 +187,10 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
         """Improve on the codes that reconstruction alone gave, using the rows masked by ``fitting``."""
         return codes
 
+    def _lesson(self, rows: Rows) -> tuple[Lesson, Rows] | None:
+        """How the labels can train a backbone, and on which rows, if they suffice to find every factor."""
+        return None
+
     def _unusable_rows(self, codes: Tensor) -> Tensor:
         """Mask the rows that the decoder explains but this setting cannot use."""
         return torch.zeros(len(codes), dtype=torch.bool)
@@ -186,18 +208,29 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
         """Store a constructor's arguments untouched, as scikit-learn requires."""
         self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
+    @property
+    def _is_polynomial(self) -> bool:
+        """Whether reconstruction alone keeps the codes an affine image of the factors."""
+        return self.decoder == "polynomial" and self.encoder is None
+
+    @property
+    def _start_degree(self) -> int:
+        """A neural decoder allows more factors than a polynomial start can handle."""
+        return self.degree if self.decoder == "polynomial" or self.latent_dim <= _MAX_BENT_DIM else 1
+
+    @property
+    def _rows_per_step(self) -> int:
+        return self.batch_size or (64 if self._scaling.image_shape else self._default_batch_size)
+
     def _build(self) -> None:
         """Create untrained programs."""
-        dim, width = self.latent_dim, self.n_features_in_
-        frame = Frame(dim)
-        if isinstance(self.decoder, nn.Module):
-            decoder = own_decoder(self.decoder, dim, width)
-        else:
-            decoder = MLPDecoder(dim, width) if self.decoder == "mlp" else PolynomialDecoder(dim, width, self.degree)
-        likelihood = LIKELIHOODS[self.likelihood](width)
-        self.model_ = LatentModel(None, frame, decoder, likelihood)
+        dim, width, shape = self.latent_dim, self.n_features_in_, self._scaling.image_shape
+        frame, decoder = Frame(dim), make_decoder(self.decoder, dim, width, self.degree, shape)
+        self.model_ = LatentModel(None, frame, decoder, LIKELIHOODS[self.likelihood](1 if shape else width))
         self._attach_prior()
-        self.guide_ = AmortizedGuide(Encoder(width, dim), frame)
+        flow = Flow(dim) if self._holds_encoder and not self._is_polynomial and dim <= _MAX_BENT_DIM else None
+        encoder = Encoder(width, dim, backbone=make_backbone(self.encoder, width, shape), flow=flow)
+        self.guide_ = AmortizedGuide(encoder, frame)
 
     def _attach_prior(self) -> None:
         """Give the model an untrained prior and penalties. A warm start that decides their shape calls this again."""
@@ -211,33 +244,44 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first, or use pyrocrl.load.")
 
-    def _standardize(self, X: Any) -> Tensor:
+    def _standardize(self, X: Any) -> Observations:
         self._check_fitted()
         return self._read(X, "X")
 
-    def _read(self, X: Any, name: str) -> Tensor:
+    def _read(self, X: Any, name: str) -> Observations:
+        if self._scaling.image_shape:
+            return self._scaling.observations(as_images(X, name, self._scaling.image_shape), name)
         values = as_matrix(X, name, getattr(self, "feature_names_in_", None))
         if values.shape[1] != self.n_features_in_:
             raise ValueError(
                 f"{name} has {values.shape[1]} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input. Pass the columns it was fitted on."
             )
-        return self._scaling.standardize(values)
+        return self._scaling.observations(values, name)
 
     @torch.no_grad()
-    def _encode(self, x: Tensor) -> Tensor:
-        return torch.cat([self.guide_.mean(chunk) for chunk in x.split(_CHUNK_ROWS)])
+    def _with_codes(self, rows: Rows) -> Rows:
+        """Encode the rows once, so that `_factors` can follow a changing frame cheaply."""
+        encoder = self.guide_.encoder.eval()
+        return rows.having(code=torch.cat([encoder(chunk) for chunk in chunks(rows.x)]))
+
+    @torch.no_grad()
+    def _factors(self, rows: Rows) -> Tensor:
+        return self.model_.frame(rows.code)
+
+    def _encode(self, x: Observations) -> Tensor:
+        return self._factors(self._with_codes(Rows(x=x)))
 
     @torch.no_grad()
     def _decode(self, z: Tensor) -> Tensor:
-        return torch.cat([self.model_.decode(chunk) for chunk in z.split(_CHUNK_ROWS)])
+        return torch.cat([self.model_.decode(chunk) for chunk in z.split(chunk_rows(self.n_features_in_))])
 
     def _score(self, rows: Rows) -> float:
-        objective = PenalizedELBO(self.model_.without_penalties(), self.guide_)
-        chunks = [rows[start : start + _CHUNK_ROWS] for start in range(0, len(rows), _CHUNK_ROWS)]
+        objective, size = PenalizedELBO(self.model_.without_penalties(), self.guide_), chunk_rows(rows.x.shape[-1])
+        parts = [rows[start : start + size] for start in range(0, len(rows), size)]
         with isolated():
-            total = sum(len(chunk) * evaluate(objective, chunk, seed)["elbo"] for seed, chunk in enumerate(chunks))
-        return total / len(rows) - self._scaling.log_volume
+            total = sum(len(part) * evaluate(objective, part, seed)["elbo"] for seed, part in enumerate(parts))
+        return total / rows.x.shape[:-1].numel() - self._scaling.log_volume
 
     def _factor_index(self, name: Any, argument: str) -> int:
         names = list(self.get_feature_names_out())

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from pyrocrl.causal.effects import Effect, adjusted_effect
 from pyrocrl.estimators.labelled import LabelledEstimator
+from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.arrays import as_matrix, as_tensor
 from pyrocrl.io.options import check_value
+from pyrocrl.io.stored import chunk_rows, chunks
 from pyrocrl.models.interventions import InterventionalPrior, Kind
 from pyrocrl.models.scm import LatentSCM
 
@@ -90,15 +92,19 @@ class CausalQueries(LabelledEstimator):
         Each row keeps its own noise, in the factors and in the measurements. Give ``env`` for rows from experiments:
         a factor that a row's experiment had cut from its parents then stays where it was.
         """
-        values, rows = self._held_factors(do), self.prepare(X, env)
-        z = self._encode(rows["x"])
+        values, rows = self._held_factors(do), self._rows(X, env)
+        z = self._encode(rows.x)
         held, levels = self._cut(rows), z.clone()
         for index, value in values.items():
             held[:, index], levels[:, index] = True, value
         with torch.no_grad():
             changed = self.scm_.counterfactual(z, held, levels)
-        difference = (self._decode(changed) - self._decode(z)).numpy() * self._scaling.spread
-        return as_matrix(X, "X", getattr(self, "feature_names_in_", None)) + difference
+        if self._scaling.image_shape or self._scaling.bounded:
+            size = chunk_rows(self.n_features_in_)
+            parts = zip(chunks(rows.x), z.split(size), changed.split(size), strict=True)
+            return np.concatenate([self._redraw(*part) for part in parts])
+        difference = self._decode(changed) - self._decode(z)
+        return as_matrix(X, "X", getattr(self, "feature_names_in_", None)) + difference.numpy() * self._scaling.spread
 
     def effect(self, X: Any, outcome: Any, factor: str, env: Any = None, *, level: float = 0.9) -> Effect:
         """Estimate the total effect of one unit of ``factor`` on ``outcome``, a number measured for each row of ``X``.
@@ -107,10 +113,10 @@ class CausalQueries(LabelledEstimator):
         no cause with ``factor`` beyond the factors. The interval allows for sampling and for the frame's uncertainty,
         not for a wrong graph. With ``env``, rows whose experiment hit a descendant of ``factor`` are left out.
         """
-        index, rows = self._factor_index(factor, "factor"), self.prepare(X, env)
+        index, rows = self._factor_index(factor, "factor"), self._rows(X, env)
         y = as_matrix(outcome, "outcome", vector_is_column=True)
-        if y.shape != (len(rows["x"]), 1):
-            raise ValueError(f"outcome must hold one number for each of {len(rows['x'])} rows, got shape {y.shape}.")
+        if y.shape != (len(rows), 1):
+            raise ValueError(f"outcome must hold one number for each of {len(rows)} rows, got shape {y.shape}.")
         if not 0 < check_value("level", level) < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.9, got {level!r}.")
         self._warn_if_mixed([index])
@@ -118,11 +124,11 @@ class CausalQueries(LabelledEstimator):
         adjust = {j: name for j, name in enumerate(self._names) if j != index and name not in caused}
         keep = torch.ones(len(y), dtype=torch.bool)
         if env is not None:
-            keep = ~self._prior.kinds[:, [self._names.index(name) for name in caused]].any(1)[rows["env"]]
+            keep = ~self._prior.kinds[:, [self._names.index(name) for name in caused]].any(1)[rows.env]
         if keep.sum() < len(self._names) + 10:
             raise ValueError(f"effect needs at least {len(self._names) + 10} usable rows, got {int(keep.sum())}.")
         # Dividing the outcome by the scale puts the estimate in the units that transform returns.
-        z, scale = self.scm_.standardize(self._encode(rows["x"][keep])).double(), float(self.scm_.scale[index])
+        z, scale = self.scm_.standardize(self._encode(rows.x[keep])).double(), float(self.scm_.scale[index])
         with isolated():
             shears = torch.from_numpy(self._shear_covariance)
             return adjusted_effect(z, as_tensor(y[:, 0], float)[keep] / scale, index, adjust, shears, level)
@@ -136,8 +142,14 @@ class CausalQueries(LabelledEstimator):
         kinds = self._prior.kinds
         return dict(zip(self.environments_[1:], kinds[1:], strict=True))
 
-    def _cut(self, rows: Mapping[str, Tensor]) -> Tensor:
-        kinds = self._prior.kinds[rows.get("env", torch.zeros(len(rows["x"]), dtype=torch.long))]
+    def _redraw(self, x: Tensor, z: Tensor, changed: Tensor) -> np.ndarray:
+        """Where a pixel changes, its residual belongs to what was drawn there, and would stay behind as a ghost."""
+        before, after = self._decode(z), self._decode(changed)
+        kept = (1 - 10 * (after - before).abs()).clamp_min(0)
+        return self._scaling.restore((after + kept * (x - before)).clamp(0, 1))
+
+    def _cut(self, rows: Rows) -> Tensor:
+        kinds = self._prior.kinds[rows.env if "env" in rows.tensors else torch.zeros(len(rows), dtype=torch.long)]
         return (kinds == Kind.HARD) | (kinds == Kind.PERFECT)
 
     def _held_factors(self, do: Mapping[str, float] | None) -> dict[int, float]:

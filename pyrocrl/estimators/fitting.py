@@ -2,7 +2,7 @@
 
 import warnings
 from copy import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,18 +11,20 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor, nn
 
 from pyrocrl.estimators.base import LatentEstimator
-from pyrocrl.estimators.options import check_enough_data, check_options, own_decoder
+from pyrocrl.estimators.networks import make_backbone, make_decoder
+from pyrocrl.estimators.options import check_enough_data, check_options
+from pyrocrl.estimators.warm_start import start_networks
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.isolation import isolated
-from pyrocrl.inference.starts.codes import affine_codes
-from pyrocrl.inference.starts.weights import start_weights
 from pyrocrl.inference.training import DivergenceError, Run, Schedule, evaluate, train
 from pyrocrl.io.arrays import as_matrix, column_names, listing
+from pyrocrl.io.images import as_images, holds_images
 from pyrocrl.io.options import as_seed
 from pyrocrl.io.scaling import Scaling
+from pyrocrl.io.stored import Observations
 
 
-def begin(estimator: LatentEstimator, X: Any) -> tuple[Any, Tensor]:
+def begin(estimator: LatentEstimator, X: Any) -> tuple[Any, Observations]:
     """Check the options and rows. Return an unfitted copy of the estimator, and the rows standardised.
 
     Fitting works on the copy, so that a failure at any point leaves the estimator as it was.
@@ -30,49 +32,56 @@ def begin(estimator: LatentEstimator, X: Any) -> tuple[Any, Tensor]:
     options = estimator.get_params(deep=False)
     check_options(options)
     draft = type(estimator)(**options)
-    values, names = as_matrix(X), column_names(X)
-    draft._fitted_options, draft._scaling, draft.n_features_in_ = options, Scaling.of(values), values.shape[1]
+    values, names = as_images(X) if holds_images(X) else as_matrix(X), column_names(X)
+    draft._fitted_options, draft.n_features_in_ = options, values[0].size
+    draft._scaling = Scaling.of(values, bounded=draft.likelihood == "bernoulli")
     if names is not None:
         draft.feature_names_in_ = np.array(names, dtype=object)
-    x = draft._scaling.standardize(values)
-    check_enough_data(x, draft.latent_dim, draft.degree)
-    if isinstance(draft.decoder, nn.Module):
-        with isolated():
-            own_decoder(draft.decoder, draft.latent_dim, draft.n_features_in_)
+    x, shape = draft._scaling.observations(values), draft._scaling.image_shape
+    with isolated():
+        make_decoder(draft.decoder, draft.latent_dim, draft.n_features_in_, draft.degree, shape)
+        make_backbone(draft.encoder, draft.n_features_in_, shape)
+    check_enough_data(x, draft.latent_dim, draft._start_degree)
     return draft, x
+
+
+class _Fit(NamedTuple):
+    """One restart. ``rows`` are the usable ones, with their codes if training did not change those."""
+
+    estimator: LatentEstimator
+    run: Run
+    rows: Rows
 
 
 def complete(estimator: LatentEstimator, draft: LatentEstimator, rows: Rows) -> None:
     """Fit the draft once for each restart, and give the estimator the fit with the best held-out loss."""
     with isolated(as_seed(draft.random_state)), torch.enable_grad():
-        held = rows.hold_out()
+        held = rows.hold_out(limit=400 if draft._scaling.image_shape else 2048)
         fits, interrupted = _restarts(draft, rows, held)
         chosen = next(iter(fits))
         if len(fits) > 1:
             shared = held.clone()
-            for fit, _ in fits.values():
-                shared[fit.outliers_] = False
-            chosen = min(fits, key=lambda restart: evaluate(fits[restart][0]._objective(), rows[shared])["loss"])
-        best, run = fits[chosen]
-        history = pd.DataFrame([{"restart": i, **row} for i, (_, each) in fits.items() for row in each.history])
+            for fit in fits.values():
+                shared[fit.estimator.outliers_] = False
+            chosen = min(fits, key=lambda i: evaluate(fits[i].estimator._objective(), rows[shared])["loss"])
+        best, run, usable = fits[chosen]
+        history = pd.DataFrame([{"restart": i, **row} for i, fit in fits.items() for row in fit.run.history])
         kept = history["loss"][history["restart"] == chosen].idxmin()
         best.history_ = history.assign(kept=history.index == kept)
-        usable = torch.ones(len(rows), dtype=torch.bool)
-        usable[best.outliers_] = False
-        best._finish(rows[usable])
+        best._finish(usable if "code" in usable.tensors else best._with_codes(usable))
     for name in [name for name in vars(estimator) if name.endswith("_")]:
         delattr(estimator, name)
     estimator.__dict__.update(vars(best))
     _report(best, run, interrupted)
 
 
-def _restarts(draft: LatentEstimator, rows: Rows, held: Tensor) -> tuple[dict[int, tuple[LatentEstimator, Run]], bool]:
-    fits: dict[int, tuple[LatentEstimator, Run]] = {}
+def _restarts(draft: LatentEstimator, rows: Rows, held: Tensor) -> tuple[dict[int, _Fit], bool]:
+    fits: dict[int, _Fit] = {}
     for restart in range(draft.num_restarts):
         candidate, last = copy(draft), restart == draft.num_restarts - 1
         title = type(draft).__name__ + (f" {restart + 1}/{draft.num_restarts}" if draft.num_restarts > 1 else "")
         try:
-            run = _fit_once(candidate, rows, held, title if draft.progress else None)
+            fits[restart] = _fit_once(candidate, rows, held, title if draft.progress else None)
         except DivergenceError as error:
             if last and not fits:
                 raise
@@ -82,49 +91,53 @@ def _restarts(draft: LatentEstimator, rows: Rows, held: Tensor) -> tuple[dict[in
             if not fits:
                 raise
             return fits, True
-        fits[restart] = candidate, run
-        if run.status == "interrupted":
+        if fits[restart].run.status == "interrupted":
             return fits, True
     return fits, False
 
 
-def _fit_once(fit: LatentEstimator, rows: Rows, held: Tensor, progress: str | None) -> Run:
+def _fit_once(fit: LatentEstimator, rows: Rows, held: Tensor, progress: str | None) -> _Fit:
     fit._build()
-    usable = torch.ones(len(rows), dtype=torch.bool)
-    if fit.init != "random":
-        # Each view of a row, where there are several, is a row to the decoder.
-        views = rows.x.shape[1:-1].numel()
-        x = rows.x.flatten(0, -2)
-        codes = affine_codes(x, (~held).repeat_interleave(views), fit.latent_dim, fit.degree)
-        usable = (codes.inliers & ~fit._unusable_rows(codes.values)).reshape(-1, views).all(1)
-        fit._check_usable(rows[usable])
-        codes = fit._revise_codes(rows, codes, usable & ~held)
-        start_weights(fit.model_, fit.guide_, x, codes, (usable & ~held).repeat_interleave(views))
-    training, validation = rows[usable & ~held], rows[usable & held]
-    fit._start_factors(training, fit._encode(training.x))
+    rows, usable = start_networks(fit, rows, held, progress)
+    fit._start_factors(rows[usable & ~held], fit._factors(rows[usable & ~held]))
     fit.outliers_ = (~usable).nonzero().squeeze(1).numpy()
-    device = torch.device(fit.device)
-    objective = fit._objective().to(device)
-    # A thousandth of a nat for each column is a 0.1% change in the noise. An unsolved frame crosses plateaus.
-    tolerance, patience = (0.02 + 1e-3 * rows.x[0].numel(), 1) if fit.init == "geometric" else (0.05, 5)
-    schedule = Schedule(fit.max_steps, fit.batch_size, check_every=40, patience=patience, tolerance=tolerance)
-    run = train(objective, _rates(fit), training.to(device), validation.to(device), schedule, progress)
+    holding = fit._holds_encoder and not fit._is_polynomial and fit.init == "geometric"
+    rows, device = rows if holding else rows.having(code=None), torch.device(fit.device)
+    objective, rates = fit._objective().to(device), _rates(fit, holding)
+    training, validation = rows[usable & ~held].to(device), rows[usable & held].to(device)
+    run = train(objective, rates, training, validation, _schedule(fit, rows.x.shape[1:].numel()), progress)
     objective.cpu()
     if not run.history:
         raise KeyboardInterrupt
-    return run
+    return _Fit(fit, run, rows[usable])
 
 
-def _rates(fit: LatentEstimator) -> list[tuple[list[nn.Parameter], float]]:
-    model = fit.model_
-    frame = list(model.frame.parameters())
-    networks = [*model.decoder.parameters(), *fit.guide_.encoder.parameters()]
-    taken = {id(parameter) for parameter in frame + networks}
+def _schedule(fit: LatentEstimator, row_size: int) -> Schedule:
+    steps, size = fit.max_steps, fit._rows_per_step
+    if fit._scaling.image_shape:
+        # Under a normal likelihood this is a 2% gain in the noise; cross-entropy is far smaller.
+        tolerance = row_size * (3e-4 if fit.likelihood == "bernoulli" else 0.02)
+        return Schedule(steps, size, check_every=100, patience=2, tolerance=tolerance)
+    # A thousandth of a nat for each column is a 0.1% change in the noise. An unsolved frame crosses plateaus.
+    tolerance, patience = (0.02 + 1e-3 * row_size, 1) if fit.init == "geometric" else (0.05, 5)
+    return Schedule(steps, size, check_every=40, patience=patience, tolerance=tolerance)
+
+
+def _rates(fit: LatentEstimator, holding: bool) -> list[tuple[list[nn.Parameter], float]]:
+    model, encoder = fit.model_, fit.guide_.encoder
+    frame, decoder = list(model.frame.parameters()), list(model.decoder.parameters())
+    taken = {id(parameter) for parameter in (*frame, *decoder, *encoder.parameters())}
     others = [parameter for parameter in fit._objective().parameters() if id(parameter) not in taken]
     # Adam's steps have a fixed size, and steps larger than the noise would undo a good start.
-    noise = float(model.likelihood.scale.detach()[torch.from_numpy(fit._scaling.spread > 0)].median().clamp(max=1))
-    frame_rate = 1e-3 * noise if fit.init == "geometric" else 2e-2
-    return [(networks, (3e-3 if fit.init == "random" else 1e-3) * noise), (frame, frame_rate), (others, 5e-3)]
+    scale = model.likelihood.scale.detach().cpu().expand(len(fit._scaling.spread))
+    noise = float(scale[torch.from_numpy(fit._scaling.spread > 0)].median().clamp(max=1))
+    rate = (3e-3 if fit.init == "random" else 1e-3) * noise
+    if fit._scaling.image_shape:  # the decoder has most of its learning still ahead
+        rate = 2e-3 if fit.init == "random" else 3e-4
+    rates = [(decoder, 2e-3 if fit._scaling.image_shape else rate), (others, 5e-3)]
+    if holding:
+        return rates
+    return [*rates, *encoder.rates(rate), (frame, 1e-3 * noise if fit.init == "geometric" else 2e-2)]
 
 
 def _report(fit: LatentEstimator, run: Run, interrupted: bool) -> None:

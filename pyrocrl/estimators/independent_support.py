@@ -26,18 +26,21 @@ class IndependentSupport(LatentEstimator):
     The options and attributes are those of `LatentEstimator`. The penalty is pairwise IOSS, at site ``"ioss"``.
     """
 
+    _holds_encoder = False
+
     def __init__(
         self,
         latent_dim: int,
         *,
         decoder: str | nn.Module = "polynomial",
+        encoder: nn.Module | None = None,
         degree: int = 2,
         likelihood: str = "normal",
         penalty_weight: float = 100.0,
         init: str = "geometric",
         num_restarts: int = 1,
         max_steps: int = 3000,
-        batch_size: int = 512,
+        batch_size: int | None = None,
         device: str = "cpu",
         progress: bool = True,
         random_state: int | None = None,
@@ -62,9 +65,8 @@ class IndependentSupport(LatentEstimator):
     def _start_factors(self, rows: Rows, codes: Tensor) -> None:
         if self.init == "random":
             return
-        frame = self.model_.frame
-        frame.compose(smallest_box(codes) if self.init == "geometric" else random_rotation(self.latent_dim))
-        self.model_.prior.start_from(frame(codes))
+        self.model_.frame.compose(smallest_box(codes) if self.init == "geometric" else random_rotation(self.latent_dim))
+        self.model_.prior.start_from(self._factors(rows))
 
     def _finish(self, rows: Rows) -> None:
-        self.model_.frame.compose(*canonical_form(self._encode(rows.x), rows.x))
+        self.model_.frame.compose(*canonical_form(self._factors(rows), rows.x))

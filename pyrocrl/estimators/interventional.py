@@ -16,10 +16,12 @@ from pyrocrl.estimators.declared import factor_names, read_targets, read_values,
 from pyrocrl.geometry.linear import group_moments, random_rotation
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.starts.codes import Codes
+from pyrocrl.inference.starts.lessons import Labels, Lesson, PinnedValues
 from pyrocrl.inference.starts.widening import codes_from_experiments
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.labels import plain
 from pyrocrl.io.options import check_choice
+from pyrocrl.io.stored import read
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.interventions import CutSupportPenalty, InterventionalPrior, Kind, PinPenalty
 from pyrocrl.models.penalties import Penalty
@@ -65,13 +67,14 @@ class Interventional(CausalQueries):
         *,
         mechanisms: str = "auto",
         decoder: str | nn.Module = "polynomial",
+        encoder: nn.Module | None = None,
         degree: int = 2,
         likelihood: str = "normal",
         penalty_weight: float = 10.0,
         init: str = "geometric",
         num_restarts: int = 1,
         max_steps: int = 3000,
-        batch_size: int = 512,
+        batch_size: int | None = None,
         device: str = "cpu",
         progress: bool = True,
         random_state: int | None = None,
@@ -109,7 +112,16 @@ class Interventional(CausalQueries):
         return {"do": PinPenalty(self.penalty_weight, prior), "ioss": CutSupportPenalty(self.penalty_weight, prior)}
 
     def _revise_codes(self, rows: Rows, codes: Codes, fitting: Tensor) -> Codes:
-        return codes_from_experiments(rows.x, rows.env, codes, fitting)
+        return codes_from_experiments(read(rows.x), rows.env, codes, fitting)
+
+    def _lesson(self, rows: Rows) -> tuple[Lesson, Rows] | None:
+        declared = torch.tensor(
+            [[name in self._given_targets().get(label, []) for name in self._names] for label in self.environments_]
+        )
+        table, encoder = self._value_table(declared), self.guide_.encoder
+        if ((table - table.nanmean(0)).abs() > 0).any(0).all():
+            return PinnedValues(encoder, table), rows[~table.isnan().all(1)[rows.env]]
+        return (Labels(encoder, len(table)), rows) if len(table) > self.latent_dim else None
 
     def _start_factors(self, rows: Rows, codes: Tensor) -> None:
         targets, values, dim = self._given_targets(), self._given_values(), self.latent_dim
@@ -136,7 +148,7 @@ class Interventional(CausalQueries):
 
     def _finish(self, rows: Rows) -> None:
         self._describe(rows, resume=self.init == "geometric")
-        loc, scale = self._units(self._encode(rows.x), rows.env)
+        loc, scale = self._units(self._factors(rows), rows.env)
         self.model_.frame.compose(scale.diag(), loc)
         self.scm_.loc.copy_(loc)
         self.scm_.scale.copy_(scale)
@@ -161,15 +173,17 @@ class Interventional(CausalQueries):
         return [named[name] if name in named else next(others) for name in self._names]
 
     @torch.no_grad()
-    def _encoder_errors(self, codes: Tensor) -> Tensor:
-        """The encoder's error on a row that the model simulates from each code."""
+    def _encoder_errors(self, codes: Tensor) -> Tensor | None:
+        """The encoder's error on a row that the model simulates from each code, if the model is exact enough."""
+        if not self._is_polynomial:
+            return None
         return torch.cat([self._encode(self.model_.x_dist(part).sample()) - part for part in codes.split(8192)])
 
     def _describe(self, rows: Rows, resume: bool) -> None:
         """Standardise the factors on the control, then learn their graph and equations."""
         control, kinds = rows[rows.env == 0], self._prior.kinds.clone()
-        self.model_.frame.compose(*canonical_form(self._encode(control.x), control.x, reorder=False, flip=not resume))
-        z, identity = self._encode(rows.x), torch.eye(self.latent_dim)
+        self.model_.frame.compose(*canonical_form(self._factors(control), control.x, reorder=False, flip=not resume))
+        z, identity = self._factors(rows), torch.eye(self.latent_dim)
         setting = (z, rows.env, identity, kinds > 0, (kinds == Kind.HARD).any(0), ~(kinds == Kind.IMPERFECT).any(1))
         if self.mechanisms == "auto" and not resume:
             self.mechanisms_ = "neural" if is_curved(structure_of(*setting, nonlinear=True)) else "linear"
@@ -193,21 +207,21 @@ class Interventional(CausalQueries):
         fit_equations(self._prior, z, rows.env, resume)
         self._fix_values(z, rows.env)
 
-    def _value_table(self) -> Tensor:
-        """The given do-values, environments by factors, and NaN elsewhere."""
+    def _value_table(self, pinned: Tensor) -> Tensor:
+        """The given do-values of the ``pinned`` cells, environments by factors, and NaN elsewhere."""
         table = torch.full(self._prior.kinds.shape, torch.nan)
         for label, given in self._given_values().items():
             code = self.environments_.index(label)
-            for j in (self._prior.kinds[code] == Kind.HARD).nonzero().flatten().tolist():
+            for j in pinned[code].nonzero().flatten().tolist():
                 table[code, j] = given.get(self._names[j], given.get(None, torch.nan))
         return table
 
     def _units(self, z: Tensor, env: Tensor) -> tuple[Tensor, Tensor]:
-        return value_units(group_moments(z, env)[1], self._value_table())
+        return value_units(group_moments(z, env)[1], self._value_table(self._prior.kinds == Kind.HARD))
 
     @torch.no_grad()
     def _fix_values(self, z: Tensor, env: Tensor) -> None:
         """Hold given do-values, in the standardised units that training uses, instead of learning them."""
-        table, (loc, scale) = self._value_table(), self._units(z, env)
+        table, (loc, scale) = self._value_table(self._prior.kinds == Kind.HARD), self._units(z, env)
         self._prior.given.copy_(~table.isnan())
         self._prior.loc.copy_(torch.where(table.isnan(), self._prior.loc, (table - loc) / scale))

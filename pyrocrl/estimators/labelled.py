@@ -8,6 +8,7 @@ from torch import Tensor
 from pyrocrl.estimators import fitting
 from pyrocrl.estimators.base import LatentEstimator
 from pyrocrl.inference.batches import Rows
+from pyrocrl.inference.starts.unbending import labelled_entropy
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.labels import check_sizes, code_labels, ordered, read_labels
 
@@ -39,15 +40,21 @@ class LabelledEstimator(LatentEstimator):
         return self.fit(X, env).transform(X)
 
     def prepare(self, X: Any, env: Any = None) -> dict[str, Tensor]:
-        x = self._standardize(X)
-        return {"x": x} if env is None else {"x": x, "env": code_labels(env, len(x), self.environments_)}
+        return self._rows(X, env).read()
 
     def score(self, X: Any, env: Any = None) -> float:
         """Return the mean ELBO of a row, in the data's units and without penalties. Higher is better.
 
         Without ``env``, rows are scored under the law that `sample` draws from.
         """
-        return self._score(Rows(**self.prepare(X, env)))
+        return self._score(self._rows(X, env))
+
+    def _rows(self, X: Any, env: Any) -> Rows:
+        x = self._standardize(X)
+        return Rows(x=x) if env is None else Rows(x=x, env=code_labels(env, len(x), self.environments_))
+
+    def _entropy(self, z: Tensor, env: Tensor) -> Tensor:
+        return labelled_entropy(z, env)
 
     def _check_usable(self, rows: Rows) -> None:
         check_sizes(rows.env, self.environments_, self.latent_dim)

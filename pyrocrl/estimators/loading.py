@@ -19,25 +19,26 @@ _ESTIMATORS = {
 }
 
 
-def load(path: str | os.PathLike[str], *, decoder: nn.Module | None = None) -> Any:
+def load(path: str | os.PathLike[str], *, decoder: nn.Module | None = None, encoder: nn.Module | None = None) -> Any:
     """Open a file written by an estimator's ``save``. No code from the file is run.
 
-    A file therefore holds only the weights of a custom decoder: pass a module of the same architecture as ``decoder``.
+    A file therefore holds only the weights of a custom decoder or encoder: pass a module of the same architecture.
     """
     metadata, tensors = read_model(path)
+    modules = {"decoder": decoder, "encoder": encoder}
     try:
         name, options = metadata["estimator"], metadata["options"]
         if name not in _ESTIMATORS:
             raise ModelFileError(f"{path} holds a {name}, which this pyrocrl lacks. Upgrade pyrocrl to open it.")
-        if isinstance(options["decoder"], dict):
-            if decoder is None:
+        for part, module in modules.items():
+            if isinstance(options[part], dict) and module is None:
                 raise ModelFileError(
-                    f"{path} was fitted with a custom decoder ({options['decoder']['module']}), whose code is not in "
-                    "the file. Pass a module of the same architecture: load(path, decoder=module)."
+                    f"{path} was fitted with a custom {part} ({options[part]['module']}), whose code is not in the "
+                    f"file. Pass a module of the same architecture: load(path, {part}=module)."
                 )
-            options["decoder"] = decoder
-        elif decoder is not None:
-            raise ModelFileError(f"{path} has the built-in {options['decoder']!r} decoder. Load it without decoder=.")
+            if not isinstance(options[part], dict) and module is not None:
+                raise ModelFileError(f"{path} has a built-in {part}. Load it without {part}=.")
+            options[part] = options[part] if module is None else module
         estimator = _ESTIMATORS[name](**options)
         estimator._fitted_options, estimator._scaling = options, Scaling(**metadata["scaling"])
         for key in metadata["attributes"].keys() & estimator._saved:
@@ -49,6 +50,8 @@ def load(path: str | os.PathLike[str], *, decoder: nn.Module | None = None) -> A
     except ModelFileError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        if decoder is not None:
-            raise ModelFileError(f"decoder does not have the architecture saved in {path}: {error}") from error
+        if given := [part for part, module in modules.items() if module is not None]:
+            raise ModelFileError(
+                f"{' or '.join(given)} does not have the architecture saved in {path}: {error}"
+            ) from error
         raise damaged(path) from error

@@ -54,6 +54,8 @@ class MultiDomain(LabelledEstimator):
     stable_dim_evidence_: pd.DataFrame
     _saved = (*LabelledEstimator._saved, "stable_dim_", "stable_dim_evidence_")
 
+    _default_batch_size = 1024
+
     def __init__(
         self,
         latent_dim: int,
@@ -61,13 +63,14 @@ class MultiDomain(LabelledEstimator):
         invariance: str | Sequence[str] = ("support", "distribution"),
         *,
         decoder: str | nn.Module = "polynomial",
+        encoder: nn.Module | None = None,
         degree: int = 2,
         likelihood: str = "normal",
         penalty_weight: float = 10.0,
         init: str = "geometric",
         num_restarts: int = 1,
         max_steps: int = 3000,
-        batch_size: int = 1024,
+        batch_size: int | None = None,
         device: str = "cpu",
         progress: bool = True,
         random_state: int | None = None,
@@ -102,7 +105,7 @@ class MultiDomain(LabelledEstimator):
             self._attach_prior()
         directions = ranking.directions if self.init == "geometric" else random_rotation(self.latent_dim)
         self.model_.frame.compose(block_frame(codes, directions, self.stable_dim_))
-        self.model_.prior.start_from(self.model_.frame(codes), rows.env)
+        self.model_.prior.start_from(self._factors(rows), rows.env)
 
     def _rank(self, codes: Tensor, env: Tensor) -> Ranking:
         if "distribution" in self._invariances or self.penalty_weight == 0:
@@ -115,9 +118,9 @@ class MultiDomain(LabelledEstimator):
 
     def _finish(self, rows: Rows) -> None:
         if self.init == "random":
-            self._rank(self._encode(rows.x), rows.env)
-        self.model_.frame.compose(*canonical_blocks(self._encode(rows.x), rows.x, self.stable_dim_))
-        self.model_.prior.start_from(self._encode(rows.x), rows.env)
+            self._rank(self._factors(rows), rows.env)
+        self.model_.frame.compose(*canonical_blocks(self._factors(rows), rows.x, self.stable_dim_))
+        self.model_.prior.start_from(self._factors(rows), rows.env)
 
     def _findings(self) -> list[str]:
         count = int(self.stable_dim_evidence_["invariant"].sum())

@@ -1,7 +1,6 @@
 """Checks, made before any training, on the options that all estimators share."""
 
 from collections.abc import Mapping
-from copy import deepcopy
 from typing import Any
 
 import pandas as pd
@@ -11,6 +10,7 @@ from torch import nn
 from pyrocrl.geometry.polynomial import num_monomials
 from pyrocrl.inference.starts.affine import principal_components
 from pyrocrl.io.options import check_choice, check_count, check_number, check_random_state
+from pyrocrl.io.stored import Observations, some_rows
 from pyrocrl.models.likelihoods import LIKELIHOODS
 
 MAX_MONOMIALS = 5000
@@ -20,15 +20,18 @@ def check_options(options: Mapping[str, Any]) -> None:
     for name in ("latent_dim", "degree", "num_restarts"):
         check_count(name, options[name])
     check_count("max_steps", options["max_steps"], minimum=0)
-    check_count("batch_size", options["batch_size"], minimum=2)
+    if options["batch_size"] is not None:
+        check_count("batch_size", options["batch_size"], minimum=2)
     check_number("penalty_weight", options.get("penalty_weight", 0))
     check_random_state(options["random_state"])
     check_choice("likelihood", options["likelihood"], LIKELIHOODS)
     check_choice("init", options["init"], ("geometric", "affine", "random"))
     if not isinstance(options["decoder"], nn.Module):
-        check_choice("decoder, unless it is a torch module,", options["decoder"], ("polynomial", "mlp"))
+        check_choice("decoder, unless it is a torch module,", options["decoder"], ("polynomial", "mlp", "conv"))
+    if not isinstance(options["encoder"], nn.Module | None):
+        raise ValueError(f"encoder must be a torch module, or None for the built-in one, got {options['encoder']!r}.")
     terms = num_monomials(options["latent_dim"], options["degree"])
-    if terms > MAX_MONOMIALS:
+    if terms > MAX_MONOMIALS and options["decoder"] == "polynomial":
         raise ValueError(
             f"latent_dim={options['latent_dim']} at degree={options['degree']} needs {terms:,} monomials, and the "
             f"limit is {MAX_MONOMIALS:,}. Lower one of them."
@@ -39,7 +42,7 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise ValueError(f"device={options['device']!r} is not available here ({error}). Use device='cpu'.") from error
 
 
-def check_enough_data(x: torch.Tensor, latent_dim: int, degree: int) -> None:
+def check_enough_data(x: Observations, latent_dim: int, degree: int) -> None:
     """Refuse standardised rows that are too few, or vary in too few directions, for this many factors."""
     needed = max(20, 2 * num_monomials(latent_dim, degree))
     if len(x) < needed:
@@ -47,7 +50,8 @@ def check_enough_data(x: torch.Tensor, latent_dim: int, degree: int) -> None:
             f"X has too few rows: latent_dim={latent_dim} at degree={degree} needs at least {needed}, got {len(x)}. "
             "Add rows, or lower latent_dim or degree."
         )
-    for rows in (x[:: max(1, len(x) // 500)], x):
+    for count in (500, len(x) if isinstance(x, torch.Tensor) else 2000):
+        rows = some_rows(x, count)
         # Beside one enormous row all the others would look flat.
         size = rows.norm(dim=1, keepdim=True)
         rank = len(principal_components(rows[size[:, 0] <= 1e3 * (1 + size.median())], latent_dim).scale)
@@ -57,20 +61,6 @@ def check_enough_data(x: torch.Tensor, latent_dim: int, degree: int) -> None:
     raise ValueError(
         f"latent_dim={latent_dim} is above the rank of X, which varies in only {rank} directions. {remedy}"
     )
-
-
-def own_decoder(decoder: nn.Module, latent_dim: int, num_columns: int) -> nn.Module:
-    """Copy a user's decoder, so that fitting leaves theirs alone, and check that it fits the data."""
-    decoder = deepcopy(decoder).float().cpu().eval()
-    expected = f"decoder must map (rows, latent_dim={latent_dim}) to (rows, {num_columns})"
-    try:
-        with torch.no_grad():
-            shape = tuple(decoder(torch.zeros(2, latent_dim)).shape)
-    except Exception as error:
-        raise ValueError(f"{expected}, but calling it failed: {error}") from error
-    if shape != (2, num_columns):
-        raise ValueError(f"{expected}, but for 2 rows it returned shape {shape}. Change its last layer.")
-    return decoder
 
 
 def check_block_size(name: str, value: Any, latent_dim: int, init: str, minimum: int = 1) -> int:

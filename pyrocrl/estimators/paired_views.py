@@ -13,7 +13,9 @@ from pyrocrl.estimators.options import block_evidence, check_block_size
 from pyrocrl.geometry.linear import random_rotation
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.starts.pairs import SHARED, causal_directions, change_axes, rank_by_agreement
+from pyrocrl.inference.starts.unbending import paired_entropy
 from pyrocrl.io.options import check_choice
+from pyrocrl.io.stored import Observations, paired, read
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.pairs import AgreementPenalty, OneChangePenalty
 from pyrocrl.models.penalties import Penalty
@@ -55,6 +57,8 @@ class PairedViews(LatentEstimator):
     _one_at_a_time: bool
     _saved = (*LatentEstimator._saved, "shared_dim_", "shared_dim_evidence_", "kind_", "_one_at_a_time")
 
+    _default_batch_size = 256
+
     def __init__(
         self,
         latent_dim: int,
@@ -62,13 +66,14 @@ class PairedViews(LatentEstimator):
         kind: str = "auto",
         *,
         decoder: str | nn.Module = "polynomial",
+        encoder: nn.Module | None = None,
         degree: int = 2,
         likelihood: str = "normal",
         penalty_weight: float = 10.0,
         init: str = "geometric",
         num_restarts: int = 1,
         max_steps: int = 3000,
-        batch_size: int = 256,
+        batch_size: int | None = None,
         device: str = "cpu",
         progress: bool = True,
         random_state: int | None = None,
@@ -92,14 +97,14 @@ class PairedViews(LatentEstimator):
 
     def prepare(self, X: Any, X_other: Any = None) -> dict[str, Tensor]:
         """Return the keyword arguments with which ``model_`` and ``guide_`` see pairs: ``x`` is (pairs, 2, columns)."""
-        return {"x": self._pairs(self._standardize(X), X_other)}
+        return {"x": read(self._pairs(self._standardize(X), X_other))}
 
     def score(self, X: Any, X_other: Any = None) -> float:
         """Return the mean ELBO of a row, over both views if given, in the data's units and without penalties."""
-        x = self._standardize(X) if X_other is None else self.prepare(X, X_other)["x"].flatten(0, 1)
-        return self._score(Rows(x=x))
+        x = self._standardize(X)
+        return self._score(Rows(x=x if X_other is None else self._pairs(x, X_other)))
 
-    def _pairs(self, x: Tensor, X_other: Any) -> Tensor:
+    def _pairs(self, x: Observations, X_other: Any) -> Observations:
         if X_other is None:
             raise ValueError("PairedViews needs both views. Pass X_other, with one row for each row of X.")
         other = self._read(X_other, "X_other")
@@ -107,7 +112,7 @@ class PairedViews(LatentEstimator):
             raise ValueError(
                 f"X has {len(x)} rows and X_other {len(other)}. Pass one row of X_other for each row of X."
             )
-        return torch.stack([x, other], 1)
+        return paired(x, other)
 
     def _make_prior(self, frame: Frame) -> nn.Module:
         return MixturePrior(self.latent_dim, frame=frame)
@@ -119,6 +124,9 @@ class PairedViews(LatentEstimator):
         if self.kind_ == "one_factor":
             penalties["one_change"] = OneChangePenalty(self.penalty_weight, self.latent_dim, self.shared_dim_)
         return penalties
+
+    def _entropy(self, z: Tensor) -> Tensor:
+        return paired_entropy(z)
 
     def _start_factors(self, rows: Rows, codes: Tensor) -> None:
         if self.init == "random":
@@ -136,8 +144,8 @@ class PairedViews(LatentEstimator):
         frame.compose(directions if self.init == "geometric" else random_rotation(self.latent_dim))
         if self.kind_ == "one_factor" and self.init == "geometric":
             frame.compose(torch.block_diag(torch.eye(count), axes))
-            self._reframe(causal_directions(frame(codes).detach(), count))
-        self.model_.prior.start_from(frame(codes).flatten(0, 1))
+            self._reframe(causal_directions(self._factors(rows), count))
+        self.model_.prior.start_from(self._factors(rows).flatten(0, 1))
 
     def _compare(self, codes: Tensor) -> tuple[Tensor, int]:
         directions, disagreement = rank_by_agreement(codes)
@@ -159,12 +167,12 @@ class PairedViews(LatentEstimator):
                 penalty.to_noise.copy_(weight.inverse() @ penalty.to_noise)
 
     def _finish(self, rows: Rows) -> None:
-        z, x, size = self._encode(rows.x), rows.x[:, 0], self.shared_dim_
+        z, x, size = self._factors(rows), rows.x, self.shared_dim_
         if self.init == "random":
             self._one_at_a_time = self._changes(z, self._compare(z)[0], size)[1]
-        weight, bias = canonical_blocks(z[:, 0], x, size)
+        weight, bias = canonical_blocks(z, x, size)
         if self.kind_ == "one_factor":
-            single, bias[size:] = canonical_form(z[:, 0, size:], x)
+            single, bias[size:] = canonical_form(z[..., size:], x)
             weight[:, size:] = torch.cat([torch.zeros(size, len(single)), single])
         self._reframe(weight, bias)
 

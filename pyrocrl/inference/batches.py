@@ -5,13 +5,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from pyrocrl.io.stored import Observations, StoredRows, read
+
 _MIN_ROWS_EACH = 16
 
 
 class Rows:
     """Named tensors that share their first axis: ``x``, and whatever else the model is given for each row."""
 
-    def __init__(self, **tensors: Tensor) -> None:
+    def __init__(self, **tensors: Observations) -> None:
         self.tensors = tensors
 
     def __len__(self) -> int:
@@ -21,12 +23,24 @@ class Rows:
         return Rows(**{name: tensor[index] for name, tensor in self.tensors.items()})
 
     @property
-    def x(self) -> Tensor:
+    def x(self) -> Observations:
         return self.tensors["x"]
 
     @property
     def env(self) -> Tensor:
-        return self.tensors["env"]
+        return read(self.tensors["env"])
+
+    @property
+    def code(self) -> Tensor:
+        """The encoder's output for each row."""
+        return read(self.tensors["code"])
+
+    def having(self, **changes: Observations | None) -> "Rows":
+        """The same rows with tensors added, replaced or, where ``None`` is given, removed."""
+        return Rows(**{name: tensor for name, tensor in {**self.tensors, **changes}.items() if tensor is not None})
+
+    def read(self) -> dict[str, Tensor]:
+        return {name: read(tensor) for name, tensor in self.tensors.items()}
 
     def to(self, device: torch.device) -> "Rows":
         return Rows(**{name: tensor.to(device) for name, tensor in self.tensors.items()})
@@ -46,6 +60,8 @@ class Rows:
         share, but no fewer than a penalty can use.
         """
         groups = self._groups()
+        if isinstance(self.x, StoredRows) and len(groups) * _MIN_ROWS_EACH > batch_size:
+            groups = [torch.arange(len(self))]  # images cost too much to give every environment its minimum
         least = _MIN_ROWS_EACH if len(groups) > 1 else 1
         streams = [_cycle(group, min(len(group), max(least, batch_size * len(group) // len(self)))) for group in groups]
         while True:

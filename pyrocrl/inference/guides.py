@@ -5,21 +5,10 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
+from pyrocrl.inference.encoders import Encoder
 from pyrocrl.models.decoders import perceptron
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.priors import triangular
-
-
-class Encoder(nn.Module):
-    """A linear map plus a neural correction, from ``(rows, num_columns)`` to codes ``(rows, latent_dim)``."""
-
-    def __init__(self, num_columns: int, latent_dim: int, hidden_dim: int = 128) -> None:
-        super().__init__()
-        self.linear = nn.Linear(num_columns, latent_dim)
-        self.correction = perceptron(num_columns, hidden_dim, latent_dim)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.linear(x) + self.correction(x)
 
 
 class AmortizedGuide(nn.Module):
@@ -37,12 +26,13 @@ class AmortizedGuide(nn.Module):
         self.shared_spread: Tensor
         self.register_buffer("shared_spread", 0.3 * torch.eye(latent_dim))
 
-    def forward(self, x: Tensor, env: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, env: Tensor | None = None, code: Tensor | None = None) -> Tensor:
+        """Draw factors. ``code`` spares the work of an encoder that is not being trained."""
         with pyro.plate("rows", len(x), dim=-1):
-            return pyro.sample("z", self.z_dist(x).to_event(x.dim() - 2))
+            return pyro.sample("z", self.z_dist(x, code).to_event(x.dim() - 2))
 
-    def z_dist(self, x: Tensor) -> dist.TransformedDistribution:
-        code = self.encoder(x)
+    def z_dist(self, x: Tensor, code: Tensor | None = None) -> dist.TransformedDistribution:
+        code = self.encoder(x) if code is None else code
         # The squashing keeps the covariance finite for rows far from any seen in training.
         raw = 6 * torch.tanh(self.spread(code.detach()) / 6).unflatten(-1, self.shared_spread.shape)
         return self.frame.push(dist.MultivariateNormal(code, scale_tril=self.shared_spread @ triangular(raw)))

@@ -23,6 +23,7 @@ class PenalizedELBO(nn.Module):
 
     def forward(self, x: Tensor, **context: Tensor) -> dict[str, Tensor]:
         guide_trace = poutine.trace(self.guide).get_trace(x, **context)
+        context.pop("code", None)  # for the guide alone
         replayed: Callable[..., Any] = poutine.replay(self.model, trace=guide_trace)
         model_trace = poutine.trace(replayed).get_trace(x, **context)
         elbo, penalties = torch.zeros((), device=x.device), {}

@@ -126,7 +126,7 @@ def evaluate(objective: nn.Module, rows: Rows, seed: int = 0) -> dict[str, float
     """Measure an objective's terms with fixed random draws, so that two measurements differ only by the weights."""
     objective.eval()
     with seeded(seed):
-        return {name: float(value) for name, value in objective(**rows.tensors).items()}
+        return {name: float(value) for name, value in objective(**rows.read()).items()}
 
 
 def _descend(objective: nn.Module, optimizer: torch.optim.Optimizer, batches: Sequence[Rows]) -> dict[str, float]:
@@ -135,7 +135,7 @@ def _descend(objective: nn.Module, optimizer: torch.optim.Optimizer, batches: Se
     total = 0.0
     with pyro.validation_enabled(False), torch.enable_grad():
         for batch in batches:
-            terms: dict[str, Tensor] = objective(**batch.tensors)
+            terms: dict[str, Tensor] = objective(**batch.read())
             total += terms["loss"].item()
             if not math.isfinite(total):
                 return {f"training {name}": value.item() for name, value in terms.items()}

@@ -30,7 +30,7 @@ def as_matrix(
     names = column_names(X)
     if columns is not None and names is not None:
         X, names = _select(X, names, columns, name), list(columns)
-    values = _as_array(X, name)
+    values = as_array(X, name)
     if values.ndim == 1 and vector_is_column:
         values = values[:, None]
     if values.ndim != 2:
@@ -75,7 +75,7 @@ def _select(frame: pd.DataFrame, names: Sequence[str], columns: Sequence[str], n
     return frame[list(columns)]
 
 
-def _as_array(X: Any, name: str) -> np.ndarray:
+def as_array(X: Any, name: str) -> np.ndarray:
     if sparse.issparse(X):
         raise ValueError(f"{name} is a sparse matrix, which is not supported. Pass {name}.toarray().")
     if isinstance(X, torch.Tensor):

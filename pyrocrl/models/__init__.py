@@ -1,11 +1,11 @@
 """Parts of Pyro models. All are plain ``torch.nn`` modules that own their parameters."""
 
-from pyrocrl.models.decoders import MLPDecoder, PolynomialDecoder
+from pyrocrl.models.decoders import ConvDecoder, MLPDecoder, PolynomialDecoder
 from pyrocrl.models.domains import DomainPrior, MMDPenalty, RangePenalty
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.interventions import InterventionalPrior
 from pyrocrl.models.latent import LatentModel
-from pyrocrl.models.likelihoods import NormalLikelihood, StudentTLikelihood
+from pyrocrl.models.likelihoods import BernoulliLikelihood, Likelihood, NormalLikelihood, StudentTLikelihood
 from pyrocrl.models.pairs import AgreementPenalty, OneChangePenalty
 from pyrocrl.models.penalties import Penalty, SupportPenalty, penalty_factor
 from pyrocrl.models.priors import MixturePrior
@@ -13,11 +13,14 @@ from pyrocrl.models.scm import LatentSCM
 
 __all__ = [
     "AgreementPenalty",
+    "BernoulliLikelihood",
+    "ConvDecoder",
     "DomainPrior",
     "Frame",
     "InterventionalPrior",
     "LatentModel",
     "LatentSCM",
+    "Likelihood",
     "MLPDecoder",
     "MMDPenalty",
     "MixturePrior",

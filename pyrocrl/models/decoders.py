@@ -1,8 +1,11 @@
 """Decoders: modules from ``(..., latent_dim)`` to the likelihood's location, ``(..., num_columns)``."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
+from pyrocrl.geometry.images import patch_size
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 
 
@@ -51,3 +54,34 @@ class MLPDecoder(nn.Module):
 
     def forward(self, z: Tensor) -> Tensor:
         return self.linear(z) + self.network(z)
+
+
+class ConvDecoder(nn.Module):
+    """A perceptron onto a coarse grid, then convolutions up to images of ``(height, width[, channels])``, flattened."""
+
+    def __init__(self, latent_dim: int, image_shape: tuple[int, ...], num_maps: int = 32) -> None:
+        super().__init__()
+        self.image_shape, self.patch = image_shape, patch_size(*image_shape[:2])
+        self.grid = (-(-image_shape[0] // (2 * self.patch)), -(-image_shape[1] // (2 * self.patch)), num_maps)
+        self.coarse = nn.Sequential(
+            nn.Linear(latent_dim, 256), nn.SiLU(), nn.Linear(256, 256), nn.SiLU(), nn.Linear(256, math.prod(self.grid))
+        )
+        self.fine = nn.Sequential(
+            nn.SiLU(), nn.Conv2d(num_maps, 4 * num_maps, 3, padding=1), nn.PixelShuffle(2), nn.SiLU()
+        )
+        self.patches = nn.Conv2d(num_maps, self.patch**2 * math.prod(image_shape[2:]), 1)
+        self.background = nn.Parameter(torch.zeros(math.prod(image_shape)))
+        for layer in (*list(self.coarse)[::2], self.fine[1]):
+            nn.init.kaiming_normal_(layer.get_parameter("weight"))
+        for parameter in self.patches.parameters():
+            nn.init.zeros_(parameter)
+
+    @torch.no_grad()
+    def start_from(self, background: Tensor) -> None:
+        self.background.copy_(background)
+
+    def forward(self, z: Tensor) -> Tensor:
+        maps = self.fine(self.coarse(z).reshape(-1, *self.grid).permute(0, 3, 1, 2))
+        patches = self.patches(maps).permute(0, 2, 3, 1).unflatten(3, (self.patch, self.patch, -1))
+        images = patches.transpose(2, 3).flatten(3, 4).flatten(1, 2)[:, : self.image_shape[0], : self.image_shape[1]]
+        return images.reshape(*z.shape[:-1], -1) + self.background

@@ -8,7 +8,7 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
 from pyrocrl.models.frame import Frame
-from pyrocrl.models.likelihoods import NormalLikelihood
+from pyrocrl.models.likelihoods import Likelihood
 from pyrocrl.models.penalties import Penalty, penalty_factor
 
 
@@ -24,7 +24,7 @@ class LatentModel(nn.Module):
         prior: Any,
         frame: Frame,
         decoder: nn.Module,
-        likelihood: NormalLikelihood,
+        likelihood: Likelihood,
         penalties: Mapping[str, Penalty] | None = None,
     ) -> None:
         super().__init__()
@@ -44,10 +44,10 @@ class LatentModel(nn.Module):
 
     def decode(self, z: Tensor) -> Tensor:
         """The noise-free rows for factors ``z``."""
-        return self.decoder(self.frame.inverse(z))
+        return self.likelihood.mean(self.decoder(self.frame.inverse(z)))
 
     def x_dist(self, z: Tensor) -> TorchDistribution:
-        return self.likelihood(self.decode(z))
+        return self.likelihood(self.decoder(self.frame.inverse(z)))
 
     def without_penalties(self) -> "LatentModel":
         """The same process and parameters with no factor statements, for likelihoods and model comparison."""

@@ -38,8 +38,7 @@ def test_a_larger_domain_does_not_look_wider():
 
 @pytest.mark.parametrize("kind", [MMDPenalty, RangePenalty])
 def test_a_penalty_means_the_same_for_few_and_many_domains(kind):
-    shifts = [torch.linspace(0, 1, count) for count in (2, 100)]
-    few, many = (kind(1.0, 1)(*shifted(0.2 * each / each.std())) for each in shifts)
+    few, many = (kind(1.0, 1)(*shifted(torch.arange(count) % 2 / 2)) for count in (10, 100))
     assert 0.7 < few / many < 1.4
 
 

@@ -5,6 +5,7 @@ of ``x``. So we look among the principal components for directions whose monomia
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ from pyrocrl.inference.optimize import minimize
 
 # A share of the variance below which a residual is rounding error.
 EXACT = 1e-6
+# Fitting free codes jointly with the polynomial solves a dense system with one unknown for each coefficient.
+MAX_COEFFICIENTS = 2500
 # The algebraic start holds a cube of this side.
 _MAX_ALGEBRAIC_DIM = 256
 
@@ -60,26 +63,48 @@ def linear_encoder(x: Tensor, latent_dim: int, degree: int, start: Tensor | None
         )
     directions = torch.eye(rank, latent_dim)
     if rank > latent_dim:
-        targets = white * components.scale
-
-        def loss(directions: Tensor) -> Tensor:
-            return log_residual(white @ directions, targets, degree)
-
-        if start is None:
-            floor = components.noise * (rank - latent_dim) / float(components.scale.square().sum())
-            starts, trials = [_algebraic_start(white, latent_dim), directions], []
-            for candidate in starts:
-                trials.append(minimize(loss, candidate, 30, tolerance=0.02))
-                if trials[-1][1] < math.log(2 * floor + 10 * EXACT):
-                    break
-            directions = min(trials, key=lambda trial: trial[1])[0]
-        else:
-            directions = components.scale[:, None] * (components.axes.T @ start)
-        # Where no linear encoder is exact, it need only come close enough for the codes to be freed.
-        effort = 150 if x.shape[1] >= num_monomials(latent_dim, degree) - 1 else 50
-        directions, _ = minimize(loss, torch.linalg.qr(directions).Q, effort, tolerance=0.02)
+        start = None if start is None else torch.linalg.qr(components.scale[:, None] * (components.axes.T @ start)).Q
+        directions = _directions(white, components, latent_dim, degree, start)
     weight = whitener @ torch.linalg.qr(directions).Q
     return weight, -components.centre @ weight
+
+
+def needs_relaxing(num_columns: int, terms: int) -> bool:
+    """Whether no linear encoder is exact, and the polynomial is too large to be fitted jointly with free codes."""
+    return num_columns < terms - 1 and terms * num_columns > MAX_COEFFICIENTS
+
+
+def _directions(white: Tensor, components: Components, latent_dim: int, degree: int, start: Tensor | None) -> Tensor:
+    (columns, rank), terms, targets = components.axes.shape, num_monomials(latent_dim, degree), white * components.scale
+
+    def loss(directions: Tensor) -> Tensor:
+        return log_residual(white @ directions, targets, degree)
+
+    def even_loss(directions: Tensor) -> Tensor:
+        """Faint factors show only if all components count alike. Noise misleads this, so `loss` has the last word."""
+        return log_residual(white @ directions, white, degree)
+
+    def starts() -> Iterator[Tensor]:
+        yield algebraic
+        yield torch.eye(rank, latent_dim)
+        if rank == terms - 1:
+            yield minimize(even_loss, algebraic, 60, tolerance=0.02)[0]
+
+    algebraic = _algebraic_start(white, latent_dim) if start is None else start
+    if needs_relaxing(columns, terms):
+        start = minimize(loss, torch.eye(rank, latent_dim), 30, tolerance=0.02)[0] if start is None else start
+        even = minimize(even_loss, algebraic, 120, tolerance=0.005)[0]
+        if loss(even) < loss(start) + 0.3:
+            return even
+    if start is None:
+        floor, trials = components.noise * (rank - latent_dim) / float(components.scale.square().sum()), []
+        for candidate in starts():
+            trials.append(minimize(loss, candidate, 30, tolerance=0.02))
+            if trials[-1][1] < math.log(2 * floor + 10 * EXACT):
+                break
+        start = min(trials, key=lambda trial: trial[1])[0]
+    # Where no linear encoder is exact, it need only come close enough for the codes to be freed.
+    return minimize(loss, torch.linalg.qr(start).Q, 150 if columns >= terms - 1 else 50, tolerance=0.02)[0]
 
 
 def log_residual(codes: Tensor, targets: Tensor, degree: int) -> Tensor:
@@ -90,6 +115,13 @@ def log_residual(codes: Tensor, targets: Tensor, degree: int) -> Tensor:
     return (
         torch.addmm(targets, features, coefficients, alpha=-1).square().sum() / targets.square().sum() + EXACT
     ).log()
+
+
+def explains(codes: Tensor, x: Tensor, degree: int) -> bool:
+    """Whether a polynomial of ``codes`` leaves no more of ``x`` than the noise in its smaller components."""
+    codes, x = codes[:4000], x[:4000] - x[:4000].mean(0)
+    noise = principal_components(x, max(codes.shape[1], min(x.shape) // 2)).noise / float(x.square().mean())
+    return float(log_residual(codes, x, degree).exp()) < 2 * noise + 0.002
 
 
 def _algebraic_start(white: Tensor, latent_dim: int) -> Tensor:

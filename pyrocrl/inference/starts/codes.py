@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pyrocrl.geometry.linear import affine_regression, covariance, inverse_root, least_squares
 from pyrocrl.geometry.polynomial import monomials, num_monomials
-from pyrocrl.inference.starts.affine import EXACT, linear_encoder
-from pyrocrl.inference.starts.manifold import MAX_COEFFICIENTS, descend_rows, fit_surface, project, relax
+from pyrocrl.inference.starts.affine import EXACT, MAX_COEFFICIENTS, linear_encoder, needs_relaxing
+from pyrocrl.inference.starts.manifold import descend_rows, fit_surface, project, relax
 from pyrocrl.inference.starts.outliers import typical_rows, unexplained_rows
 
 _LINEAR_ROWS = 3000
@@ -66,7 +66,7 @@ def affine_codes(x: Tensor, fitting: Tensor, latent_dim: int, degree: int) -> Co
         # With noise and few spare columns, a linear encoder is right on average but much noisier than it need be.
         rows = core[:300]
         if _polish(x[rows], values[rows], coefficients, degree)[1].median() < 0.7 * errors[rows].median() - EXACT:
-            if width < terms - 1 and terms * width > MAX_COEFFICIENTS:
+            if needs_relaxing(width, terms):
                 rows = sample[inliers[sample]]
                 relaxed = relax(x[rows], values[rows], degree)
                 coefficients = least_squares(monomials(relaxed, degree), x[rows], ridge=1e-6)

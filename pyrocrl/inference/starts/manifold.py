@@ -16,9 +16,6 @@ from pyrocrl.geometry.polynomial import monomials, polynomial_jacobian
 from pyrocrl.inference.optimize import minimize
 from pyrocrl.inference.starts.affine import log_residual
 
-# Each joint step solves a dense system with one unknown for each coefficient.
-MAX_COEFFICIENTS = 2500
-
 
 class Surface(NamedTuple):
     """A polynomial, the codes of some rows on it, and each row's mean squared residual."""

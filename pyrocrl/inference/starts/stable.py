@@ -52,7 +52,8 @@ def rank_by_distribution(codes: Tensor, env: Tensor, stable_dim: int | None, bey
     count = int((variation <= 1).sum())
 
     # With few domains, the block's own moments can be matched by chance.
-    enough = [size for size in range(count + 1, dim) if 2 * (len(counts) - 1) > dim - size + 2]
+    well_posed = [size for size in range(dim) if 2 * (len(counts) - 1) > dim - size + 2]
+    enough = [size for size in well_posed if size > count]
     for size in enough if stable_dim is None else [stable_dim] * (stable_dim > count):
         block, misfit = _marginal_block(means, covariances, counts, joint, axes[:, :size])
         if misfit > 1 and (stable_dim is None or size not in enough):
@@ -69,9 +70,12 @@ def rank_by_distribution(codes: Tensor, env: Tensor, stable_dim: int | None, bey
             axes = torch.cat([axes[:, :count] @ turn.double(), axes[:, count:]], 1)
             variation = torch.cat([contrast.double(), variation[count:]])
         count -= int(differing.sum())
-        if stable_dim and stable_dim < count < dim:
-            within = codes.double() @ whitener - means[env]
+    if beyond_moments and stable_dim:
+        within = (codes.double() @ whitener - means[env])[:: -(-len(codes) // 20_000)]
+        if stable_dim < count < dim:
             axes[:, :count] = _prefer_sources(within, joint, axes[:, :count], stable_dim)
+        elif count <= stable_dim and stable_dim not in well_posed:
+            axes = _purer_sources(within, joint, axes, stable_dim)
     return Ranking((whitener @ axes).float(), variation.float())
 
 
@@ -91,22 +95,45 @@ def block_frame(codes: Tensor, directions: Tensor, size: int) -> Tensor:
     return whitener @ torch.linalg.qr(whitener.inverse() @ directions[:, :size], mode="complete").Q
 
 
+def _sources(white: Tensor) -> Tensor:
+    """The independent components of white rows, as unit columns."""
+    ica = FastICA(fun="cube", max_iter=100, random_state=int(torch.randint(2**31, ())))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # normal factors have no sources; callers check
+        return torch.nn.functional.normalize(torch.from_numpy(ica.fit(white.numpy()).components_)).T
+
+
+def _stablest_sources(within: Tensor, joint: Tensor, size: int) -> Tensor:
+    sources = _sources(within)
+    return sources[:, (sources * (joint @ sources)).sum(0).argsort()[:size]]
+
+
 def _prefer_sources(within: Tensor, joint: Tensor, invariant: Tensor, size: int) -> Tensor:
     """Break a tie among ``invariant`` directions in favour of independent components of the within-domain rows.
 
     With few domains, shifts of two unstable factors can cancel in a mixture that looks stable. Unlike a stable
     factor, that mixture is not a source of its own.
     """
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # normal factors have no sources; the overlap shows it
-        ica = FastICA(fun="cube", max_iter=100, random_state=int(torch.randint(2**31, ()))).fit(
-            within[:: -(-len(within) // 20_000)].numpy()
-        )
-    sources = torch.nn.functional.normalize(torch.from_numpy(ica.components_)).T
-    overlap = invariant.T @ sources[:, (sources * (joint @ sources)).sum(0).argsort()[:size]]
+    overlap = invariant.T @ _stablest_sources(within, joint, size)
     if overlap.square().sum(0).min() < 0.9:
         return invariant
     return invariant @ torch.linalg.qr(overlap, mode="complete").Q
+
+
+def _purer_sources(within: Tensor, joint: Tensor, axes: Tensor, size: int) -> Tensor:
+    """Move the block onto nearby independent components, if they are clearly less normal than any within it.
+
+    With few domains, a little of an unstable factor can cancel the slight shift of a nearly stable one.
+    """
+    block, sources = axes[:, :size], _stablest_sources(within, joint, size)
+
+    def purity(directions: Tensor) -> float:
+        return float(((within @ directions).pow(4).mean(0) - 3).abs().mean())
+
+    own, found = purity(block @ _sources(within @ block)), purity(sources)
+    if found < max(1.03 * own, 0.3) or (block.T @ sources).square().sum(0).min() < 0.5:
+        return axes
+    return torch.linalg.qr(sources, mode="complete").Q
 
 
 def _marginal_block(

@@ -6,14 +6,13 @@ from torch import Tensor, nn
 from pyrocrl.geometry.linear import affine_regression, least_squares
 from pyrocrl.geometry.polynomial import monomials
 from pyrocrl.inference.batches import Rows
-from pyrocrl.inference.guides import AmortizedGuide, Encoder
+from pyrocrl.inference.encoders import Encoder
+from pyrocrl.inference.guides import AmortizedGuide
 from pyrocrl.inference.starts.affine import principal_components
-from pyrocrl.inference.starts.codes import Codes
 from pyrocrl.inference.training import Schedule, train
 from pyrocrl.models.decoders import PolynomialDecoder
 from pyrocrl.models.latent import LatentModel
 
-_MAX_ROWS = 20_000
 _MAX_COMPONENTS = 256
 
 
@@ -28,28 +27,32 @@ class _Regression(nn.Module):
         return {"loss": (nn.functional.smooth_l1_loss(self.network(x), target, beta=0.3) + 1e-6).log()}
 
 
-def start_weights(model: LatentModel, guide: AmortizedGuide, x: Tensor, codes: Codes, fitting: Tensor) -> None:
-    """Make the encoder produce ``codes`` and the decoder invert them, on the rows that the mask ``fitting`` selects."""
-    chosen = fitting.nonzero().squeeze(1)
-    chosen = chosen[torch.randperm(len(chosen))[:_MAX_ROWS]]
-    x, values = x[chosen], codes.values[chosen]
-    if codes.linear is None:
-        _imitate(guide.encoder, x, values)
+def start_encoder(encoder: Encoder, x: Tensor, codes: Tensor, linear: tuple[Tensor, Tensor] | None) -> None:
+    """Make the encoder produce ``codes``, exactly if they are the ``linear`` map given."""
+    if linear is None:
+        _imitate(encoder, x, codes)
     else:
-        _assign(guide.encoder.linear, *codes.linear)
+        assign(encoder.linear, *linear)
+
+
+def start_decoder(model: LatentModel, x: Tensor, codes: Tensor) -> None:
+    targets = model.likelihood.target(x)
     if isinstance(model.decoder, PolynomialDecoder):
-        features = monomials(values.double(), model.decoder.degree)
-        model.decoder.coefficients.data.copy_(least_squares(features, x.double(), ridge=1e-9))
+        features = monomials(codes.double(), model.decoder.degree)
+        model.decoder.coefficients.data.copy_(least_squares(features, targets.double(), ridge=1e-9))
     else:
-        _regress(model.decoder, values, x)
-    with torch.no_grad():
-        encoded = guide.encoder(x)
-        model.likelihood.start_from(x - model.decoder(encoded))
-        guide.shared_spread.copy_(_laplace_spread(model, encoded[:256]))
+        _regress(model.decoder, codes, targets)
 
 
 @torch.no_grad()
-def _assign(layer: nn.Linear, weight: Tensor, bias: Tensor) -> None:
+def start_noise(model: LatentModel, guide: AmortizedGuide, x: Tensor, codes: Tensor, trained: bool) -> None:
+    """Set the noise and the posterior's spread. A decoder not yet ``trained`` would learn nothing from a wide one."""
+    model.likelihood.start_from(x - model.decoder(codes))
+    guide.shared_spread.copy_(_laplace_spread(model, codes[:256]) if trained else 0.03 * torch.eye(codes.shape[1]))
+
+
+@torch.no_grad()
+def assign(layer: nn.Linear, weight: Tensor, bias: Tensor) -> None:
     layer.weight.copy_(weight.T)
     layer.bias.copy_(bias)
 
@@ -64,13 +67,13 @@ def _imitate(encoder: Encoder, x: Tensor, codes: Tensor) -> None:
     projection = components.axes / (components.scale + 3e-4).sqrt()
     projection = projection / ((x - components.centre) @ projection).std()
     inputs, copy = (x - components.centre) @ projection, Encoder(projection.shape[1], codes.shape[1])
-    _assign(copy.linear, *affine_regression(inputs.double(), codes.double(), ridge=1e-4))
+    assign(copy.linear, *affine_regression(inputs.double(), codes.double(), ridge=1e-4))
     _regress(copy, inputs, codes)
     state = copy.state_dict()
     for layer in ("linear", "correction.0"):
         state[f"{layer}.weight"] = state[f"{layer}.weight"] @ projection.T
         state[f"{layer}.bias"] = state[f"{layer}.bias"] - state[f"{layer}.weight"] @ components.centre
-    encoder.load_state_dict(state)
+    encoder.load_state_dict(state, strict=False)  # a flow stays as it is
 
 
 def _regress(network: nn.Module, inputs: Tensor, targets: Tensor) -> None:

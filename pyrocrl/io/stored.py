@@ -1,0 +1,71 @@
+"""Rows that stay in the user's array until they are needed."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_CHUNK_ROWS = 8192
+_CHUNK_CELLS = 2**21
+
+
+@dataclass(frozen=True, eq=False)
+class StoredRows:
+    """Stands for a standardised tensor, ``(rows[, views], columns)``, with one array in ``sources`` for each view.
+
+    Indexing only selects rows. Nothing is copied or converted before `read`.
+    """
+
+    sources: tuple[np.ndarray, ...]
+    standardize: Callable[[np.ndarray], Tensor]
+    positions: Tensor
+    device: torch.device | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        views = [len(self.sources)] if len(self.sources) > 1 else []
+        return torch.Size([len(self), *views, math.prod(self.sources[0].shape[1:])])
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, index: Tensor | slice) -> "StoredRows":
+        return replace(self, positions=self.positions[index])
+
+    def to(self, device: torch.device) -> "StoredRows":
+        return replace(self, device=device)
+
+
+Observations = Tensor | StoredRows
+
+
+def read(x: Observations) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    views = [x.standardize(source[x.positions.numpy()]) for source in x.sources]
+    return (torch.stack(views, 1) if len(views) > 1 else views[0]).to(x.device)
+
+
+def paired(first: Observations, second: Observations) -> Observations:
+    """Join two views of the same rows."""
+    if isinstance(first, StoredRows) and isinstance(second, StoredRows):
+        return replace(first, sources=first.sources + second.sources)
+    return torch.stack([read(first), read(second)], 1)
+
+
+def chunk_rows(row_size: int) -> int:
+    """How many rows of this many numbers to handle at once."""
+    return max(1, min(_CHUNK_ROWS, _CHUNK_CELLS // row_size))
+
+
+def chunks(x: Observations) -> Iterator[Tensor]:
+    size = chunk_rows(x.shape[1:].numel())
+    return (read(x[start : start + size]) for start in range(0, len(x), size))
+
+
+def some_rows(x: Observations, count: int) -> Tensor:
+    """About ``count`` evenly spaced rows, each view being a row."""
+    return read(x[:: max(1, len(x) // count)]).flatten(0, -2)
