@@ -83,3 +83,14 @@ def test_domain_model(run):
 
 def test_tunnel_domains(run, data_folder):
     assert figure("polarisers", run("examples/tunnel_domains.py", data_folder / "light_tunnel.csv")) >= 0.93
+
+
+def test_balls(run, tmp_path):
+    assert figure("MCC", run("examples/balls.py", "--images", 3000, "--size", 32, "--steps", 0)) > 0.95
+    assert (tmp_path / "balls.png").exists()
+
+
+def test_coloured_digits(run):
+    output = run("examples/coloured_digits.py", "--steps", 0)
+    assert figure("accuracy", output) > 0.8
+    assert figure("colour R²", output) < 0.1

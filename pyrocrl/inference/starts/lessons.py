@@ -8,6 +8,8 @@ from pyrocrl.inference.encoders import Encoder
 from pyrocrl.inference.training import Schedule, train
 from pyrocrl.models.latent import LatentModel
 
+_MAX_STEPS = 1500
+
 
 class Lesson(nn.Module):
     """A loss on an encoder's codes, in logarithmic units, so that the schedule's tolerance is a relative gain."""
@@ -22,7 +24,7 @@ class Lesson(nn.Module):
         held = rows.hold_out(limit=8 * batch_size)
         own = {id(parameter) for parameter in self.encoder.parameters()}
         others = [parameter for parameter in self.parameters() if id(parameter) not in own]
-        schedule = Schedule(1500, batch_size, check_every=100, patience=1, tolerance=0.04)
+        schedule = Schedule(_MAX_STEPS, batch_size, check_every=100, patience=1, tolerance=0.04)
         rates = [*self.encoder.rates(self.rate), (others, self.rate)]
         train(self, rates, rows[~held], rows[held], schedule, progress).raise_if_interrupted()
 

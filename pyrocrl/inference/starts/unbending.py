@@ -15,6 +15,7 @@ from pyrocrl.inference.training import Schedule, train
 
 # A pinned or shared direction counts as having this share of its pooled variance, or its density would be unbounded.
 _FLOOR = 0.003
+_MAX_STEPS = 4000
 
 Entropy = Callable[..., Tensor]
 
@@ -46,6 +47,6 @@ class _FlowLoss(nn.Module):
 def unbend(flow: Flow, codes: Rows, entropy: Entropy) -> None:
     """Train ``flow`` on rows whose ``x`` holds white codes."""
     held = codes.hold_out(0.15)
-    schedule = Schedule(max_steps=4000, batch_size=768, check_every=100, patience=3, tolerance=0.005)
+    schedule = Schedule(_MAX_STEPS, batch_size=768, check_every=100, patience=3, tolerance=0.005)
     rates = [(list(flow.parameters()), 2e-2)]
     train(_FlowLoss(flow, entropy), rates, codes[~held], codes[held], schedule).raise_if_interrupted()

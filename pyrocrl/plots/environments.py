@@ -1,7 +1,4 @@
-"""Pictures. Each function draws on an ``ax``, a new one by default, and returns it.
-
-Matplotlib and seaborn are imported on first use, which keeps them out of ``import pyrocrl``.
-"""
+"""Pictures of experiments and domains."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,65 +6,12 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 
-from pyrocrl import metrics
 from pyrocrl.io.arrays import as_matrix, listing
 from pyrocrl.io.labels import code_labels, ordered, read_labels
+from pyrocrl.plots.canvas import canvas, names_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-
-def support_pairs(Z: Any, *, max_rows: int = 3000, ax: "Axes | None" = None) -> "Axes":
-    """Scatter every pair of factors, with histograms on the diagonal. Independent support shows as full rectangles."""
-    values = as_matrix(Z, "Z")
-    dim, names = values.shape[1], _names(Z, "z")
-    sns, ax = _canvas(ax, (1.2 * dim + 1, 1.2 * dim + 1))
-    ax.set_axis_off()
-    shown = _some_rows(len(values), max_rows)
-    for row in range(dim):
-        for column in range(row + 1):
-            panel = ax.inset_axes((column / dim, 1 - (row + 1) / dim, 0.94 / dim, 0.94 / dim))
-            if row == column:
-                sns.histplot(x=values[:, row], bins=30, element="step", ax=panel)
-            else:
-                sns.scatterplot(x=values[shown, column], y=values[shown, row], s=3, alpha=0.5, linewidth=0, ax=panel)
-            xlabel, ylabel = names[column] if row == dim - 1 else "", names[row] if column == 0 else ""
-            panel.set(xticks=[], yticks=[], xlabel=xlabel, ylabel=ylabel)
-    return ax
-
-
-def recovery(Z_true: Any, Z_estimated: Any, *, method: str = "pearson", ax: "Axes | None" = None) -> "Axes":
-    """A heat map of absolute correlations, with matched factors on the diagonal."""
-    matching = metrics.match_factors(Z_true, Z_estimated, method)
-    table = pd.DataFrame(np.abs(matching.matrix), _names(Z_true, "true "), _names(Z_estimated, "z"))
-    rows, columns = (
-        [*matched, *np.setdiff1d(range(size), matched)]
-        for matched, size in zip((matching.true, matching.estimated), table.shape, strict=True)
-    )
-    sns, ax = _canvas(ax, (0.6 * table.shape[1] + 2.5, 0.55 * table.shape[0] + 1.5))
-    sns.heatmap(table.iloc[rows, columns], vmin=0, vmax=1, cmap="Blues", annot=table.size <= 144, fmt=".2f", ax=ax)
-    ax.tick_params(axis="y", rotation=0)
-    ax.set(xlabel="estimated factor", title=f"MCC {metrics.mcc(Z_true, Z_estimated, method):.3f}")
-    return ax
-
-
-def training_curves(history: Any, *, ax: "Axes | None" = None) -> "Axes":
-    """Draw a fitted estimator's ``history_``: a panel each for the held-out ELBO and penalties, a line per restart."""
-    history = getattr(history, "history_", history)
-    if not isinstance(history, pd.DataFrame) or "elbo" not in history:
-        raise ValueError("training_curves needs a fitted estimator or its history_.")
-    terms = [name for name in history if name not in ("restart", "step", "loss", "training_loss", "kept")]
-    sns, ax = _canvas(ax, (6.5, 2 * len(terms) + 1))
-    ax.set_axis_off()
-    hue = "restart" if history["restart"].nunique() > 1 else None
-    for index, term in enumerate(terms):
-        last = index == len(terms) - 1
-        panel = ax.inset_axes((0, 1 - (index + 1) / len(terms), 1, 0.92 / len(terms)))
-        sns.lineplot(history, x="step", y=term, hue=hue, palette=hue and "deep", legend=index == 0, ax=panel)
-        sns.scatterplot(history[history["kept"]], x="step", y=term, color="black", zorder=3, ax=panel)
-        panel.tick_params(labelbottom=last)
-        panel.set(xlabel="step (the dot marks the weights kept)" if last else "")
-    return ax
 
 
 def graph(model: Any, *, ax: "Axes | None" = None) -> "Axes":
@@ -79,7 +23,7 @@ def graph(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     if not isinstance(drawn, nx.DiGraph) or not nx.is_directed_acyclic_graph(drawn):
         raise ValueError("graph needs a fitted Interventional or an acyclic networkx.DiGraph.")
     layers = list(nx.topological_generations(drawn))
-    _, ax = _canvas(ax, (1.6 * len(layers) + 2, 0.8 * max(map(len, layers)) + 2))
+    _, ax = canvas(ax, (1.6 * len(layers) + 2, 0.8 * max(map(len, layers)) + 2))
     place = {node: (x, (len(layer) - 1) / 2 - y) for x, layer in enumerate(layers) for y, node in enumerate(layer)}
     colours = ["#a8cbe8" if identified else "#d9d9d9" for _, identified in drawn.nodes(data="identified", default=True)]
     # Curved edges stay clear of the factors that lie between their ends.
@@ -105,7 +49,7 @@ def environment_shifts(
     reference = table if control is None else table[codes == labels.index(control)]
     shifts = (table.groupby(codes).mean() - reference.mean()) / reference.std()
     shifts = shifts.set_axis([str(label) for label in labels])
-    sns, ax = _canvas(ax, (0.7 * table.shape[1] + 3, 0.4 * len(labels) + 1.5))
+    sns, ax = canvas(ax, (0.7 * table.shape[1] + 3, 0.4 * len(labels) + 1.5))
     limit, bar = max(1.0, shifts.abs().max().max()), {"label": "shift of the mean, in sd"}
     sns.heatmap(shifts, vmin=-limit, vmax=limit, cmap="vlag", annot=shifts.size <= 144, fmt="z.1f", cbar_kws=bar, ax=ax)
     for row, label in enumerate(labels):
@@ -126,7 +70,7 @@ def domain_ranges(Z: Any, env: Any, *, stable_dim: int = 0, ax: "Axes | None" = 
     """
     table, codes, labels = _labelled(Z, env)
     dim, places = table.shape[1], np.arange(len(labels))
-    _, ax = _canvas(ax, (1.5 * dim + 1.5, 0.22 * len(labels) + 1.5))
+    _, ax = canvas(ax, (1.5 * dim + 1.5, 0.22 * len(labels) + 1.5))
     ax.set_axis_off()
     for index, name in enumerate(table):
         low, lower, median, upper, high = (
@@ -142,23 +86,6 @@ def domain_ranges(Z: Any, env: Any, *, stable_dim: int = 0, ax: "Axes | None" = 
 
 
 def _labelled(Z: Any, env: Any) -> tuple[pd.DataFrame, np.ndarray, list[Any]]:
-    table = pd.DataFrame(as_matrix(Z, "Z"), columns=_names(Z, "z"))
+    table = pd.DataFrame(as_matrix(Z, "Z"), columns=names_of(Z, "z"))
     labels = ordered(read_labels(env, len(table))[1])
     return table, code_labels(env, len(table), labels).numpy(), labels
-
-
-def _canvas(ax: "Axes | None", size: tuple[float, float]) -> tuple[Any, "Axes"]:
-    import matplotlib.pyplot as plt
-    import seaborn as sns
-
-    return sns, plt.subplots(figsize=size, layout="constrained")[1] if ax is None else ax
-
-
-def _names(Z: Any, prefix: str) -> list[str]:
-    if isinstance(Z, pd.DataFrame):
-        return [str(name) for name in Z.columns]
-    return [f"{prefix}{index}" for index in range(np.shape(Z)[1] if np.ndim(Z) > 1 else 1)]
-
-
-def _some_rows(num_rows: int, max_rows: int) -> np.ndarray:
-    return np.random.default_rng(0).permutation(num_rows)[:max_rows]

@@ -1,0 +1,20 @@
+"""Pictures. Each function draws on an ``ax``, a new one by default, and returns it.
+
+Matplotlib and seaborn are imported on first use, which keeps them out of ``import pyrocrl``.
+"""
+
+from pyrocrl.plots.environments import domain_ranges, environment_shifts, graph
+from pyrocrl.plots.factors import recovery, support_pairs, training_curves
+from pyrocrl.plots.images import counterfactuals, reconstructions, traversals
+
+__all__ = [
+    "counterfactuals",
+    "domain_ranges",
+    "environment_shifts",
+    "graph",
+    "reconstructions",
+    "recovery",
+    "support_pairs",
+    "training_curves",
+    "traversals",
+]
