@@ -2,7 +2,15 @@
 
 from pyrocrl import datasets, geometry, inference, metrics, models, plots
 from pyrocrl._version import __version__
-from pyrocrl.estimators import AuxiliaryICA, IndependentSupport, Interventional, MultiDomain, PairedViews, load
+from pyrocrl.estimators import (
+    AuxiliaryICA,
+    IndependentSupport,
+    Interventional,
+    MultiDomain,
+    PairedViews,
+    SwitchingDynamics,
+    load,
+)
 from pyrocrl.inference import DivergenceError
 from pyrocrl.io.model_file import ModelFileError
 
@@ -14,6 +22,7 @@ __all__ = [
     "ModelFileError",
     "MultiDomain",
     "PairedViews",
+    "SwitchingDynamics",
     "__version__",
     "datasets",
     "geometry",

@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.stats import rankdata
 from sklearn.linear_model import LinearRegression
 from sklearn.metrics import r2_score
+from sklearn.metrics.cluster import contingency_matrix
 
 from pyrocrl.geometry import support
 from pyrocrl.io.arrays import as_matrix, as_tensor
@@ -153,6 +154,42 @@ def edge_f1(true: Any, estimated: Any, matching: Matching | None = None) -> floa
     """The F1 score of directed edges, and 1 if neither graph has any. The arguments are as for `shd`."""
     first, second = _adjacencies(true, estimated, matching)
     return float(2 * (first & second).sum() / (first.sum() + second.sum())) if first.any() or second.any() else 1.0
+
+
+class RegimeMatching(NamedTuple):
+    """``pairs`` maps true labels to estimated ones. ``f1`` is the mean over true regimes, 0 for one left unmatched."""
+
+    pairs: dict[Any, Any]
+    accuracy: float
+    f1: float
+
+
+def match_regimes(true: Any, estimated: Any) -> RegimeMatching:
+    """Pair regimes one to one, for the most steps in agreement. Arguments are paths, or lists of paths."""
+    paths = [np.concatenate([np.ravel(path) for path in given]) for given in (true, estimated)]
+    if len(paths[0]) != len(paths[1]):
+        raise ValueError(f"true has {len(paths[0])} steps and estimated {len(paths[1])}. Pass the same steps in both.")
+    (labels, first), (others, second) = (np.unique(path, return_inverse=True) for path in paths)
+    table = contingency_matrix(first, second)
+    rows, columns = linear_sum_assignment(table, maximize=True)
+    f1 = 2 * table[rows, columns] / (table.sum(1)[rows] + table.sum(0)[columns])
+    pairs = dict(zip(labels[rows].tolist(), others[columns].tolist(), strict=True))
+    return RegimeMatching(pairs, float(table[rows, columns].sum() / table.sum()), float(f1.sum() / len(labels)))
+
+
+def regime_f1(true: Any, estimated: Any) -> float:
+    """The mean F1 score of the regimes, once `match_regimes` has paired them."""
+    return match_regimes(true, estimated).f1
+
+
+def regime_graph_f1(true: Any, estimated: Any, matching: RegimeMatching, *, self_loops: bool = False) -> float:
+    """The mean `edge_f1` of matched regimes, given a graph for each. Self-loops, being easy, are optional."""
+    total = 0.0
+    for label, other in matching.pairs.items():
+        first, second = _adjacencies(true[label], estimated[other], None)
+        counted = self_loops | ~np.eye(len(first), dtype=bool)
+        total += edge_f1(first & counted, second & counted)
+    return total / len(true)
 
 
 def _adjacencies(true: Any, estimated: Any, matching: Matching | None) -> tuple[np.ndarray, np.ndarray]:

@@ -6,12 +6,14 @@ from pyrocrl.datasets.images import ColouredDigits, make_ball_domains, make_ball
 from pyrocrl.datasets.observational import make_factors
 from pyrocrl.datasets.pairs import Pairs, make_pairs
 from pyrocrl.datasets.simulation import Simulation
+from pyrocrl.datasets.switching import Sequences, make_switching
 
 __all__ = [
     "ColouredDigits",
     "Domains",
     "Experiments",
     "Pairs",
+    "Sequences",
     "Simulation",
     "make_ball_domains",
     "make_balls",
@@ -23,4 +25,5 @@ __all__ = [
     "make_modulated",
     "make_pairs",
     "make_sprites",
+    "make_switching",
 ]

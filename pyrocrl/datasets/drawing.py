@@ -58,3 +58,16 @@ def draw_sprites(Z: np.ndarray, size: int) -> np.ndarray:
         return (size * (0.1 * (1 + scale) - distance) + 0.5).clamp(0, 1)
 
     return _render(paint, Z)
+
+
+def draw_disc(Z: np.ndarray) -> np.ndarray:
+    """A yellow disc of radius 4 on grey, in 32 × 32 frames that span 7 units from (-3, -4). ``Z`` is ``(..., 2)``."""
+    pixels = torch.arange(33, dtype=torch.float32)
+
+    def paint(centres: Tensor) -> Tensor:
+        x, y = centres.T[..., None, None]
+        disc = ((pixels - x).square() + (pixels[:, None] - y).square() <= 16).float()
+        blurred = torch.nn.functional.avg_pool2d(disc, 2, 1)[..., None]
+        return (torch.tensor([81, 88, 93]) + blurred * torch.tensor([173, 146, 0])) / 255
+
+    return _render(paint, np.floor((Z.reshape(-1, 2) + [3, 4]) * 32 / 7)).reshape(*Z.shape[:-1], 32, 32, 3)

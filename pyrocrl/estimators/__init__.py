@@ -6,5 +6,14 @@ from pyrocrl.estimators.interventional import Interventional
 from pyrocrl.estimators.loading import load
 from pyrocrl.estimators.multi_domain import MultiDomain
 from pyrocrl.estimators.paired_views import PairedViews
+from pyrocrl.estimators.switching_dynamics import SwitchingDynamics
 
-__all__ = ["AuxiliaryICA", "IndependentSupport", "Interventional", "MultiDomain", "PairedViews", "load"]
+__all__ = [
+    "AuxiliaryICA",
+    "IndependentSupport",
+    "Interventional",
+    "MultiDomain",
+    "PairedViews",
+    "SwitchingDynamics",
+    "load",
+]

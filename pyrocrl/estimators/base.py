@@ -1,16 +1,14 @@
-"""What a fitted estimator offers, whatever its setting."""
+"""What an estimator of factors offers once fitted, whatever its setting."""
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
-import pandas as pd
 import torch
-from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.exceptions import NotFittedError
+from sklearn.base import TransformerMixin
 from torch import Tensor, nn
 
+from pyrocrl.estimators.estimator import Estimator
 from pyrocrl.estimators.networks import make_backbone, make_decoder
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Encoder, Flow
@@ -19,12 +17,11 @@ from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.inference.starts.codes import Codes
 from pyrocrl.inference.starts.lessons import Lesson
+from pyrocrl.inference.starts.unbending import unbend
 from pyrocrl.inference.training import evaluate
 from pyrocrl.io.arrays import as_matrix, as_tensor, listing
 from pyrocrl.io.images import as_images
-from pyrocrl.io.model_file import write_model
 from pyrocrl.io.options import as_seed, check_count, check_value
-from pyrocrl.io.scaling import Scaling
 from pyrocrl.io.stored import Observations, chunk_rows, chunks, read
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.latent import LatentModel
@@ -35,8 +32,8 @@ from pyrocrl.models.penalties import Penalty
 _MAX_BENT_DIM = 12
 
 
-class LatentEstimator(TransformerMixin, BaseEstimator):
-    """The base of all estimators.
+class LatentEstimator(TransformerMixin, Estimator):
+    """The base of the estimators that find factors in rows.
 
     Parameters
     ----------
@@ -91,18 +88,13 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
     progress: bool
     random_state: int | None
 
-    history_: pd.DataFrame
     outliers_: np.ndarray
-    n_features_in_: int
-    feature_names_in_: np.ndarray
-    _scaling: Scaling
-    _fitted_options: dict[str, Any]
-
-    # The fitted attributes that a model file holds, besides the scaling and the weights.
-    _saved: ClassVar[tuple[str, ...]] = ("n_features_in_", "feature_names_in_", "history_", "outliers_")
+    _saved: ClassVar[tuple[str, ...]] = (*Estimator._saved, "outliers_")
     _default_batch_size: ClassVar[int] = 512
     # Under a neural decoder, reconstruction would undo what labels or pairs identified, so SVI holds that encoder.
     _holds_encoder: ClassVar[bool] = True
+    # Whether a smooth read-out of a backbone counts as straight. Straightening it on weak evidence does harm.
+    _trusts_readout: ClassVar[bool] = True
     # What a flow minimises in straightening the codes, for a setting that holds its encoder.
     _entropy: Callable[..., Tensor]
 
@@ -139,27 +131,6 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
             parts = self._sample_factors(n, held).split(chunk_rows(self.n_features_in_))
             return self._scaling.restore(torch.cat([self.model_.x_dist(z).sample() for z in parts]))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted estimator to one file, atomically. `pyrocrl.load` opens it."""
-        self._check_fitted()
-        options = {**self._fitted_options, "device": "cpu"}
-        for part in ("decoder", "encoder"):
-            if isinstance(options[part], nn.Module):
-                options[part] = {"module": type(options[part]).__name__}
-        if isinstance(options["random_state"], np.random.RandomState | np.random.Generator):
-            options["random_state"] = None
-        metadata = {
-            "estimator": next(kind for kind in type(self).__mro__ if kind.__module__.startswith("pyrocrl.")).__name__,
-            "options": options,
-            "scaling": vars(self._scaling),
-            "attributes": {name: getattr(self, name) for name in self._saved if hasattr(self, name)},
-            "output": getattr(self, "_sklearn_output_config", {}),
-        }
-        write_model(path, metadata, self._objective().state_dict())
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "model_")
-
     # What a setting supplies.
 
     def _make_prior(self, frame: Frame) -> nn.Module:
@@ -191,6 +162,10 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
         """How the labels can train a backbone, and on which rows, if they suffice to find every factor."""
         return None
 
+    def _unbend(self, flow: Flow, codes: Rows, fitting: Tensor) -> None:
+        """Train the flow to straighten the white codes of the rows masked by ``fitting``."""
+        unbend(flow, codes.having(x=codes.code, code=None)[fitting], self._entropy)
+
     def _unusable_rows(self, codes: Tensor) -> Tensor:
         """Mask the rows that the decoder explains but this setting cannot use."""
         return torch.zeros(len(codes), dtype=torch.bool)
@@ -203,10 +178,6 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
         return z
 
     # Shared machinery.
-
-    def _keep_options(self, arguments: Mapping[str, Any]) -> None:
-        """Store a constructor's arguments untouched, as scikit-learn requires."""
-        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
     @property
     def _is_polynomial(self) -> bool:
@@ -236,13 +207,6 @@ class LatentEstimator(TransformerMixin, BaseEstimator):
         """Give the model an untrained prior and penalties. A warm start that decides their shape calls this again."""
         self.model_.prior = self._make_prior(self.model_.frame)
         self.model_.penalties = nn.ModuleDict(self._make_penalties(self.model_.prior))
-
-    def _objective(self) -> PenalizedELBO:
-        return PenalizedELBO(self.model_, self.guide_)
-
-    def _check_fitted(self) -> None:
-        if not self.__sklearn_is_fitted__():
-            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first, or use pyrocrl.load.")
 
     def _standardize(self, X: Any) -> Observations:
         self._check_fitted()

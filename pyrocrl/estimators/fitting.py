@@ -11,6 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor, nn
 
 from pyrocrl.estimators.base import LatentEstimator
+from pyrocrl.estimators.estimator import Estimator
 from pyrocrl.estimators.networks import make_backbone, make_decoder
 from pyrocrl.estimators.options import check_enough_data, check_options
 from pyrocrl.estimators.warm_start import start_networks
@@ -37,12 +38,17 @@ def begin(estimator: LatentEstimator, X: Any) -> tuple[Any, Observations]:
     draft._scaling = Scaling.of(values, bounded=draft.likelihood == "bernoulli")
     if names is not None:
         draft.feature_names_in_ = np.array(names, dtype=object)
-    x, shape = draft._scaling.observations(values), draft._scaling.image_shape
-    with isolated():
-        make_decoder(draft.decoder, draft.latent_dim, draft.n_features_in_, draft.degree, shape)
-        make_backbone(draft.encoder, draft.n_features_in_, shape)
-    check_enough_data(x, draft.latent_dim, draft._start_degree)
+    x = draft._scaling.observations(values)
+    check_networks(draft, x)
     return draft, x
+
+
+def check_networks(draft: LatentEstimator, x: Observations) -> None:
+    """Refuse a decoder or encoder that does not suit the rows, or rows that cannot hold the factors."""
+    with isolated():
+        make_decoder(draft.decoder, draft.latent_dim, draft.n_features_in_, draft.degree, draft._scaling.image_shape)
+        make_backbone(draft.encoder, draft.n_features_in_, draft._scaling.image_shape)
+    check_enough_data(x, draft.latent_dim, draft._start_degree)
 
 
 class _Fit(NamedTuple):
@@ -54,25 +60,42 @@ class _Fit(NamedTuple):
 
 
 def complete(estimator: LatentEstimator, draft: LatentEstimator, rows: Rows) -> None:
-    """Fit the draft once for each restart, and give the estimator the fit with the best held-out loss."""
+    """Fit the draft, give the estimator the result, and warn of what the user should know."""
     with isolated(as_seed(draft.random_state)), torch.enable_grad():
-        held = rows.hold_out(limit=400 if draft._scaling.image_shape else 2048)
-        fits, interrupted = _restarts(draft, rows, held)
-        chosen = next(iter(fits))
-        if len(fits) > 1:
-            shared = held.clone()
-            for fit in fits.values():
-                shared[fit.estimator.outliers_] = False
-            chosen = min(fits, key=lambda i: evaluate(fits[i].estimator._objective(), rows[shared])["loss"])
-        best, run, usable = fits[chosen]
-        history = pd.DataFrame([{"restart": i, **row} for i, fit in fits.items() for row in fit.run.history])
-        kept = history["loss"][history["restart"] == chosen].idxmin()
-        best.history_ = history.assign(kept=history.index == kept)
-        best._finish(usable if "code" in usable.tensors else best._with_codes(usable))
+        best, run, interrupted = best_fit(draft, rows)
+    adopt(estimator, best)
+    findings = best._findings()
+    if len(best.outliers_):
+        findings.insert(
+            0,
+            f"{len(best.outliers_)} rows lie far from the rest and were set aside as outliers: rows "
+            f"{listing(best.outliers_.tolist())}. outliers_ lists them all; transform still encodes them.",
+        )
+    report(findings, run, interrupted, best.max_steps, stacklevel=4)
+
+
+def best_fit(draft: LatentEstimator, rows: Rows) -> tuple[Any, Run, bool]:
+    """Fit once for each restart. Return the fit with the best held-out loss, its run, and if Ctrl-C cut them short."""
+    held = rows.hold_out(limit=400 if draft._scaling.image_shape else 2048)
+    fits, interrupted = _restarts(draft, rows, held)
+    chosen = next(iter(fits))
+    if len(fits) > 1:
+        shared = held.clone()
+        for fit in fits.values():
+            shared[fit.estimator.outliers_] = False
+        chosen = min(fits, key=lambda i: evaluate(fits[i].estimator._objective(), rows[shared])["loss"])
+    best, run, usable = fits[chosen]
+    history = pd.DataFrame([{"restart": i, **row} for i, fit in fits.items() for row in fit.run.history])
+    kept = history["loss"][history["restart"] == chosen].idxmin()
+    best.history_ = history.assign(kept=history.index == kept)
+    best._finish(usable if "code" in usable.tensors else best._with_codes(usable))
+    return best, run, interrupted
+
+
+def adopt(estimator: Estimator, fitted: Estimator) -> None:
     for name in [name for name in vars(estimator) if name.endswith("_")]:
         delattr(estimator, name)
-    estimator.__dict__.update(vars(best))
-    _report(best, run, interrupted)
+    estimator.__dict__.update(vars(fitted))
 
 
 def _restarts(draft: LatentEstimator, rows: Rows, held: Tensor) -> tuple[dict[int, _Fit], bool]:
@@ -140,17 +163,11 @@ def _rates(fit: LatentEstimator, holding: bool) -> list[tuple[list[nn.Parameter]
     return [*rates, *encoder.rates(rate), (frame, 1e-3 * noise if fit.init == "geometric" else 2e-2)]
 
 
-def _report(fit: LatentEstimator, run: Run, interrupted: bool) -> None:
-    if len(fit.outliers_):
-        warnings.warn(
-            f"{len(fit.outliers_)} rows lie far from the rest and were set aside as outliers: rows "
-            f"{listing(fit.outliers_.tolist())}. outliers_ lists them all; transform still encodes them.",
-            stacklevel=4,
-        )
-    for finding in fit._findings():
-        warnings.warn(finding, stacklevel=4)
+def report(findings: list[str], run: Run, interrupted: bool, max_steps: int, stacklevel: int = 3) -> None:
+    for finding in findings:
+        warnings.warn(finding, stacklevel=stacklevel)
     if interrupted:
-        warnings.warn("Training was interrupted. The best model so far is kept.", ConvergenceWarning, stacklevel=4)
-    elif run.status == "max_steps" and fit.max_steps > 0:
-        message = f"Training reached max_steps={fit.max_steps} before the held-out loss was flat. Raise it to go on."
-        warnings.warn(message, ConvergenceWarning, stacklevel=4)
+        warnings.warn("Training was interrupted. The best model so far is kept.", ConvergenceWarning, stacklevel)
+    elif run.status == "max_steps" and max_steps > 0:
+        message = f"Training reached max_steps={max_steps} before the held-out loss was flat. Raise it to go on."
+        warnings.warn(message, ConvergenceWarning, stacklevel)

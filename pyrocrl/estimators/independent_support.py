@@ -69,4 +69,7 @@ class IndependentSupport(LatentEstimator):
         self.model_.prior.start_from(self._factors(rows))
 
     def _finish(self, rows: Rows) -> None:
+        if self._scaling.image_shape and self.init == "geometric" and self.max_steps and self.penalty_weight:
+            # In a batch of images rare corners are always empty, so the penalty leans towards uncorrelated factors.
+            self.model_.frame.compose(smallest_box(self._factors(rows)))
         self.model_.frame.compose(*canonical_form(self._factors(rows), rows.x))

@@ -10,12 +10,14 @@ from pyrocrl.estimators.independent_support import IndependentSupport
 from pyrocrl.estimators.interventional import Interventional
 from pyrocrl.estimators.multi_domain import MultiDomain
 from pyrocrl.estimators.paired_views import PairedViews
+from pyrocrl.estimators.switching_dynamics import SwitchingDynamics
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.model_file import ModelFileError, damaged, read_model
 from pyrocrl.io.scaling import Scaling
 
 _ESTIMATORS = {
-    kind.__name__: kind for kind in (AuxiliaryICA, IndependentSupport, Interventional, MultiDomain, PairedViews)
+    kind.__name__: kind
+    for kind in (AuxiliaryICA, IndependentSupport, Interventional, MultiDomain, PairedViews, SwitchingDynamics)
 }
 
 
@@ -45,8 +47,8 @@ def load(path: str | os.PathLike[str], *, decoder: nn.Module | None = None, enco
             setattr(estimator, key, metadata["attributes"][key])
         with isolated():
             estimator._build()
-        estimator._objective().eval().load_state_dict(tensors)
-        return estimator.set_output(**metadata["output"])
+        estimator._weights().eval().load_state_dict(tensors)
+        return estimator.set_output(**metadata["output"]) if metadata["output"] else estimator
     except ModelFileError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:

@@ -12,7 +12,6 @@ from pyrocrl.inference.starts.affine import explains
 from pyrocrl.inference.starts.codes import affine_codes
 from pyrocrl.inference.starts.lessons import Reconstruction
 from pyrocrl.inference.starts.readout import smooth_readout
-from pyrocrl.inference.starts.unbending import unbend
 from pyrocrl.inference.starts.weights import assign, start_decoder, start_encoder, start_noise
 from pyrocrl.io.stored import read, some_rows
 
@@ -78,7 +77,7 @@ def _from_backbone(fit: LatentEstimator, backbone: Backbone, rows: Rows, progres
     encoder = fit.guide_.encoder
     if readout := smooth_readout(backbone, rows.x, fit.latent_dim):
         assign(encoder.linear, *readout)
-        return True
+        return fit._trusts_readout
     if lesson := fit._lesson(rows):
         lesson[0].teach(lesson[1], fit._rows_per_step, progress)
         return True
@@ -97,7 +96,7 @@ def _unbent(fit: LatentEstimator, flow: Flow, rows: Rows, fitting: Tensor) -> Ro
     whitener = inverse_root(covariance(rows.code[fitting].flatten(0, -2)))
     fit.guide_.encoder.compose(whitener)
     codes = rows.code @ whitener
-    unbend(flow, rows.having(x=codes, code=None)[fitting], fit._entropy)
+    fit._unbend(flow, rows.having(code=codes), fitting)
     flow.standardize(codes[fitting])
     with torch.no_grad():
         return rows.having(code=flow(codes)[0])

@@ -3,7 +3,7 @@
 from pyrocrl.inference.backbones import ConvBackbone
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Encoder
-from pyrocrl.inference.guides import AmortizedGuide
+from pyrocrl.inference.guides import AmortizedGuide, EmptyGuide, SequenceGuide
 from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.inference.stock import register
 from pyrocrl.inference.training import DivergenceError, Schedule, train
@@ -12,10 +12,12 @@ __all__ = [
     "AmortizedGuide",
     "ConvBackbone",
     "DivergenceError",
+    "EmptyGuide",
     "Encoder",
     "PenalizedELBO",
     "Rows",
     "Schedule",
+    "SequenceGuide",
     "register",
     "train",
 ]

@@ -1,4 +1,4 @@
-"""The amortised guide, which is the encoder."""
+"""Amortised guides, which are the encoders."""
 
 import pyro
 import pyro.distributions as dist
@@ -9,6 +9,8 @@ from pyrocrl.inference.encoders import Encoder
 from pyrocrl.models.decoders import perceptron
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.priors import triangular
+
+_REACH = 2
 
 
 class AmortizedGuide(nn.Module):
@@ -33,10 +35,50 @@ class AmortizedGuide(nn.Module):
 
     def z_dist(self, x: Tensor, code: Tensor | None = None) -> dist.TransformedDistribution:
         code = self.encoder(x) if code is None else code
+        return self.frame.push(dist.MultivariateNormal(code, scale_tril=self.scale_tril(code)))
+
+    def scale_tril(self, code: Tensor) -> Tensor:
+        """The Cholesky factor of the posterior covariance of each code."""
         # The squashing keeps the covariance finite for rows far from any seen in training.
         raw = 6 * torch.tanh(self.spread(code.detach()) / 6).unflatten(-1, self.shared_spread.shape)
-        return self.frame.push(dist.MultivariateNormal(code, scale_tril=self.shared_spread @ triangular(raw)))
+        return self.shared_spread @ triangular(raw)
 
     def mean(self, x: Tensor) -> Tensor:
         """The posterior mean of each row's factors."""
         return self.frame(self.encoder(x))
+
+
+class SequenceGuide(nn.Module):
+    """A normal posterior for each step of ``(sequences, steps, columns)``, at site ``"z"``.
+
+    It is the posterior of the step by itself, moved and rescaled by a network that reads the two steps on each side.
+    """
+
+    def __init__(self, each_step: AmortizedGuide) -> None:
+        super().__init__()
+        dim = len(each_step.frame.bias)
+        self.each_step, self.context = each_step, perceptron((2 * _REACH + 1) * 2 * dim, 64, 2 * dim)
+
+    def forward(
+        self, x: Tensor, observed: Tensor | None = None, doubt: Tensor | None = None, code: Tensor | None = None
+    ) -> Tensor:
+        """Draw states. ``doubt`` is the variance of each ``code`` that stands in for a missing step."""
+        code = self.each_step.encoder(x) if code is None else code
+        with pyro.plate("sequences", len(x), dim=-1):
+            return pyro.sample("z", self.each_step.frame.push(self.code_dist(code, doubt)).to_event(1))
+
+    def code_dist(self, code: Tensor, doubt: Tensor | None = None) -> dist.MultivariateNormal:
+        extra = torch.zeros_like(code) if doubt is None else doubt.sqrt()
+        scale = self.each_step.scale_tril(code) + extra.diag_embed()
+        # Beyond the ends the network sees what it would for a step about which nothing is known.
+        known = nn.functional.pad(torch.cat([code, 1 - extra], -1), (0, 0, _REACH, _REACH))
+        shift, stretch = self.context(known.unfold(-2, 2 * _REACH + 1, 1).flatten(-2)).chunk(2, -1)
+        mean = code + (scale @ shift[..., None])[..., 0]
+        return dist.MultivariateNormal(mean, scale_tril=scale * (3 * torch.tanh(stretch / 3)).exp()[..., None, :])
+
+
+class EmptyGuide(nn.Module):
+    """The guide of a model with no latent site, for which the ELBO is the likelihood."""
+
+    def forward(self, *args: object, **kwargs: object) -> None:
+        """Sample nothing."""

@@ -21,11 +21,15 @@ def column_names(X: Any) -> list[str] | None:
 
 
 def as_matrix(
-    X: Any, name: str = "X", columns: Sequence[str] | None = None, vector_is_column: bool = False
+    X: Any,
+    name: str = "X",
+    columns: Sequence[str] | None = None,
+    vector_is_column: bool = False,
+    allow_missing: bool = False,
 ) -> np.ndarray:
     """Return an array, tensor or DataFrame as a finite ``(rows, columns)`` float array, which may share its memory.
 
-    With ``columns``, a DataFrame's columns are matched to them by name, in any order.
+    With ``columns``, a DataFrame's columns are matched to them by name, in any order. ``allow_missing`` lets NaN pass.
     """
     names = column_names(X)
     if columns is not None and names is not None:
@@ -42,13 +46,18 @@ def as_matrix(
         raise ValueError(f"{name} is empty: it has shape {values.shape}. Pass at least one row and one column.")
     if values.dtype not in (np.float32, np.float64):
         values = np.stack([_as_numbers(column, name, names[j] if names else j) for j, column in enumerate(values.T)], 1)
-    finite = np.isfinite(values)
+    finite = ~np.isinf(values) if allow_missing else np.isfinite(values)
     if not finite.all():
         row, column = np.argwhere(~finite)[0]
         kind = "NaN (a missing value)" if np.isnan(values[row, column]) else "an infinite value"
         raise ValueError(
             f"{name} has {kind} at row {row}, column {names[column] if names else int(column)!r}, and "
-            f"{np.count_nonzero(~finite)} non-finite cells in all. Drop those rows or fill the cells in."
+            f"{np.count_nonzero(~finite)} non-finite cells in all. "
+            + (
+                "Replace them, with NaN if they are unknown."
+                if allow_missing
+                else "Drop those rows or fill the cells in."
+            )
         )
     return values
 

@@ -51,8 +51,12 @@ class Scaling:
     @property
     def log_volume(self) -> float:
         """What to subtract from a standardised row's log-density to have it in the user's units."""
-        pixels = math.prod(self.image_shape or ())
-        return 0.0 if self.bounded else pixels * float(np.log(self.spread[self.spread > 0]).sum())
+        return self.log_volume_of(np.ones(len(self.spread)))
+
+    def log_volume_of(self, counts: np.ndarray) -> float:
+        """As `log_volume`, for so many cells of each column, or so many images."""
+        pixels, varies = math.prod(self.image_shape or ()), self.spread > 0
+        return 0.0 if self.bounded else pixels * float(counts[varies] @ np.log(self.spread[varies]))
 
     def observations(self, X: np.ndarray, name: str = "X") -> Observations:
         """Check the range of ``X``. Return its rows standardised or, if they are images, waiting to be."""

@@ -16,7 +16,7 @@ _CHUNK_CELLS = 2**21
 class StoredRows:
     """Stands for a standardised tensor, ``(rows[, views], columns)``, with one array in ``sources`` for each view.
 
-    Indexing only selects rows. Nothing is copied or converted before `read`.
+    Indexing only selects rows, or windows of them. Nothing is copied or converted before `read`.
     """
 
     sources: tuple[np.ndarray, ...]
@@ -27,7 +27,7 @@ class StoredRows:
     @property
     def shape(self) -> torch.Size:
         views = [len(self.sources)] if len(self.sources) > 1 else []
-        return torch.Size([len(self), *views, math.prod(self.sources[0].shape[1:])])
+        return torch.Size([*self.positions.shape, *views, math.prod(self.sources[0].shape[1:])])
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -45,8 +45,8 @@ Observations = Tensor | StoredRows
 def read(x: Observations) -> Tensor:
     if isinstance(x, Tensor):
         return x
-    views = [x.standardize(source[x.positions.numpy()]) for source in x.sources]
-    return (torch.stack(views, 1) if len(views) > 1 else views[0]).to(x.device)
+    views = [x.standardize(source[x.positions.flatten().numpy()]) for source in x.sources]
+    return (torch.stack(views, 1) if len(views) > 1 else views[0]).unflatten(0, x.positions.shape).to(x.device)
 
 
 def paired(first: Observations, second: Observations) -> Observations:

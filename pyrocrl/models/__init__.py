@@ -10,6 +10,8 @@ from pyrocrl.models.pairs import AgreementPenalty, OneChangePenalty
 from pyrocrl.models.penalties import Penalty, SupportPenalty, penalty_factor
 from pyrocrl.models.priors import MixturePrior
 from pyrocrl.models.scm import LatentSCM
+from pyrocrl.models.switching import LatentSwitchingModel, MarkovSwitching, SwitchingModel
+from pyrocrl.models.transitions import Transitions
 
 __all__ = [
     "AgreementPenalty",
@@ -20,9 +22,11 @@ __all__ = [
     "InterventionalPrior",
     "LatentModel",
     "LatentSCM",
+    "LatentSwitchingModel",
     "Likelihood",
     "MLPDecoder",
     "MMDPenalty",
+    "MarkovSwitching",
     "MixturePrior",
     "NormalLikelihood",
     "OneChangePenalty",
@@ -31,5 +35,7 @@ __all__ = [
     "RangePenalty",
     "StudentTLikelihood",
     "SupportPenalty",
+    "SwitchingModel",
+    "Transitions",
     "penalty_factor",
 ]

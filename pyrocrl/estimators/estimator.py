@@ -1,0 +1,70 @@
+"""What all estimators share: their options, and saving."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+from torch import nn
+
+from pyrocrl.inference.objective import PenalizedELBO
+from pyrocrl.io.model_file import write_model
+from pyrocrl.io.scaling import Scaling
+
+
+class Estimator(BaseEstimator):
+    """A scikit-learn estimator around a Pyro model and guide."""
+
+    model_: Any
+    guide_: Any
+    history_: pd.DataFrame
+    n_features_in_: int
+    feature_names_in_: np.ndarray
+    _scaling: Scaling
+    _fitted_options: dict[str, Any]
+
+    # The fitted attributes that a model file holds, besides the scaling and the weights.
+    _saved: ClassVar[tuple[str, ...]] = ("n_features_in_", "feature_names_in_", "history_")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted estimator to one file, atomically. `pyrocrl.load` opens it."""
+        self._check_fitted()
+        options = {**self._fitted_options, "device": "cpu"}
+        for part in ("decoder", "encoder"):
+            if isinstance(options[part], nn.Module):
+                options[part] = {"module": type(options[part]).__name__}
+        if isinstance(options["random_state"], np.random.RandomState | np.random.Generator):
+            options["random_state"] = None
+        metadata = {
+            "estimator": next(kind for kind in type(self).__mro__ if kind.__module__.startswith("pyrocrl.")).__name__,
+            "options": options,
+            "scaling": vars(self._scaling),
+            "attributes": {name: getattr(self, name) for name in self._saved if hasattr(self, name)},
+            "output": getattr(self, "_sklearn_output_config", {}),
+        }
+        write_model(path, metadata, self._weights().state_dict())
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def _keep_options(self, arguments: Mapping[str, Any]) -> None:
+        """Store a constructor's arguments untouched, as scikit-learn requires."""
+        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
+
+    def _build(self) -> None:
+        """Create untrained programs."""
+        raise NotImplementedError
+
+    def _weights(self) -> nn.Module:
+        """The module whose state a model file holds."""
+        return self._objective()
+
+    def _objective(self) -> PenalizedELBO:
+        return PenalizedELBO(self.model_, self.guide_)
+
+    def _check_fitted(self) -> None:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first, or use pyrocrl.load.")

@@ -1,0 +1,1 @@
+"""Fitting regimes to sequences of states, whether those were measured or encoded."""

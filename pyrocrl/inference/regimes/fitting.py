@@ -1,0 +1,165 @@
+"""Fit a Markov switching model: search by expectation maximisation, then grow any network by gradient steps."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import pandas as pd
+import torch
+from tqdm.auto import tqdm
+
+from pyrocrl.geometry.linear import covariance
+from pyrocrl.geometry.polynomial import num_monomials
+from pyrocrl.inference.guides import EmptyGuide
+from pyrocrl.inference.objective import PenalizedELBO
+from pyrocrl.inference.regimes.em import Assignment, Priors, Regression
+from pyrocrl.inference.regimes.search import one_start, settle, split_and_merge
+from pyrocrl.inference.regimes.steps import Steps, positions, split_windows, windows
+from pyrocrl.inference.training import Run, Schedule, train
+from pyrocrl.models.switching import MarkovSwitching, SwitchingModel
+from pyrocrl.models.transitions import Transitions, lagged
+
+_SEARCH_STEPS = 10_000
+_HIDDEN_DIM = 64
+WINDOW = 25
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The options of `pyrocrl.SwitchingDynamics` that concern the regimes."""
+
+    dim: int
+    lags: int
+    dynamics: str
+    degree: int
+    covariance: str
+    priors: Priors
+    num_restarts: int
+    max_steps: int
+    batch_size: int
+    device: str
+    progress: bool
+
+    def untrained(self, num_regimes: int) -> MarkovSwitching:
+        degree = self.degree if self.dynamics == "polynomial" else 1
+        hidden_dim = _HIDDEN_DIM if self.dynamics == "neural" else 0
+        return MarkovSwitching(Transitions(num_regimes, self.dim, self.lags, degree, hidden_dim, self.covariance))
+
+
+class Regimes(NamedTuple):
+    """A fitted ``prior``, and the last stage of its training, with losses per step."""
+
+    prior: MarkovSwitching
+    run: Run
+
+
+def fit_regimes(steps: Steps, num_regimes: int, plan: Plan) -> Regimes:
+    """Ctrl-C ends the fit with the best model so far, once there is one."""
+    prior = plan.untrained(num_regimes)
+    describe_start(prior, steps)
+    stand_in = _stand_in(prior, steps, plan)
+    problem, state, run = _search(steps, stand_in, plan)
+    if stand_in is not prior:
+        problem = Regression(steps, prior.transitions, plan.priors)
+    problem.apply(state, prior)
+    if run.status != "interrupted" and plan.max_steps and (prior.transitions.hidden_dim or problem.completeness < 0.9):
+        run = _descend(prior, steps, problem, state, plan)
+    return Regimes(prior, run)
+
+
+def refit_linear_part(prior: MarkovSwitching, steps: Steps, priors: Priors) -> None:
+    """Solve the polynomial, the noise and the chain on all steps, which removes the jitter of gradient steps."""
+    problem, posterior = Regression(steps, prior.transitions, priors), steps.posterior(prior)
+    if problem.completeness >= 0.9:
+        problem.apply(problem.iterate(Assignment(posterior.smoothed, posterior.counts), 3), prior)
+
+
+@torch.no_grad()
+def describe_start(prior: MarkovSwitching, steps: Steps) -> None:
+    """Measure the joint law of ``lags`` steps in a row, which starts a simulation and conditions the networks."""
+    if lags := prior.transitions.lags:
+        past = lagged(steps.values, lags)[positions(steps.lengths) >= lags].double()
+        spread = covariance(past) + 1e-6 * torch.eye(past.shape[1])
+        prior.start_loc.copy_(past.mean(0))
+        prior.start_scale.copy_(torch.linalg.cholesky(spread))
+        values, axes = torch.linalg.eigh(spread)
+        prior.transitions.whitener.copy_(axes * (values + 0.01).rsqrt() @ axes.T)
+
+
+def per_step(run: Run, size: int) -> Run:
+    """Restate a run on windows of ``size`` scored steps."""
+    table = pd.DataFrame(run.history)
+    losses = [name for name in table if name != "step"]
+    table[losses] /= size
+    return replace(run, best_loss=run.best_loss / size, history=table.to_dict("records"))
+
+
+def _stand_in(prior: MarkovSwitching, steps: Steps, plan: Plan) -> MarkovSwitching:
+    """For a network, the richest polynomial that is cheap and well determined. Lines would split a curved regime."""
+    num_regimes = prior.transitions.num_regimes
+    limit = min(70, len(steps) / (50 * num_regimes)) if prior.transitions.hidden_dim else 0
+    for degree in (3, 2):
+        if num_monomials(plan.lags * plan.dim, degree) <= limit:
+            return replace(plan, dynamics="polynomial", degree=degree).untrained(num_regimes)
+    return prior
+
+
+def _search(steps: Steps, prior: MarkovSwitching, plan: Plan) -> tuple[Regression, Assignment, Run]:
+    """Long data are searched on a sample, but the starts are ranked, and the winner finished, on all the steps."""
+    num_regimes, terms, _ = prior.transitions.base.shape
+    enough, some = max(_SEARCH_STEPS, 30 * num_regimes * terms), steps
+    if len(steps) > 1.5 * enough:
+        index = windows(steps.lengths, max(200, int(4 * (plan.priors.duration or 0))), plan.lags)
+        some = steps.select(index[torch.randperm(len(index))[: -(-enough // index.shape[1])]])
+    problem, run = Regression(some, prior.transitions, plan.priors), Run(status="converged")
+
+    def on_all_steps(state: Assignment) -> Assignment:
+        if some is steps:
+            return state
+        problem.apply(state, prior)
+        posterior = steps.posterior(prior)
+        return Assignment(posterior.smoothed, posterior.counts, state.strengths, float(posterior.log_likelihood.sum()))
+
+    best, best_bound = None, -math.inf
+    try:
+        starts = range(plan.num_restarts if num_regimes > 1 else 1)
+        for index in tqdm(starts, f"{num_regimes} regimes", disable=not plan.progress, leave=False):
+            state = one_start(problem, num_regimes, index)
+            if (bound := on_all_steps(state).bound) > best_bound or best is None:
+                best, best_bound = state, bound
+        assert best is not None
+        best = split_and_merge(problem, settle(problem, best, plan.num_restarts))
+        problem.toll *= plan.priors.duration is not None
+        best = problem.iterate(best._replace(bound=-math.inf), 300)
+    except KeyboardInterrupt:
+        if best is None:
+            raise
+        run.status = "interrupted"
+    losses = [-bound / problem.size for bound in best.trace]
+    run.history = [{"step": step, "loss": loss, "elbo": -loss} for step, loss in enumerate(losses)]
+    if some is steps:
+        return problem, best, run
+    state, whole = on_all_steps(best)._replace(bound=-math.inf), Regression(steps, prior.transitions, plan.priors)
+    whole.toll = problem.toll
+    finished = run.status == "interrupted" or plan.dynamics == "neural" and plan.lags
+    return whole, state if finished else whole.iterate(state, 50), run
+
+
+def _descend(prior: MarkovSwitching, steps: Steps, problem: Regression, state: Assignment, plan: Plan) -> Run:
+    training, held = split_windows(windows(steps.lengths, WINDOW, plan.lags), 0.12, 8000)
+    size, weights = training.shape[1] - plan.lags, state.weights.clone()
+    # The held-out steps must be new to the starting weights too, or no later ones could beat them.
+    weights[held[:, plan.lags :].flatten()] = 0
+    problem.apply(state._replace(weights=weights), prior)
+    device, transitions = torch.device(plan.device), prior.transitions
+    objective = PenalizedELBO(SwitchingModel(prior), EmptyGuide()).to(device)
+    tolerance = size * 1e-3 * plan.dim
+    schedule = Schedule(plan.max_steps, max(2, plan.batch_size // size), check_every=50, tolerance=tolerance)
+    # With many outputs to a step, each can afford less of Adam's jitter.
+    rate = 0.02 * min(1, (8 / plan.dim) ** 2)
+    rates = [(list(transitions.parameters()), rate), ([prior.logits], 0.01)]
+    rows = steps.rows(training).to(device), steps.rows(held).to(device)
+    run = train(objective, rates, *rows, schedule, "transitions" if plan.progress else None)
+    objective.cpu()
+    refit_linear_part(prior, steps, plan.priors)
+    return per_step(run, size)

@@ -1,0 +1,180 @@
+"""Sequences whose dynamics switch between regimes."""
+
+from typing import Any, NamedTuple, Self
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+from torch.distributions import constraints
+
+from pyrocrl.geometry.chains import log_marginal, stationary_law
+from pyrocrl.models.frame import Frame
+from pyrocrl.models.likelihoods import Likelihood
+from pyrocrl.models.transitions import Transitions, lagged
+
+# A simulated state is held within this range, since a polynomial or an unstable regime can run away.
+_LIMIT = 1e4
+
+
+class Paths(NamedTuple):
+    """``states`` is ``(sequences, steps, dim)`` and ``regimes`` is ``(sequences, steps)``."""
+
+    states: Tensor
+    regimes: Tensor
+
+
+class MarkovSwitching(nn.Module):
+    """A Markov chain of regimes, started from its stationary law, each with its own `Transitions`.
+
+    The first ``lags`` steps have no past. They are jointly normal, with ``start_loc`` and ``start_scale``.
+    """
+
+    def __init__(self, transitions: Transitions) -> None:
+        super().__init__()
+        self.transitions, width = transitions, transitions.lags * transitions.dim
+        self.logits = nn.Parameter(3 * torch.eye(transitions.num_regimes))
+        self.start_loc: Tensor
+        self.start_scale: Tensor
+        self.register_buffer("start_loc", torch.zeros(width))
+        self.register_buffer("start_scale", torch.eye(width))
+
+    @classmethod
+    def linear(cls, transition_matrix: Tensor, coefficients: Tensor, covariances: Tensor) -> Self:
+        """Regimes with given parameters. ``coefficients`` is ``(regimes, 1 + lags * dim, dim)``, constant first."""
+        num_regimes, terms, dim = coefficients.shape
+        prior = cls(Transitions(num_regimes, dim, (terms - 1) // dim)).to(coefficients)
+        prior.transitions.anchor(coefficients, covariances)
+        prior.logits.data.copy_(transition_matrix.clamp_min(1e-30).log())
+        return prior
+
+    def chain(self) -> tuple[Tensor, Tensor]:
+        """The transition matrix and its stationary law, in float64."""
+        matrix = self.logits.double().softmax(1)
+        return matrix, stationary_law(matrix)
+
+    def forward(
+        self, num_steps: int, observed: Tensor | None = None, doubt: Tensor | None = None, given_start: bool = False
+    ) -> "SwitchingLaw":
+        """The law of a sequence, ``(steps, dim)``. The masks are as in `Transitions.log_prob`, and of that shape."""
+        return SwitchingLaw(self, num_steps, observed, doubt, given_start)
+
+    def evidence(self, z: Tensor, observed: Tensor | None = None, doubt: Tensor | None = None) -> Tensor:
+        """Each step's log-density in each regime, ``(..., steps, regimes)``, and 0 for the first ``lags`` steps."""
+        lags = self.transitions.lags
+        scored = (torch.arange(z.shape[-2], device=z.device) >= lags)[:, None].expand_as(z)
+        scored = scored if observed is None else scored & observed
+        doubt = None if doubt is None else lagged(doubt.expand_as(z), lags).flatten(0, -2)
+        result = self.transitions.log_prob(
+            lagged(z, lags).flatten(0, -2), z.flatten(0, -2), scored.flatten(0, -2), doubt
+        )
+        return result.unflatten(0, z.shape[:-1])
+
+    def start_dist(self) -> dist.MultivariateNormal:
+        """The law of the first ``lags`` steps, flattened with the latest first."""
+        return dist.MultivariateNormal(self.start_loc, scale_tril=self.start_scale)
+
+    @torch.no_grad()
+    def reorder(self, order: Tensor) -> None:
+        """Renumber the regimes, so that the new regime k is the old ``order[k]``."""
+        self.logits.copy_(self.logits[order][:, order])
+        self.transitions.reorder(order)
+
+    @torch.no_grad()
+    def draw(self, num_sequences: int, num_steps: int) -> Paths:
+        """Simulate new sequences, with their regimes."""
+        lags, (matrix, law) = self.transitions.lags, self.chain()
+        past = self.start_loc + torch.randn(num_sequences, len(self.start_loc)).to(self.start_loc) @ self.start_scale.T
+        regimes = [torch.multinomial(law, num_sequences, replacement=True)]
+        for _ in range(lags):
+            regimes.append(torch.multinomial(matrix[regimes[-1]], 1)[:, 0])
+        later = self.extend(past, regimes[-1], max(1, num_steps - lags))
+        start = past.reshape(num_sequences, lags, self.transitions.dim).flip(1)
+        whole = torch.cat([start, later.states], 1), torch.cat([torch.stack(regimes, 1)[:, 1:], later.regimes], 1)
+        return Paths(*(part[:, :num_steps] for part in whole))
+
+    @torch.no_grad()
+    def extend(self, past: Tensor, regime: Tensor, num_steps: int) -> Paths:
+        """Simulate onwards from each row's ``past``, whose last step was in ``regime``."""
+        matrix, scale, rows = self.chain()[0], self.transitions.scale_tril, torch.arange(len(past))
+        states, regimes = [], []
+        for _ in range(num_steps):
+            regime = torch.multinomial(matrix[regime], 1)[:, 0]
+            noise = torch.randn(len(past), self.transitions.dim).to(scale) @ scale.mT
+            state = (self.transitions(past) + noise)[regime, rows].nan_to_num().clamp(-_LIMIT, _LIMIT)
+            past = torch.cat([state, past], 1)[:, : past.shape[1]]
+            states.append(state)
+            regimes.append(regime)
+        return Paths(torch.stack(states, 1), torch.stack(regimes, 1))
+
+
+class SwitchingLaw(dist.TorchDistribution):
+    """The distribution view of `MarkovSwitching`. With ``given_start`` it conditions on the first ``lags`` steps."""
+
+    arg_constraints: dict[str, Any] = {}
+    support = constraints.independent(constraints.real, 2)
+
+    def __init__(
+        self,
+        prior: MarkovSwitching,
+        num_steps: int,
+        observed: Tensor | None,
+        doubt: Tensor | None,
+        given_start: bool,
+        batch_shape: tuple[int, ...] = (),
+    ) -> None:
+        self.prior, self.observed, self.doubt, self.given_start = prior, observed, doubt, given_start
+        super().__init__(torch.Size(batch_shape), torch.Size([num_steps, prior.transitions.dim]), validate_args=False)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "SwitchingLaw":
+        return SwitchingLaw(self.prior, self.event_shape[0], self.observed, self.doubt, self.given_start, batch_shape)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        shape = self._extended_shape(sample_shape)
+        return self.prior.draw(shape[:-2].numel(), shape[-2]).states.reshape(shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        evidence, lags = self.prior.evidence(value, self.observed, self.doubt), self.prior.transitions.lags
+        lengths = torch.full((value.shape[:-2].numel(),), value.shape[-2])
+        result = log_marginal(evidence.flatten(0, -2), lengths, *self.prior.chain()).reshape(value.shape[:-2])
+        if self.given_start or not lags:
+            return result
+        return result + self.prior.start_dist().log_prob(value[..., :lags, :].flip(-2).flatten(-2))
+
+
+class SwitchingModel(nn.Module):
+    """The Markov switching model: the sequences at site "x" follow the regimes, which are summed out."""
+
+    def __init__(self, prior: MarkovSwitching) -> None:
+        super().__init__()
+        self.prior = prior
+
+    def forward(
+        self,
+        x: Tensor | None = None,
+        observed: Tensor | None = None,
+        doubt: Tensor | None = None,
+        *,
+        num_sequences: int = 1,
+        num_steps: int = 100,
+    ) -> Tensor:
+        """Score ``x``, of shape ``(sequences, steps, columns)``, or draw new sequences if it is ``None``."""
+        num_sequences, num_steps = (num_sequences, num_steps) if x is None else x.shape[:2]
+        with pyro.plate("sequences", num_sequences, dim=-1):
+            return self.story(num_steps, x, observed, doubt)
+
+    def story(self, num_steps: int, x: Tensor | None, observed: Tensor | None, doubt: Tensor | None) -> Tensor:
+        return pyro.sample("x", self.prior(num_steps, observed, doubt, given_start=True), obs=x)
+
+
+class LatentSwitchingModel(SwitchingModel):
+    """The switching dynamical system: a state at site "z" follows the regimes, and a decoder emits each step."""
+
+    def __init__(self, prior: MarkovSwitching, frame: Frame, decoder: nn.Module, likelihood: Likelihood) -> None:
+        super().__init__(prior)
+        self.frame, self.decoder, self.likelihood = frame, decoder, likelihood
+
+    def story(self, num_steps: int, x: Tensor | None, observed: Tensor | None, doubt: Tensor | None) -> Tensor:
+        z = pyro.sample("z", self.prior(num_steps))
+        cells = self.likelihood(self.decoder(self.frame.inverse(z))).base_dist
+        return pyro.sample("x", cells.mask(True if observed is None else observed).to_event(2), obs=x)

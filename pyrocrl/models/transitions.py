@@ -1,0 +1,137 @@
+"""The law of a step given the steps before it, in each regime."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from pyrocrl.geometry.polynomial import monomials, num_monomials, polynomial_jacobian
+from pyrocrl.models.priors import triangular
+
+COVARIANCES = ("full", "diagonal", "shared")
+
+
+def lagged(z: Tensor, lags: int) -> Tensor:
+    """For ``(..., steps, dim)``, the ``lags`` steps before each, the latest first, and zeros before the beginning."""
+    padded, steps = nn.functional.pad(z, (0, 0, lags, 0)), z.shape[-2]
+    return torch.cat([z[..., :0], *(padded[..., lags - k : lags - k + steps, :] for k in range(1, lags + 1))], -1)
+
+
+class Transitions(nn.Module):
+    """A normal step whose mean is a polynomial of the past plus, with ``hidden_dim``, a tanh network.
+
+    Both are analytic, as identification of the regimes requires (Balsells-Rodas, Wang and Li, ICML 2024). `anchor`
+    sets the coefficients and the noise; the parameters are corrections to them in units of that noise, so that one
+    learning rate suits any data. Methods take ``past`` as ``(rows, lags * dim)`` and put regimes on the first axis.
+    """
+
+    def __init__(
+        self, num_regimes: int, dim: int, lags: int = 1, degree: int = 1, hidden_dim: int = 0, covariance: str = "full"
+    ) -> None:
+        super().__init__()
+        self.num_regimes, self.dim, self.lags, self.covariance = num_regimes, dim, lags, covariance
+        self.degree, self.hidden_dim = (degree, hidden_dim) if lags else (0, 0)
+        terms, width = num_monomials(lags * dim, self.degree), lags * dim
+        self.base: Tensor
+        self.unit: Tensor
+        self.whitener: Tensor
+        self.register_buffer("base", torch.zeros(num_regimes, terms, dim))
+        self.register_buffer("unit", torch.eye(dim).repeat(num_regimes, 1, 1))
+        self.register_buffer("whitener", torch.eye(width))
+        self.correction = nn.Parameter(torch.zeros(num_regimes, terms, dim))
+        self.raw_scale = nn.Parameter(torch.zeros(1 if covariance == "shared" else num_regimes, dim, dim))
+        self.hidden_weight = nn.Parameter(torch.randn(num_regimes, width, self.hidden_dim) / math.sqrt(2 * width + 1))
+        self.hidden_bias = nn.Parameter(0.7 * torch.randn(num_regimes, 1, self.hidden_dim))
+        self.output_weight = nn.Parameter(torch.zeros(num_regimes, self.hidden_dim, dim))
+
+    @property
+    def coefficients(self) -> Tensor:
+        """The polynomial, ``(regimes, monomials, dim)``. The constant comes first, then the lags, the latest first."""
+        correction, width = self.correction, len(self.whitener)
+        correction = torch.cat(
+            [correction[:, :1], self.whitener @ correction[:, 1 : width + 1], correction[:, width + 1 :]], 1
+        )
+        return self.base + correction @ self.unit.mT
+
+    @property
+    def scale_tril(self) -> Tensor:
+        """The Cholesky factor of each regime's noise."""
+        raw = self.raw_scale * torch.eye(self.dim).to(self.unit) if self.covariance == "diagonal" else self.raw_scale
+        return self.unit @ triangular(raw)
+
+    def features(self, past: Tensor) -> Tensor:
+        return monomials(past, self.degree) if self.lags else past.new_ones(len(past), 1)
+
+    def network(self, past: Tensor) -> Tensor:
+        hidden = torch.baddbmm(
+            self.hidden_bias, past.expand(self.num_regimes, -1, -1), self.whitener @ self.hidden_weight
+        )
+        return hidden.tanh() @ (self.output_weight @ self.unit.mT)
+
+    def forward(self, past: Tensor) -> Tensor:
+        """The mean of the next step, ``(regimes, rows, dim)``."""
+        mean = self.features(past) @ self.coefficients
+        return mean + self.network(past) if self.hidden_dim else mean
+
+    def slopes(self, past: Tensor) -> Tensor:
+        """The Jacobian of the mean, ``(regimes, rows, lags * dim, dim)``."""
+        from_polynomial = torch.stack([polynomial_jacobian(past, each, self.degree) for each in self.coefficients])
+        if not self.hidden_dim:
+            return from_polynomial
+        inner, outer = self.whitener @ self.hidden_weight, self.output_weight @ self.unit.mT
+        paths = (inner.mT[..., None] * outer[:, :, None]).flatten(2)
+        steepness = 1 - (past @ inner + self.hidden_bias).tanh().square()
+        return from_polynomial + (steepness @ paths).unflatten(2, (-1, self.dim))
+
+    def log_prob(self, past: Tensor, z: Tensor, observed: Tensor | None = None, doubt: Tensor | None = None) -> Tensor:
+        """The log-density of steps ``z`` in each regime, ``(rows, regimes)``.
+
+        Cells that are not ``observed`` are integrated out. ``doubt`` is the variance of each cell of ``past``, where
+        it was filled in, and widens the step through the mean's slope.
+        """
+        residual, scale = z - self(past), self.scale_tril
+        inverse = torch.linalg.solve_triangular(scale, torch.eye(self.dim).to(scale), upper=False)
+        result = -((residual @ inverse.mT).square().sum(2) / 2 + _log_normalizer(scale).sum(1, keepdim=True)).T
+        observed = torch.ones_like(z, dtype=torch.bool) if observed is None else observed
+        doubt = torch.zeros_like(past) if doubt is None else doubt
+        partial = (observed.any(1) & (~observed.all(1) | doubt.any(1))).nonzero().squeeze(1)
+        result = result * observed.any(1, keepdim=True)
+        if not len(partial):
+            return result
+        parts = [
+            self._partial(past[rows], residual[:, rows], observed[rows], doubt[rows])
+            for rows in partial.split(1 + 2**21 // (self.num_regimes * (self.lags + 1) * self.dim**2))
+        ]
+        return result.index_put((partial,), torch.cat(parts).to(result))
+
+    @torch.no_grad()
+    def anchor(self, coefficients: Tensor, covariances: Tensor) -> None:
+        """Set the polynomial and the noise. The network's function stays as it is."""
+        unit = torch.linalg.cholesky(covariances.double()).to(self.unit).expand_as(self.unit)
+        outer = self.unit @ self.output_weight.mT
+        self.output_weight.copy_(torch.linalg.solve_triangular(unit, outer, upper=False).mT)
+        self.base.copy_(coefficients)
+        self.unit.copy_(unit)
+        self.correction.zero_()
+        self.raw_scale.zero_()
+
+    @torch.no_grad()
+    def reorder(self, order: Tensor) -> None:
+        for name, tensor in self.state_dict().items():
+            if name != "whitener" and len(tensor) == len(order):
+                tensor.copy_(tensor[order])
+
+    def _partial(self, past: Tensor, residual: Tensor, observed: Tensor, doubt: Tensor) -> Tensor:
+        scale = self.scale_tril.double()
+        covariance = (scale @ scale.mT)[:, None]
+        if doubt.any():
+            reach = (self.slopes(past) * doubt.sqrt()[..., None]).double()
+            covariance = covariance + reach.mT @ reach
+        covariance = torch.where(observed[:, None] & observed[..., None], covariance, torch.eye(self.dim).to(scale))
+        scale = torch.linalg.cholesky_ex(covariance).L
+        white = torch.linalg.solve_triangular(scale, (residual * observed).double()[..., None], upper=False)[..., 0]
+        return -((white.square() / 2 + _log_normalizer(scale)) * observed).sum(2).T
+
+
+def _log_normalizer(scale: Tensor) -> Tensor:
+    return scale.diagonal(dim1=-2, dim2=-1).log() + math.log(2 * math.pi) / 2
