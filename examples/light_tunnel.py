@@ -4,12 +4,9 @@ The data are lt_interventions_standard_v1 of the Causal Chambers (Gamella, Peter
 docs/data.md describes the file.
 """
 
-import argparse
-import os
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
+from data_path import parse_arguments
 from sklearn.decomposition import FastICA
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -22,12 +19,7 @@ FACTORS = ["red", "green", "blue", "pol_1", "pol_2"]
 
 def read_tunnel(description: str) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Read the file named on the command line. Return a random 80% of its rows, and the rest."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("path", nargs="?", type=Path, default=Path(os.getenv("PYROCRL_DATA", ""), "light_tunnel.csv"))
-    path = parser.parse_args().path
-    if not path.is_file():
-        parser.error(f"{path} is not a file. Pass the path of light_tunnel.csv, or set PYROCRL_DATA to its folder.")
-    table = pd.read_csv(path)
+    table = pd.read_csv(parse_arguments(description, "light_tunnel.csv").path)
     train = table.sample(frac=0.8, random_state=0)
     return train, table.drop(train.index)
 

@@ -66,3 +66,11 @@ def test_graph_scores_follow_a_matching():
 def test_block_r2_reads_only_the_stable_columns():
     estimate = np.column_stack([Z[:, 0] + Z[:, 1], Z[:, 1:]])
     assert metrics.block_r2(Z, estimate, 1) == pytest.approx((0.5, 0.25), abs=0.05)
+
+
+def test_regimes_are_matched_before_they_are_scored():
+    matching = metrics.match_regimes(list("aaabbc"), [np.array([1, 1, 0]), np.array([0, 0, 0])])
+    assert matching == ({"a": 1, "b": 0}, pytest.approx(4 / 6), pytest.approx((4 / 5 + 2 / 3) / 3))
+    true, estimated = np.array([np.eye(2), np.ones((2, 2))]), np.array([np.tri(2), np.eye(2)])
+    swapped = metrics.match_regimes([0, 1], [1, 0])
+    assert metrics.regime_graph_f1(true, estimated, swapped) == pytest.approx((1 + 2 / 3) / 2)

@@ -94,3 +94,16 @@ def test_coloured_digits(run):
     output = run("examples/coloured_digits.py", "--steps", 0)
     assert figure("accuracy", output) > 0.8
     assert figure("colour R²", output) < 0.1
+
+
+def test_switching_model(run):
+    assert figure("regime F1", run("models/switching_model.py")) > 0.85
+
+
+def test_mocap6(run, data_folder):
+    assert figure("accuracy", run("examples/mocap6.py", data_folder / "mocap6.csv")) >= 0.65
+
+
+def test_salsa(run, data_folder):
+    output = run("examples/salsa.py", data_folder / "cmu_salsa.csv", "--joints", "Foot", "--steps", 200)
+    assert figure("neural", output) > figure("linear", output)

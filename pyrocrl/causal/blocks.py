@@ -39,6 +39,12 @@ def still_depends(target: Tensor, others: Tensor) -> bool:
     return bool(explained.max() > 0.02 + chi2.isf(1e-4, inputs.shape[1]) / len(target))
 
 
+def moved_columns(rows: Tensor, control: Tensor) -> Tensor:
+    """Mask the columns whose law differs clearly from the control's."""
+    test = ks_2samp(rows.numpy(), control.numpy(), method="asymp")
+    return torch.from_numpy((test.pvalue < 1e-4) & (test.statistic > 0.05))
+
+
 def support_blocks(rows: Tensor, control: Tensor) -> tuple[Tensor, Tensor] | None:
     """Split directions into a block that the environment changed and partners whose support is independent of it.
 
@@ -53,11 +59,9 @@ def support_blocks(rows: Tensor, control: Tensor) -> tuple[Tensor, Tensor] | Non
         shuffled = torch.stack([first, second[torch.randperm(len(second))]], 1)
         if ioss(faces[:, pair], num_probes=2000) > 0.02 + 2.5 * ioss(shuffled, num_probes=2000):
             linked.add_edge(*pair.tolist())
-    moved = torch.zeros(len(frame), dtype=torch.bool)
-    for j in range(len(frame)):
-        test = ks_2samp(faces[:, j].numpy(), before[:, j].numpy(), method="asymp")
-        if test.pvalue < 1e-4 and test.statistic > 0.05:
-            moved[list(nx.node_connected_component(linked, j))] = True
+    moved = moved_columns(faces, before)
+    for j in moved.nonzero().flatten().tolist():
+        moved[list(nx.node_connected_component(linked, j))] = True
     if moved.all() or not moved.any():
         return None
     return orthonormal(frame[:, moved]), orthonormal(frame[:, ~moved])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -36,9 +37,12 @@ def edge_strengths(transitions: Transitions, steps: Steps, weights: Tensor, max_
         rows = (usable & (weights[:, regime] > torch.rand(len(steps)))).nonzero().squeeze(1)
         if len(rows) < 2 * (lags * dim + 10):
             continue
-        rows, slopes = rows[torch.randperm(len(rows))], lambda part, k=regime: transitions.slopes(part)[k]
-        if curved:
-            slopes = _sparse_slopes(past[rows], steps.values[rows], max_steps)
+        rows = rows[torch.randperm(len(rows))]
+        slopes = (
+            _sparse_slopes(past[rows], steps.values[rows], max_steps)
+            if curved
+            else partial(_own_slopes, transitions, regime)
+        )
         with torch.no_grad():
             sample = past[rows[:_SLOPE_ROWS]]
             squares = torch.stack([slopes(part).square().sum(0) for part in sample.split(100)]).sum(0) / len(sample)
@@ -47,6 +51,10 @@ def edge_strengths(transitions: Transitions, steps: Steps, weights: Tensor, max_
         clear = len(rows) * strength.square() > freedom + (2 * freedom * price) ** 0.5 + price / 2
         strengths[regime] = strength * (clear & (strength > curved * _NETWORK_ERROR * (1 + strength.norm(dim=0))))
     return strengths.unflatten(1, (lags, dim))
+
+
+def _own_slopes(transitions: Transitions, regime: int, past: Tensor) -> Tensor:
+    return transitions.slopes(past)[regime]
 
 
 class _SparseNetworks(nn.Module):
@@ -79,8 +87,9 @@ class _SparseNetworks(nn.Module):
 
 def _sparse_slopes(past: Tensor, targets: Tensor, max_steps: int) -> Callable[[Tensor], Tensor]:
     centre, spread, size = past.mean(0), past.std(0).clamp_min(1e-6), targets.std(0).clamp_min(1e-6)
-    rows = Rows(x=(past - centre) / spread, target=(targets - targets.mean(0)) / size)
-    networks, held = _SparseNetworks(least_squares(*rows.read().values(), ridge=1e-3), len(rows)), rows.hold_out()
+    x, target = (past - centre) / spread, (targets - targets.mean(0)) / size
+    rows = Rows(x=x, target=target)
+    networks, held = _SparseNetworks(least_squares(x, target, ridge=1e-3), len(rows)), rows.hold_out()
     schedule = Schedule(max_steps, batch_size=256, check_every=100, patience=1, tolerance=0.004)
     train(networks, [(list(networks.parameters()), 0.02)], rows[~held], rows[held], schedule).raise_if_interrupted()
     return lambda part: networks.slopes((part - centre) / spread) * size / spread[:, None]

@@ -8,7 +8,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from pyrocrl.causal.blocks import pinned_directions, still_depends, support_blocks
+from pyrocrl.causal.blocks import moved_columns, pinned_directions, still_depends, support_blocks
 from pyrocrl.causal.search import refit, search, sharpen_pinned
 from pyrocrl.causal.structure import Structure
 from pyrocrl.geometry.linear import group_moments
@@ -137,6 +137,11 @@ def _imperfect(structure: Structure, stochastic: Tensor) -> Tensor:
     for code, j in (structure.replaced & stochastic[:, None]).nonzero().tolist():
         rows = structure.z[structure.env == code]
         result[code] |= still_depends(rows[:, j], rows[:, sorted(nx.ancestors(graph, j))])
+        if not result[code] and not structure.replaced.any(0).all():
+            # Factors that are never hit have a doubtful order, in which a parent can pass for a child. A child moves.
+            control = structure.z[structure.env == 0]
+            unmoved = ~moved_columns(rows, control) & ~structure.replaced[code]
+            result[code] = still_depends(rows[:, j], rows[:, unmoved]) and support_blocks(rows, control) is not None
     return result
 
 

@@ -24,7 +24,7 @@ def start_networks(fit: LatentEstimator, rows: Rows, held: Tensor, progress: str
         sample = some_rows(rows.x, 500)
         encoder.backbone.start_from(sample)
         if hasattr(model.decoder, "start_from"):
-            model.decoder.start_from(model.likelihood.target(sample.mean(0)))  # type: ignore[operator]
+            model.decoder.start_from(model.likelihood.target(sample.mean(0)))
     if fit.init == "random":
         return fit._with_codes(rows), usable
     if encoder.backbone is None:

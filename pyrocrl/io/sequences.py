@@ -33,7 +33,8 @@ def read_sequences(
     if not named:
         raise ValueError("sequences is empty. Pass at least one sequence.")
     names = column_names(named[0][1]) if columns is None else list(columns)
-    parts, masks, source = [], [], "the training data" if step_shape else f"sequence {named[0][0]!r}"
+    parts: list[np.ndarray] = []
+    masks, source = [], "the training data" if step_shape else f"sequence {named[0][0]!r}"
     for key, steps in named:
         name = f"sequence {key!r}"
         shape = steps.shape if isinstance(steps, pd.DataFrame) else as_array(steps, name).shape

@@ -47,11 +47,8 @@ class Transitions(nn.Module):
     @property
     def coefficients(self) -> Tensor:
         """The polynomial, ``(regimes, monomials, dim)``. The constant comes first, then the lags, the latest first."""
-        correction, width = self.correction, len(self.whitener)
-        correction = torch.cat(
-            [correction[:, :1], self.whitener @ correction[:, 1 : width + 1], correction[:, width + 1 :]], 1
-        )
-        return self.base + correction @ self.unit.mT
+        constant, slope, rest = self.correction.tensor_split([1, 1 + len(self.whitener)], 1)
+        return self.base + torch.cat([constant, self.whitener @ slope, rest], 1) @ self.unit.mT
 
     @property
     def scale_tril(self) -> Tensor:

@@ -6,6 +6,7 @@ Matplotlib and seaborn are imported on first use, which keeps them out of ``impo
 from pyrocrl.plots.environments import domain_ranges, environment_shifts, graph
 from pyrocrl.plots.factors import recovery, support_pairs, training_curves
 from pyrocrl.plots.images import counterfactuals, reconstructions, traversals
+from pyrocrl.plots.regimes import regime_graphs, regime_probabilities
 
 __all__ = [
     "counterfactuals",
@@ -14,6 +15,8 @@ __all__ = [
     "graph",
     "reconstructions",
     "recovery",
+    "regime_graphs",
+    "regime_probabilities",
     "support_pairs",
     "training_curves",
     "traversals",

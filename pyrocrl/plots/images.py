@@ -39,7 +39,7 @@ def traversals(
     rows = []
     for j in map(names.index, shown):
         path = np.tile(Z[0], (num_steps, 1))
-        path[:, j] = np.linspace(*np.quantile(Z[:, j], [0.05, 0.95]), num_steps)
+        path[:, j] = np.linspace(np.quantile(Z[:, j], 0.05), np.quantile(Z[:, j], 0.95), num_steps)
         rows.append(model.inverse_transform(path))
     return _mosaic(model, np.stack(rows), shown, ["low", *[""] * (num_steps - 2), "high"], ax)
 

@@ -113,6 +113,10 @@ def _search(steps: Steps, prior: MarkovSwitching, plan: Plan) -> tuple[Regressio
         some = steps.select(index[torch.randperm(len(index))[: -(-enough // index.shape[1])]])
     problem, run = Regression(some, prior.transitions, plan.priors), Run(status="converged")
 
+    lines = None
+    if prior.transitions.degree > 1:
+        lines = Regression(some, replace(plan, dynamics="linear").untrained(num_regimes).transitions, plan.priors)
+
     def on_all_steps(state: Assignment) -> Assignment:
         if some is steps:
             return state
@@ -124,7 +128,7 @@ def _search(steps: Steps, prior: MarkovSwitching, plan: Plan) -> tuple[Regressio
     try:
         starts = range(plan.num_restarts if num_regimes > 1 else 1)
         for index in tqdm(starts, f"{num_regimes} regimes", disable=not plan.progress, leave=False):
-            state = one_start(problem, num_regimes, index)
+            state = one_start(problem, num_regimes, index, via=lines if index % 4 < 2 else None)
             if (bound := on_all_steps(state).bound) > best_bound or best is None:
                 best, best_bound = state, bound
         assert best is not None

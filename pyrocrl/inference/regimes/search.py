@@ -17,9 +17,16 @@ _MAX_TOLL = 60
 _FIRM = Strengths(2.0, 4.0)
 
 
-def one_start(problem: Regression, num_regimes: int, index: int) -> Assignment:
-    """Run from the ``index``-th kind of start until the regimes have taken shape."""
-    return problem.iterate(problem.assign(_divide(problem, problem.used.double(), num_regimes, index)), 40, _COARSE)
+def one_start(problem: Regression, num_regimes: int, index: int, via: Regression | None = None) -> Assignment:
+    """Run from the ``index``-th kind of start until the regimes have taken shape.
+
+    ``via`` is a stiffer problem to solve first. One curved regime can bend to cover two that lie apart.
+    """
+    if via is None:
+        state = problem.assign(_divide(problem, problem.used.double(), num_regimes, index))
+    else:
+        state = one_start(via, num_regimes, index)._replace(bound=-math.inf, trace=())
+    return problem.iterate(state, 40, _COARSE)
 
 
 def settle(problem: Regression, state: Assignment, num_starts: int) -> Assignment:

@@ -1,0 +1,23 @@
+"""Cut real motion capture into exercises without seeing a label. docs/data.md describes the file and its makers."""
+
+import pandas as pd
+from data_path import parse_arguments
+
+import pyrocrl as crl
+
+table = pd.read_csv(parse_arguments(__doc__, "mocap6.csv").path)
+motion = table.drop(columns=["t", "label"])
+
+# At ten steps a second, an exercise of about five seconds lasts 50 steps.
+model = crl.SwitchingDynamics(12, dynamics="linear", expected_duration=50, random_state=0)
+paths = model.fit(motion, sequence="sequence").predict(motion)
+matching = crl.metrics.match_regimes(table["label"], paths)
+print(f"accuracy {matching.accuracy:.3f} against the labels of the data's authors")
+for label, regime in matching.pairs.items():
+    print(f"  regime {regime:2d}, lasting {model.expected_durations_[regime]:3.0f} steps, is nearest to {label}")
+
+first = table["sequence"] == table["sequence"][0]
+probabilities = model.predict_proba(motion)[0]
+ax = crl.plots.regime_probabilities(probabilities, X=motion[first].iloc[:, 1:], labels=table["label"][first])
+ax.figure.savefig("mocap6.png")
+print("Saved mocap6.png")
