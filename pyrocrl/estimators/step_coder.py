@@ -24,6 +24,9 @@ class StepCoder(LatentEstimator):
         self._keep_options({**options, "num_restarts": 1})
         self._scaling, self.n_features_in_ = scaling, num_columns
 
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {}
+
     def _make_prior(self, frame: Frame) -> nn.Module:
         return MixturePrior(self.latent_dim, frame=frame)
 

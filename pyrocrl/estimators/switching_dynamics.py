@@ -49,7 +49,7 @@ class SwitchingDynamics(RegimeQueries):
     covariance
         The noise: ``"full"`` or ``"diagonal"`` in each regime, or one full covariance ``"shared"`` by all.
     expected_duration
-        The steps that a visit to a regime should last, on average. Switching is charged for until it does.
+        The steps that a visit to a regime should last, on average. Switching is charged for until visits are that long.
     shrinkage
         How many steps' worth of the pooled data each regime borrows. ``"auto"`` learns that; 0 is maximum likelihood.
     degree

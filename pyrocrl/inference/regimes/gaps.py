@@ -44,7 +44,9 @@ class GapFiller(nn.Module):
         for remaining in reversed(range(8 if missing[seen].any() else 1)):
             self.centre.copy_(filled[seen].mean(0))
             centred, extra = filled - self.centre, doubt[seen].mean(0)
-            self.axes.copy_(torch.linalg.eigh(covariance(filled[seen])).eigenvectors[:, -len(self.slope) :])
+            rank = len(self.slope)
+            few = min(len(self.axes), int(seen.sum())) <= rank
+            self.axes.copy_(torch.eye(*self.axes.shape) if few else torch.svd_lowrank(centred[seen], rank)[2])
             scores, jitter = centred @ self.axes, self.axes.T * (extra + _MIN_NOISE) @ self.axes
             self.noise.copy_((centred - scores @ self.axes.T)[seen].square().mean(0) + _MIN_NOISE)
             self.start_covariance.copy_(covariance(scores[seen]) + jitter)

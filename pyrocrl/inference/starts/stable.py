@@ -131,7 +131,7 @@ def _purer_sources(within: Tensor, joint: Tensor, axes: Tensor, size: int) -> Te
         return float(((within @ directions).pow(4).mean(0) - 3).abs().mean())
 
     own, found = purity(block @ _sources(within @ block)), purity(sources)
-    if found < max(1.03 * own, 0.3) or (block.T @ sources).square().sum(0).min() < 0.5:
+    if found < max(1.03 * own, 0.3) or torch.linalg.svdvals(block.T @ sources).square().min() < 0.5:
         return axes
     return torch.linalg.qr(sources, mode="complete").Q
 
