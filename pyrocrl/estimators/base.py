@@ -93,7 +93,7 @@ class LatentEstimator(TransformerMixin, Estimator):
     _default_batch_size: ClassVar[int] = 512
     # Under a neural decoder, reconstruction would undo what labels or pairs identified, so SVI holds that encoder.
     _holds_encoder: ClassVar[bool] = True
-    # Whether a smooth read-out of a backbone counts as straight. Straightening it on weak evidence does harm.
+    # Whether a smooth read-out of a backbone counts as straight, or is unfolded and given to the flow.
     _trusts_readout: ClassVar[bool] = True
     # What a flow minimises in straightening the codes, for a setting that holds its encoder.
     _entropy: Callable[..., Tensor]

@@ -75,7 +75,7 @@ def _from_polynomial(fit: LatentEstimator, rows: Rows, held: Tensor, progress: s
 def _from_backbone(fit: LatentEstimator, backbone: Backbone, rows: Rows, progress: str | None) -> bool:
     """Use the cheapest code that serves: a smooth read-out, one taught by the labels, or an autoencoder's."""
     encoder = fit.guide_.encoder
-    if readout := smooth_readout(backbone, rows.x, fit.latent_dim):
+    if readout := smooth_readout(backbone, rows.x, fit.latent_dim, unfold=not fit._trusts_readout):
         assign(encoder.linear, *readout)
         return fit._trusts_readout
     if lesson := fit._lesson(rows):

@@ -13,7 +13,7 @@ from pyrocrl.geometry.polynomial import num_monomials
 from pyrocrl.inference.guides import EmptyGuide
 from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.inference.regimes.em import Assignment, Priors, Regression
-from pyrocrl.inference.regimes.search import one_start, settle, split_and_merge
+from pyrocrl.inference.regimes.search import crowded_start, one_start, settle, split_and_merge
 from pyrocrl.inference.regimes.steps import Steps, positions, split_windows, windows
 from pyrocrl.inference.training import Run, Schedule, train
 from pyrocrl.models.switching import MarkovSwitching, SwitchingModel
@@ -128,7 +128,8 @@ def _search(steps: Steps, prior: MarkovSwitching, plan: Plan) -> tuple[Regressio
     try:
         starts = range(plan.num_restarts if num_regimes > 1 else 1)
         for index in tqdm(starts, f"{num_regimes} regimes", disable=not plan.progress, leave=False):
-            state = one_start(problem, num_regimes, index, via=lines if index % 4 < 2 else None)
+            start = one_start if index % 2 or num_regimes == 1 else crowded_start
+            state = start(problem, num_regimes, index, via=lines if index % 4 < 2 else None)
             if (bound := on_all_steps(state).bound) > best_bound or best is None:
                 best, best_bound = state, bound
         assert best is not None

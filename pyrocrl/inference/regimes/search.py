@@ -29,6 +29,18 @@ def one_start(problem: Regression, num_regimes: int, index: int, via: Regression
     return problem.iterate(state, 40, _COARSE)
 
 
+def crowded_start(problem: Regression, num_regimes: int, index: int, via: Regression | None = None) -> Assignment:
+    """As `one_start`, with spare regimes that are then merged away. That rarely leaves two true regimes in one."""
+    state = one_start(problem, num_regimes + 1 + num_regimes // 3, index, via)
+    while state.weights.shape[1] > num_regimes:
+        kept, freed = similar_pairs(*problem.grams(state.weights), problem.floor, state.strengths)[0].tolist()
+        weights = state.weights.clone()
+        weights[:, kept] += weights[:, freed]
+        state = problem.assign(weights[:, torch.arange(weights.shape[1]) != freed], state.strengths)
+        state = problem.iterate(state, 40 if weights.shape[1] == num_regimes + 1 else 3, _COARSE)
+    return state
+
+
 def settle(problem: Regression, state: Assignment, num_starts: int) -> Assignment:
     """Set the toll on changing regime, and look again for regimes that last under it.
 

@@ -1,10 +1,16 @@
 """Codes that are a linear read-out of a backbone's untrained features."""
 
+import warnings
+
+import numpy as np
 import torch
 from scipy.spatial import KDTree
-from torch import Tensor
+from sklearn.manifold import Isomap
+from torch import Tensor, nn
 
+from pyrocrl.geometry.linear import covariance, inverse_root, least_squares
 from pyrocrl.inference.backbones import Backbone
+from pyrocrl.inference.optimize import minimize
 from pyrocrl.inference.starts.affine import principal_components
 from pyrocrl.io.stored import Observations, chunks
 
@@ -15,11 +21,13 @@ _UNEXPLAINED = 0.25
 
 
 @torch.no_grad()
-def smooth_readout(backbone: Backbone, x: Observations, latent_dim: int) -> tuple[Tensor, Tensor] | None:
+def smooth_readout(
+    backbone: Backbone, x: Observations, latent_dim: int, unfold: bool = False
+) -> tuple[Tensor, Tensor] | None:
     """The weight and bias of the white read-outs that vary most for their roughness, if they determine the features.
 
     They are principal components of heavily smoothed features. Two spare ones compete, since a component can be large
-    and yet only a function of the others.
+    and yet only a function of the others. With ``unfold`` they are then made to keep short distances.
     """
     if latent_dim > _MAX_DIM:
         return None
@@ -40,5 +48,38 @@ def smooth_readout(backbone: Backbone, x: Observations, latent_dim: int) -> tupl
         kept = best if unexplained(best) < 0.8 * unexplained(kept[:-1]) else kept[:-1]
     if len(kept) < latent_dim or unexplained(kept) > _UNEXPLAINED:
         return None
-    weight, bias = weight[:, kept], -codes[:, kept].mean(0)
+    weight = _unfolded(features, weight[:, kept]) if unfold else weight[:, kept]
+    bias = -features.mean(0) @ weight
     return torch.cat([weight, weight.new_zeros(backbone.width - len(weight), latent_dim)]), bias
+
+
+def _unfolded(features: Tensor, weight: Tensor) -> Tensor:
+    """The white read-out that best keeps the distances between neighbouring rows, which a fold would shrink to 0."""
+    components = principal_components(features, 64)
+    points = ((features - components.centre) @ components.axes).double()
+    points = points[torch.from_numpy(np.unique(features.numpy(), axis=0, return_index=True)[1])]
+    points, dim = points[torch.randperm(len(points))[:1000]], weight.shape[1]
+    count = 6 * dim
+    if len(points) < 4 * count:
+        return weight
+    moves = (points[torch.from_numpy(KDTree(points).query(points, count + 1)[1][:, 1:])] - points[:, None]).flatten(
+        0, 1
+    )
+    moves = nn.functional.normalize(moves)
+    whitener = inverse_root(moves.T @ moves / len(moves) + 1e-3 * torch.eye(points.shape[1]))
+
+    def stress(raw: Tensor) -> Tensor:
+        trial = whitener @ raw
+        return (((moves @ trial).norm(dim=1) - 1).square().mean() + 1e-3 * trial.square().sum()).log()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Isomap joins up a graph that falls apart, and says so
+        geodesic = torch.from_numpy(
+            Isomap(n_neighbors=count, n_components=dim, eigen_solver="dense").fit_transform(points)
+        )
+    starts = [(components.axes.T @ weight).double(), least_squares(points, geodesic, ridge=1e-3)]
+    starts = [whitener.inverse() @ start @ inverse_root(dim * covariance(moves @ start)) for start in starts]
+    with torch.enable_grad():
+        best = min((minimize(stress, start, 100, 1e-3) for start in starts), key=lambda result: result[1])[0]
+    weight = components.axes @ (whitener @ best).float()
+    return weight @ inverse_root(covariance(features @ weight))
