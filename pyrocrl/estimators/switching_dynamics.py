@@ -20,7 +20,7 @@ from pyrocrl.inference.encoders import Flow
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.regimes.fitting import WINDOW, fit_regimes, per_step
 from pyrocrl.inference.regimes.selection import choose_num_regimes
-from pyrocrl.inference.regimes.steps import Steps, split_windows, windows
+from pyrocrl.inference.regimes.steps import Steps, split_windows
 from pyrocrl.inference.regimes.straightening import straighten
 from pyrocrl.inference.training import Run, Schedule, train
 from pyrocrl.io.arrays import listing
@@ -184,7 +184,7 @@ class SwitchingDynamics(RegimeQueries):
     def _train_jointly(self, data: Loaded, states: Steps) -> Run:
         """SVI on windows. The encoder of single steps is held, or reconstruction would bend the state again."""
         plan, model, frames = self._plan, self.model_, bool(self._scaling.image_shape)
-        index = split_windows(windows(data.lengths, 8 if frames else WINDOW, plan.lags), 0.1, 400 if frames else 4000)
+        index = split_windows(data.lengths, 8 if frames else WINDOW, plan.lags, 0.1, 400 if frames else 4000)
         size, device = index[0].shape[1], torch.device(plan.device)
         decoder_rate = 3e-4 if frames else 1e-3 * float(model.likelihood.scale.detach().median().clamp(max=1))
         others = nn.ModuleList([model.prior, model.likelihood, self.guide_.context, self.guide_.each_step.spread])

@@ -151,7 +151,7 @@ def _search(steps: Steps, prior: MarkovSwitching, plan: Plan) -> tuple[Regressio
 
 
 def _descend(prior: MarkovSwitching, steps: Steps, problem: Regression, state: Assignment, plan: Plan) -> Run:
-    training, held = split_windows(windows(steps.lengths, WINDOW, plan.lags), 0.12, 8000)
+    training, held = split_windows(steps.lengths, WINDOW, plan.lags, 0.12, 8000)
     size, weights = training.shape[1] - plan.lags, state.weights.clone()
     # The held-out steps must be new to the starting weights too, or no later ones could beat them.
     weights[held[:, plan.lags :].flatten()] = 0
@@ -160,9 +160,11 @@ def _descend(prior: MarkovSwitching, steps: Steps, problem: Regression, state: A
     objective = PenalizedELBO(SwitchingModel(prior), EmptyGuide()).to(device)
     tolerance = size * 1e-3 * plan.dim
     schedule = Schedule(plan.max_steps, max(2, plan.batch_size // size), check_every=50, tolerance=tolerance)
-    # With many outputs to a step, each can afford less of Adam's jitter.
-    rate = 0.02 * min(1, (8 / plan.dim) ** 2)
-    rates = [(list(transitions.parameters()), rate), ([prior.logits], 0.01)]
+    # With many variables, Adam's jitter on what is already solved would cost more than the network gains.
+    pace = min(1, 12 / plan.dim)
+    network = [transitions.hidden_weight, transitions.hidden_bias, transitions.output_weight]
+    groups = (network, [transitions.correction], [transitions.raw_scale])
+    rates = [([prior.logits], 0.01), *((group, 0.02 * pace**power) for power, group in enumerate(groups, 1))]
     rows = steps.rows(training).to(device), steps.rows(held).to(device)
     run = train(objective, rates, *rows, schedule, "transitions" if plan.progress else None)
     objective.cpu()

@@ -6,7 +6,7 @@ import pandas as pd
 import torch
 
 from pyrocrl.inference.regimes.fitting import Plan, fit_regimes
-from pyrocrl.inference.regimes.steps import Steps, split_windows, windows
+from pyrocrl.inference.regimes.steps import Steps, split_windows
 
 MAX_REGIMES = 20
 _MAX_STEPS = 40_000
@@ -16,7 +16,7 @@ _MIN_GAIN = 0.005
 
 def choose_num_regimes(steps: Steps, plan: Plan) -> tuple[int, pd.DataFrame]:
     """Add regimes until two in a row bring no clear gain on held-out windows. Return the choice and its evidence."""
-    training, held = split_windows(windows(steps.lengths, 100, plan.lags), 0.25, _MAX_STEPS // 2)
+    training, held = split_windows(steps.lengths, 100, plan.lags, 0.25, _MAX_STEPS // 2)
     fitting, scoring = steps.select(training[: _MAX_STEPS // training.shape[1]]), steps.select(held)
     size, plan = held.shape[1] - plan.lags, replace(plan, num_restarts=min(3, plan.num_restarts))
     scores, evidence, chosen = {}, {}, 1

@@ -72,8 +72,20 @@ def windows(lengths: Tensor, size: int, lags: int) -> Tensor:
     return torch.cat(starts)[:, None] + torch.arange(size + lags)
 
 
-def split_windows(index: Tensor, share: float, limit: int) -> tuple[Tensor, Tensor]:
-    """Divide windows at random into training ones and held-out ones, of which there are at most ``limit`` steps."""
-    index = index[torch.randperm(len(index))]
-    count = max(1, min(int(share * len(index)), limit // index.shape[1]))
-    return index[count:], index[:count]
+def split_windows(lengths: Tensor, size: int, lags: int, share: float, limit: int) -> tuple[Tensor, Tensor]:
+    """Divide `windows` at random into training ones and held-out ones, of which there are at most ``limit`` steps.
+
+    Neighbouring windows are too alike to test each other, so they are held out together: whole sequences, or pieces of
+    one that is more than a tenth of the data.
+    """
+    index = windows(lengths, size, lags)
+    _, counts = torch.searchsorted(lengths.cumsum(0), index[:, 0].contiguous(), right=True).unique(return_counts=True)
+    longest = max(1, len(index) // 10)
+    groups = [piece for sequence in index.split(counts.tolist()) for piece in sequence.split(longest)]
+    groups = [groups[i] for i in torch.randperm(len(groups))]
+    count, total = max(1, min(int(share * len(index)), limit // index.shape[1])), 0
+    while total < count:
+        groups.append(groups.pop(0))
+        total += len(groups[-1])
+    training, held = torch.cat(groups).split([len(index) - total, total])
+    return training[torch.randperm(len(training))], held[torch.randperm(total)[: max(1, limit // index.shape[1])]]

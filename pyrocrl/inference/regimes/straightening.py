@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Flow
 from pyrocrl.inference.regimes.fitting import WINDOW
-from pyrocrl.inference.regimes.steps import Steps, split_windows, windows
+from pyrocrl.inference.regimes.steps import Steps, split_windows
 from pyrocrl.inference.training import Schedule, train
 from pyrocrl.models.switching import MarkovSwitching
 from pyrocrl.models.transitions import lagged
@@ -29,7 +29,7 @@ def straighten(flow: Flow, prior: MarkovSwitching, codes: Steps, max_steps: int,
     scored = codes.scored(lags).all(1) & ~lagged(codes.doubt, lags).any(1)
     training, held = (
         Rows(x=codes.values[index], scored=scored[index] & (torch.arange(index.shape[1]) >= lags))
-        for index in split_windows(windows(codes.lengths, WINDOW, lags), 0.12, 8000)
+        for index in split_windows(codes.lengths, WINDOW, lags, 0.12, 8000)
     )
     schedule = Schedule(max_steps, batch_size=32, check_every=100, patience=2, tolerance=0.005)
     rates = [(list(flow.parameters()), 5e-3), (list(prior.parameters()), 2e-2)]
