@@ -39,10 +39,10 @@ def still_depends(target: Tensor, others: Tensor) -> bool:
     return bool(explained.max() > 0.02 + chi2.isf(1e-4, inputs.shape[1]) / len(target))
 
 
-def moved_columns(rows: Tensor, control: Tensor) -> Tensor:
-    """Mask the columns whose law differs clearly from the control's."""
+def moved_columns(rows: Tensor, control: Tensor, least: float = 0.05) -> Tensor:
+    """Mask the columns whose law differs from the control's, by a Kolmogorov-Smirnov distance above ``least``."""
     test = ks_2samp(rows.numpy(), control.numpy(), method="asymp")
-    return torch.from_numpy((test.pvalue < 1e-4) & (test.statistic > 0.05))
+    return torch.from_numpy((test.pvalue < 1e-4) & (test.statistic > least))
 
 
 def support_blocks(rows: Tensor, control: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -59,9 +59,11 @@ def support_blocks(rows: Tensor, control: Tensor) -> tuple[Tensor, Tensor] | Non
         shuffled = torch.stack([first, second[torch.randperm(len(second))]], 1)
         if ioss(faces[:, pair], num_probes=2000) > 0.02 + 2.5 * ioss(shuffled, num_probes=2000):
             linked.add_edge(*pair.tolist())
-    moved = moved_columns(faces, before)
-    for j in moved.nonzero().flatten().tolist():
-        moved[list(nx.node_connected_component(linked, j))] = True
-    if moved.all() or not moved.any():
-        return None
-    return orthonormal(frame[:, moved]), orthonormal(frame[:, ~moved])
+    # A face that leans a little on the other block moves a little too, so ask for more until some block is left.
+    for least in (0.05, 0.07, 0.1):
+        moved = moved_columns(faces, before, least)
+        for j in moved.nonzero().flatten().tolist():
+            moved[list(nx.node_connected_component(linked, j))] = True
+        if moved.any() and not moved.all():
+            return orthonormal(frame[:, moved]), orthonormal(frame[:, ~moved])
+    return None

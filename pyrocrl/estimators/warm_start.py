@@ -51,7 +51,8 @@ def _from_polynomial(fit: LatentEstimator, rows: Rows, held: Tensor, progress: s
     # Each view of a row, where there are several, is a row to the decoder.
     views, x = rows.x.shape[1:-1].numel(), read(rows.x).flatten(0, -2)
     degree = fit._start_degree
-    codes = affine_codes(x, (~held).repeat_interleave(views), fit.latent_dim, degree)
+    env = rows.env if "env" in rows.tensors else None
+    codes = affine_codes(x, (~held).repeat_interleave(views), fit.latent_dim, degree, env)
     usable = (codes.inliers & ~fit._unusable_rows(codes.values)).reshape(-1, views).all(1)
     fit._check_usable(rows[usable])
     codes = fit._revise_codes(rows, codes, usable & ~held)

@@ -237,3 +237,11 @@ def test_simulated_tunnel_whose_faint_factor_reconstruction_would_drop(data_fold
         table.iloc[:, 6:], table["env"]
     )
     assert mcc(table.iloc[:, 1:6], model.transform(table.iloc[:, 6:])) > 0.95
+
+
+def test_an_experiment_that_alone_shows_a_factor_is_not_taken_for_outliers():
+    data = crl.datasets.make_interventions(300, 6, law="scm_dense", control_rows=3000, num_columns=40, random_state=2)
+    assert np.abs(np.corrcoef(data.Z[data.env == "ctrl"].T) - np.eye(6)).max() > 0.999
+    model = fit(data, degree=2)
+    assert not len(model.outliers_)
+    assert affine_r2(data.Z, model.transform(data.X)) > 0.999

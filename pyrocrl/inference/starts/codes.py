@@ -28,8 +28,25 @@ class Codes(NamedTuple):
     linear: tuple[Tensor, Tensor] | None
 
 
-def affine_codes(x: Tensor, fitting: Tensor, latent_dim: int, degree: int) -> Codes:
-    """Fit a polynomial to the rows of ``x`` that the mask ``fitting`` selects, and encode all rows."""
+def affine_codes(x: Tensor, fitting: Tensor, latent_dim: int, degree: int, env: Tensor | None = None) -> Codes:
+    """Fit a polynomial to the rows of ``x`` that the mask ``fitting`` selects, and encode all rows.
+
+    An environment that looks like outliers may be all that shows a factor which barely varies elsewhere. It is taken
+    in if the polynomial can then explain it at no cost to the other rows.
+    """
+    codes = _solve(x, fitting, latent_dim, degree, torch.zeros_like(fitting))
+    if env is None or not (lost := (env.bincount(codes.inliers.double()) < 0.7 * env.bincount())[env]).any():
+        return codes
+    wider, rows = _solve(x, fitting, latent_dim, degree, lost), codes.inliers.nonzero().squeeze(1)[:_LINEAR_ROWS]
+
+    def error(values: Tensor) -> Tensor:
+        features, targets = monomials(values[rows].double(), degree), x[rows].double()
+        return (targets - features @ least_squares(features, targets)).square().mean()
+
+    return wider if error(wider.values) < 1.2 * error(codes.values) + 100 * EXACT else codes
+
+
+def _solve(x: Tensor, fitting: Tensor, latent_dim: int, degree: int, trusted: Tensor) -> Codes:
     terms = num_monomials(latent_dim, degree)
     sample = fitting.nonzero().squeeze(1)
     sample = sample[torch.randperm(len(sample))[: max(_LINEAR_ROWS, 3 * terms)]]
@@ -45,7 +62,7 @@ def affine_codes(x: Tensor, fitting: Tensor, latent_dim: int, degree: int) -> Co
             errors[doubtful] = _polish(x[doubtful], x[doubtful] @ weight + bias, coefficients, degree)[1]
         return weight, bias, coefficients, errors
 
-    core = sample[typical_rows(x[sample], terms - 1)]
+    core = sample[typical_rows(x[sample], terms - 1) | trusted[sample]]
     weight, bias, coefficients, errors = judge(core, None)
     inliers = ~unexplained_rows(x, errors)
     if int(inliers[sample].sum()) > 1.002 * len(core):
