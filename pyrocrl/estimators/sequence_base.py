@@ -95,7 +95,7 @@ class SequenceEstimator(Estimator):
         if self._scaling.image_shape:  # a missing frame points at a neighbour, which is masked
             x = self._scaling.observations(data.values, "sequences")[(present.cumsum(0) - 1).clamp_min(0)]
             return Loaded(x, present[:, None], lengths)
-        missing, cells = np.isnan(data.values), torch.full((len(present), self.n_features_in_), torch.nan)
+        missing, cells = np.isnan(data.values), torch.full((len(present), self.n_features_in_), torch.nan).float()
         if len(data.values):
             known = read(self._scaling.observations(np.where(missing, self._scaling.centre, data.values), "sequences"))
             cells[present] = known.masked_fill(torch.from_numpy(missing), torch.nan)

@@ -214,5 +214,8 @@ class SwitchingDynamics(RegimeQueries):
         except KeyboardInterrupt:
             self._strengths, run.status = describe(0).numpy(), "interrupted"
         unused = (use < 2).nonzero().flatten().tolist()
-        message = f"Regimes {listing(unused)} hold almost no steps. Lower num_regimes, or pass 'auto'."
+        message = (
+            f"Regimes {listing(unused)} hold almost no steps. Lower num_regimes or, if they fit a glitch in the data, "
+            "mark those cells as NaN."
+        )
         return [message] if unused else []

@@ -119,6 +119,13 @@ def test_missing_cells_and_steps(straight, lines, share):
     assert np.square(filled - truth)[missing].mean() < 0.4 * truth.var(0).mean()
 
 
+def test_a_sensor_that_is_mostly_dead_is_not_a_regime():
+    regimes = np.arange(900) // 50 % 2
+    X = np.random.default_rng(0).normal(size=(900, 3)) + 2 * regimes[:, None]
+    X[250:, 2] = np.nan
+    assert crl.metrics.regime_f1(regimes, linear(2, lags=0).fit(X).predict(X)) > 0.97
+
+
 def test_forecast_intervals_cover(lines):
     X = lines.sample(25_000, random_state=1).reshape(-1, 25, 2)
     mean, low, high, regimes = map(np.array, zip(*lines.forecast(X[:, :20], 5, num_samples=300), strict=True))

@@ -58,15 +58,19 @@ class Regression:
         complete = seen.all(1) & ~lagged(steps.doubt, lags).any(1)
         self.completeness = float(complete.sum() / seen.any(1).sum())
         self.used = complete if self.completeness > 0.5 else seen.any(1)
+        values = steps.values
+        if self.completeness <= 0.5:  # filled cells without their noise would make a tidy regime of their own
+            values = values + steps.doubt.sqrt() * torch.randn_like(values)
+            past = lagged(values, lags)
         features = transitions.features(past.double()) * self.used[:, None]
-        targets, self.size = steps.values.double() * self.used[:, None], int(self.used.sum())
+        targets, self.size = values.double() * self.used[:, None], int(self.used.sum())
         self.offsets = None
         if transitions.hidden_dim and transitions.output_weight.any():
             self.offsets = torch.cat([transitions.network(part) for part in past.split(_CHUNK_STEPS)], 1)
             self.offsets *= self.used[:, None]
-        values, axes = torch.linalg.eigh(features.T @ features / self.size)
-        varying = values > 1e-10 * values[-1]
-        self.whitener = axes[:, varying] * values[varying].rsqrt()
+        variances, axes = torch.linalg.eigh(features.T @ features / self.size)
+        varying = variances > 1e-10 * variances[-1]
+        self.whitener = axes[:, varying] * variances[varying].rsqrt()
         features = features @ self.whitener
         self.pooled = features.T @ targets / self.size
         targets -= features @ self.pooled
