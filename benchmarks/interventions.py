@@ -139,7 +139,7 @@ SECTIONS = {
     "graph": Section(recovery, grid(kind=["hard"], law=["linear", "nonlinear"], d=[10])),
     "independent": Section(recovery, grid(kind=["hard", "perfect"], law=["uniform"], d=[6]), num_seeds=10),
     "unshifted": Section(recovery, grid(kind=["perfect"], law=["linear", "nonlinear"], d=[5], shift=[0])),
-    "imperfect": Section(imperfect, grid(d=[4, 6]), num_seeds=10),
+    "imperfect": Section(imperfect, grid(d=[4, 6])),
     "queries": Section(queries, SETTINGS),
     "effect": Section(effect, grid(kind=["hard", "perfect"]), num_seeds=20),
     "tunnel": Section(tunnel, grid(simulated=[False, True])),
