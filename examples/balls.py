@@ -19,7 +19,7 @@ print(f"MCC {crl.metrics.mcc(Z, model.transform(X)):.3f} on held-out images")
 for label, hit in model.targets_.items():
     print(f"  {label} hit {', '.join(hit) or 'nothing visible'}")
 
-figure, (left, right) = plt.subplots(1, 2, figsize=(11.5, 4.4), width_ratios=[7, 4], layout="constrained")
+figure, (left, right) = plt.subplots(1, 2, figsize=(11.5, 4.8), width_ratios=[7, 4], layout="constrained")
 crl.plots.traversals(model, X, ax=left).set_title("Traversals")
 crl.plots.counterfactuals(model, X, "z0", [-1.3, 0, 1.3], ax=right).set_title("Counterfactuals")
 figure.savefig("balls.png")
