@@ -1,6 +1,6 @@
 """Causal representation learning on Pyro."""
 
-from pyrocrl import datasets, geometry, inference, metrics, models, plots
+from pyrocrl import datasets, diagnostics, geometry, inference, metrics, models, plots
 from pyrocrl._version import __version__
 from pyrocrl.estimators import (
     AuxiliaryICA,
@@ -25,6 +25,7 @@ __all__ = [
     "SwitchingDynamics",
     "__version__",
     "datasets",
+    "diagnostics",
     "geometry",
     "inference",
     "load",

@@ -29,7 +29,7 @@ def edge_strengths(transitions: Transitions, steps: Steps, weights: Tensor, max_
     lags, dim = transitions.lags, transitions.dim
     strengths = torch.zeros(transitions.num_regimes, lags * dim, dim)
     past, noise = lagged(steps.values, lags), transitions.scale_tril.detach().norm(dim=2)
-    usable = steps.scored(lags).all(1) & ~lagged(steps.doubt, lags).any(1)
+    usable = steps.complete(lags)
     usable = usable if usable.float().mean() > 0.2 else steps.scored(lags).any(1)
     curved = bool(transitions.output_weight.any()) and max_steps > 0
     freedom = (transitions.base.shape[1] - 1) * transitions.degree / max(1, lags * dim) + 3 * curved

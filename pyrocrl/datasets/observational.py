@@ -32,6 +32,29 @@ def _discrete(num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
     return np.floor((_correlated(num_rows, dim, rng) / np.resize([10, 6], dim) + 0.5) * levels) / (levels - 1) * 10 - 5
 
 
+def _bell(num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+    shape = rng.uniform(2, 3, dim)
+    return 10 * rng.beta(shape, shape, (num_rows, dim)) - 5
+
+
+def _gaussian(num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+    return 2 * rng.standard_normal((num_rows, dim))
+
+
+def _ball(num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+    Z = rng.standard_normal((num_rows, dim + 2))
+    return 5 * Z[:, :dim] / np.linalg.norm(Z, axis=1, keepdims=True)
+
+
+def _simplex(num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+    return 2 * ((dim + 1) * rng.dirichlet(np.ones(dim + 1), num_rows)[:, :dim] - 1)
+
+
+def _triangle(num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+    pairs = np.sort(rng.uniform(-5, 5, (num_rows, -(-dim // 2), 2)))
+    return pairs.reshape(num_rows, -1)[:, :dim]
+
+
 def _from_scm(law: str, num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
     return draw(SCMS[law](dim, rng), num_rows, rng)
 
@@ -43,6 +66,11 @@ LAWS: dict[str, Callable[[int, int, np.random.Generator], np.ndarray]] = {
     "scm_sparse": partial(_from_scm, "scm_sparse"),
     "scm_dense": partial(_from_scm, "scm_dense"),
     "discrete": _discrete,
+    "bell": _bell,
+    "gaussian": _gaussian,
+    "ball": _ball,
+    "simplex": _simplex,
+    "triangle": _triangle,
 }
 
 
@@ -63,9 +91,10 @@ def make_factors(
     ----------
     law
         ``"uniform"``: independent on (-5, 5). ``"correlated"``: pairs with correlation 0.6 that still fill a
-        rectangle. ``"discrete"``: those pairs cut into 3 to 8 levels. These three have independent support.
-        ``"gaussian_mixture"``, ``"scm_sparse"`` and ``"scm_dense"`` (linear SCMs with 0.5 and 1 edges a node) are
-        unbounded, so without labels they are identified only up to an affine map.
+        rectangle. ``"discrete"``: those pairs cut into 3 to 8 levels. ``"bell"``: beta laws with shapes from 2 to 3.
+        These four have independent support. ``"gaussian"``, ``"gaussian_mixture"``, ``"scm_sparse"`` and
+        ``"scm_dense"`` (linear SCMs with 0.5 and 1 edges a node) are unbounded, and ``"ball"``, ``"simplex"`` and
+        ``"triangle"`` (in each pair) fill no box, so without labels they are identified only up to an affine map.
     noise
         The standard deviation of the observation noise, as a share of each column's.
     """

@@ -27,6 +27,24 @@ class Simulation:
         test: dict[str, Any] = {name: value[-num_test:] for name, value in arrays.items()}
         return replace(self, **training), replace(self, **test)
 
+    def as_counts(self, mean_count: float = 3.0, excess: float = 0.2, random_state: int | None = None) -> Self:
+        """The same factors seen as negative-binomial counts, whose variance is ``mean + excess * mean**2``.
+
+        A column's log-rate is its noise-free mixing, scaled to a standard deviation of 0.5, plus a level drawn from a
+        standard normal about ``log(mean_count)``. Each row has a log-normal size, of log deviation 0.4. ``mixing``
+        becomes the rates at size 1.
+        """
+        check_number("mean_count", mean_count)
+        check_number("excess", excess)
+        rng, signal = np.random.default_rng(random_state), self.mixing(self.Z)
+        centre, spread, level = signal.mean(0), 2 * signal.std(0), mean_count * rng.lognormal(size=signal.shape[1])
+
+        def rates(Z: np.ndarray) -> np.ndarray:
+            return level * np.exp((self.mixing(Z) - centre) / spread)
+
+        means = rates(self.Z) * rng.lognormal(0, 0.4, (len(signal), 1))
+        return replace(self, X=rng.poisson(rng.gamma(1 / excess, excess * means) if excess else means), mixing=rates)
+
 
 def observe(
     Z: np.ndarray, num_columns: int, degree: int, noise: float, rng: np.random.Generator, kind: str = "polynomial"

@@ -1,7 +1,15 @@
 """Factors that are independent given a label."""
 
+import os
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import pandas as pd
 from torch import Tensor, nn
 
+from pyrocrl.diagnostics.checks import Assessment
+from pyrocrl.diagnostics.domains import assess_modulation, populous
+from pyrocrl.diagnostics.report import Picture
 from pyrocrl.estimators.canonical import canonical_form
 from pyrocrl.estimators.labelled import LabelledEstimator
 from pyrocrl.geometry.linear import random_rotation
@@ -33,24 +41,28 @@ class AuxiliaryICA(LabelledEstimator):
 
     def __init__(
         self,
-        latent_dim: int,
+        latent_dim: int | str = "auto",
         *,
         decoder: str | nn.Module = "polynomial",
         encoder: nn.Module | None = None,
-        degree: int = 2,
+        degree: int | str = "auto",
         likelihood: str = "normal",
+        covariates: Hashable | Sequence[Hashable] | None = None,
+        size_factors: Hashable | None = None,
         init: str = "geometric",
         num_restarts: int = 1,
         max_steps: int = 3000,
         batch_size: int | None = None,
         device: str = "cpu",
+        n_jobs: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
         progress: bool = True,
         random_state: int | None = None,
     ) -> None:
         self._keep_options(locals())
 
     def _make_prior(self, frame: Frame) -> DomainPrior:
-        return DomainPrior(self.latent_dim, 0, len(self.environments_), independent=True)
+        return DomainPrior(self.latent_dim_, 0, len(self.environments_), independent=True)
 
     def _entropy(self, z: Tensor, env: Tensor) -> Tensor:
         return labelled_entropy(z, env, independent=True)
@@ -62,7 +74,7 @@ class AuxiliaryICA(LabelledEstimator):
         if self.init != "random":
             solved = self.init == "geometric"
             self.model_.frame.compose(
-                diagonalizing_frame(codes, rows.env) if solved else random_rotation(self.latent_dim)
+                diagonalizing_frame(codes, rows.env) if solved else random_rotation(self.latent_dim_)
             )
             self._standardize_factors(rows)
 
@@ -76,10 +88,23 @@ class AuxiliaryICA(LabelledEstimator):
         self.model_.prior.start_from(z, rows.env)
         return z
 
-    def _findings(self) -> list[str]:
+    def _assess(self, rows: Rows, held: Tensor) -> Assessment:
+        return assess_modulation(*populous(self._factors(rows), rows.env), list(self.get_feature_names_out()))
+
+    def _pictures(self, sample: pd.DataFrame, labels: np.ndarray) -> list[Picture]:
+        shown = pd.factorize(labels)[0] < 40
+        ranges = {"Z": sample.iloc[shown, :8], "env": labels[shown]}
+        return [("The first factors under each label. Each needs its own pattern of widths.", "domain_ranges", ranges)]
+
+    def _findings(self, rows: Rows) -> list[str]:
         if not self.blocks_:
-            return []
+            return super()._findings(rows)
         scope = (
-            "nothing is identified" if len(self.blocks_[0]) == self.latent_dim else "they are identified only as blocks"
+            "nothing is identified"
+            if len(self.blocks_[0]) == self.latent_dim_
+            else "they are identified only as blocks"
         )
-        return [f"The labels do not change the variances of {self.blocks_} differently, so {scope}."]
+        return [
+            *super()._findings(rows),
+            f"The labels do not change the variances of {self.blocks_} differently, so {scope}.",
+        ]

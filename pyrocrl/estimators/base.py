@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import TransformerMixin
 from torch import Tensor, nn
@@ -12,24 +13,26 @@ from pyrocrl.estimators.estimator import Estimator
 from pyrocrl.estimators.networks import make_backbone, make_decoder
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Encoder, Flow
-from pyrocrl.inference.guides import AmortizedGuide
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.objective import PenalizedELBO
+from pyrocrl.inference.residuals import Decoded, Misfit, decoded, misfit
+from pyrocrl.inference.row_guide import Preparation, RowGuide
 from pyrocrl.inference.starts.codes import Codes
 from pyrocrl.inference.starts.lessons import Lesson
 from pyrocrl.inference.starts.unbending import unbend
 from pyrocrl.inference.training import evaluate
 from pyrocrl.io.arrays import as_matrix, as_tensor, listing
 from pyrocrl.io.images import as_images
+from pyrocrl.io.matrices import as_rows, without_columns
 from pyrocrl.io.options import as_seed, check_count, check_value
-from pyrocrl.io.stored import Observations, chunk_rows, chunks, read
+from pyrocrl.io.stored import chunk_rows, read
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import LIKELIHOODS
 from pyrocrl.models.penalties import Penalty
 
 # Beyond this many factors a neural decoder gets neither a polynomial start nor a flow.
-_MAX_BENT_DIM = 12
+MAX_BENT_DIM = 12
 
 
 class LatentEstimator(TransformerMixin, Estimator):
@@ -38,7 +41,7 @@ class LatentEstimator(TransformerMixin, Estimator):
     Parameters
     ----------
     latent_dim
-        The number of factors.
+        The number of factors, or ``"auto"`` for the fewest that explain the rows down to their noise.
     decoder
         ``"polynomial"``, ``"mlp"``, ``"conv"`` for images, or a module from ``(rows, latent_dim)`` to standardised
         ``(rows, columns)`` or ``(rows, channels, height, width)``.
@@ -47,9 +50,15 @@ class LatentEstimator(TransformerMixin, Estimator):
         number of features, such as a pretrained backbone. The guide puts its own head on them. It is copied, and
         parameters that do not require gradients stay frozen.
     degree
-        The degree of the polynomial, in the decoder and in the warm start.
+        The degree of the polynomial, in the decoder and in the warm start, or ``"auto"`` to choose from 1 to 3.
     likelihood
-        ``"normal"`` or ``"student_t"``, with a learned scale for each column (one for all pixels), or ``"bernoulli"``.
+        ``"normal"`` or ``"student_t"``, with a learned scale for each column (one for all pixels), ``"bernoulli"``,
+        or for raw counts ``"poisson"`` or ``"negative_binomial"``.
+    covariates
+        The name, or names, of nuisance columns such as batch, in the DataFrame or in an AnnData's ``obs``. Each adds
+        an effect of its own to the decoder's output.
+    size_factors
+        For counts, the name of such a column that multiplies each row's rates. By default the row's total sets them.
     penalty_weight
         The weight of the setting's penalties beside the ELBO of one row. 0 turns them off.
     init
@@ -62,11 +71,19 @@ class LatentEstimator(TransformerMixin, Estimator):
     batch_size, device, progress, random_state
         Rows in a step, by default 64 images or several hundred vectors; where SVI runs; whether to show a bar; the
         seed.
+    n_jobs
+        The number of joblib workers for the restarts.
+    checkpoint
+        A folder in which training keeps its state. Repeating a fit that was killed resumes it.
 
     Attributes
     ----------
     model_, guide_
         The Pyro programs. They work in standardised units: call them as ``model_(**estimator.prepare(X))``.
+    latent_dim_, degree_, size_evidence_
+        The sizes in use and, if one was ``"auto"``, the candidates that were weighed.
+    restart_agreement_
+        With several restarts, how well each of the others found each factor.
     history_
         Held-out ``loss``, ``elbo`` and each weighted penalty, by ``restart`` and ``step``. ``kept`` marks the row whose
         weights the estimator holds.
@@ -74,27 +91,42 @@ class LatentEstimator(TransformerMixin, Estimator):
         Positions of the training rows that were set aside as gross outliers.
     """
 
-    latent_dim: int
+    latent_dim: int | str
     decoder: str | nn.Module
     encoder: nn.Module | None
-    degree: int
+    degree: int | str
     likelihood: str
+    covariates: Any = None
+    size_factors: Any = None
     penalty_weight: float
     init: str
     num_restarts: int
     max_steps: int
     batch_size: int | None
     device: str
+    n_jobs: int | None
+    checkpoint: Any
     progress: bool
     random_state: int | None
 
+    latent_dim_: int
+    degree_: int
+    size_evidence_: pd.DataFrame
+    restart_agreement_: pd.DataFrame
     outliers_: np.ndarray
-    _saved: ClassVar[tuple[str, ...]] = (*Estimator._saved, "outliers_")
+    _held_out: np.ndarray
+    _refines = "gaps"
+    _saved: ClassVar[tuple[str, ...]] = (
+        *Estimator._saved,
+        *("latent_dim_", "degree_", "size_evidence_", "restart_agreement_", "outliers_", "_held_out", "_refines"),
+    )
     _default_batch_size: ClassVar[int] = 512
     # Under a neural decoder, reconstruction would undo what labels or pairs identified, so SVI holds that encoder.
     _holds_encoder: ClassVar[bool] = True
     # Whether a smooth read-out of a backbone counts as straight, or is unfolded and given to the flow.
     _trusts_readout: ClassVar[bool] = True
+    # Whether the guide is the one that will be used. It may then refine codes, and be started on some of the rows.
+    _stands_alone: ClassVar[bool] = True
     # What a flow minimises in straightening the codes, for a setting that holds its encoder.
     _entropy: Callable[..., Tensor]
 
@@ -117,19 +149,23 @@ class LatentEstimator(TransformerMixin, Estimator):
 
     def prepare(self, X: Any) -> dict[str, Tensor]:
         """Return the keyword arguments with which ``model_`` and ``guide_`` see these rows."""
-        return {"x": read(self._standardize(X))}
+        return self._standardize(X).read()
 
     def score(self, X: Any, y: Any = None) -> float:
         """Return the mean ELBO of a row, in the data's units and without penalties. Higher is better."""
-        return self._score(Rows(x=self._standardize(X)))
+        return self._score(self._standardize(X))
 
     def sample(self, n: int, do: Mapping[str, float] | None = None, *, random_state: int | None = None) -> np.ndarray:
         """Draw ``n`` new observations from the model, with the factors named in ``do`` held at the given values."""
         check_count("n", n)
         held = self._held_factors(do)
         with isolated(as_seed(random_state)), torch.no_grad():
-            parts = self._sample_factors(n, held).split(chunk_rows(self.n_features_in_))
-            return self._scaling.restore(torch.cat([self.model_.x_dist(z).sample() for z in parts]))
+            return self._scaling.restore(self._emit(self._sample_factors(n, held)))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags
 
     # What a setting supplies.
 
@@ -150,7 +186,7 @@ class LatentEstimator(TransformerMixin, Estimator):
     def _check_usable(self, rows: Rows) -> None:
         """Refuse to go on if too little is left once outliers are set aside."""
 
-    def _findings(self) -> list[str]:
+    def _findings(self, rows: Rows) -> list[str]:
         """What the fit could not identify, for the user to be warned of."""
         return []
 
@@ -187,7 +223,7 @@ class LatentEstimator(TransformerMixin, Estimator):
     @property
     def _start_degree(self) -> int:
         """A neural decoder allows more factors than a polynomial start can handle."""
-        return self.degree if self.decoder == "polynomial" or self.latent_dim <= _MAX_BENT_DIM else 1
+        return self.degree_ if self.decoder == "polynomial" or self.latent_dim_ <= MAX_BENT_DIM else 1
 
     @property
     def _rows_per_step(self) -> int:
@@ -195,57 +231,83 @@ class LatentEstimator(TransformerMixin, Estimator):
 
     def _build(self) -> None:
         """Create untrained programs."""
-        dim, width, shape = self.latent_dim, self.n_features_in_, self._scaling.image_shape
-        frame, decoder = Frame(dim), make_decoder(self.decoder, dim, width, self.degree, shape)
-        self.model_ = LatentModel(None, frame, decoder, LIKELIHOODS[self.likelihood](1 if shape else width))
+        dim, width, shape = self.latent_dim_, self.n_features_in_, self._scaling.image_shape
+        frame, decoder = Frame(dim), make_decoder(self.decoder, dim, width, self.degree_, shape)
+        extra = self._side.covariate_dim
+        likelihood, nuisance = LIKELIHOODS[self.likelihood](1 if shape else width), None
+        if extra:
+            nuisance = nn.Linear(extra, width, bias=False)
+        self.model_ = LatentModel(None, frame, decoder, likelihood, nuisance=nuisance)
         self._attach_prior()
-        flow = Flow(dim) if self._holds_encoder and not self._is_polynomial and dim <= _MAX_BENT_DIM else None
+        flow = Flow(dim) if self._holds_encoder and not self._is_polynomial and dim <= MAX_BENT_DIM else None
         encoder = Encoder(width, dim, backbone=make_backbone(self.encoder, width, shape), flow=flow)
-        self.guide_ = AmortizedGuide(encoder, frame)
+        self.guide_ = RowGuide(
+            encoder, self.model_, Preparation(width, extra) if extra or self._scaling.counts else None
+        )
+        self.guide_.refines = self._refines
 
     def _attach_prior(self) -> None:
         """Give the model an untrained prior and penalties. A warm start that decides their shape calls this again."""
         self.model_.prior = self._make_prior(self.model_.frame)
         self.model_.penalties = nn.ModuleDict(self._make_penalties(self.model_.prior))
 
-    def _standardize(self, X: Any) -> Observations:
+    def _standardize(self, X: Any) -> Rows:
         self._check_fitted()
         return self._read(X, "X")
 
-    def _read(self, X: Any, name: str) -> Observations:
+    def _read(self, X: Any, name: str) -> Rows:
         if self._scaling.image_shape:
-            return self._scaling.observations(as_images(X, name, self._scaling.image_shape), name)
-        values = as_matrix(X, name, getattr(self, "feature_names_in_", None))
+            return Rows(x=self._scaling.observations(as_images(X, name, self._scaling.image_shape), name))
+        given = self._side.read(X)
+        values = as_rows(without_columns(X, self._side.names), name, getattr(self, "feature_names_in_", None))
         if values.shape[1] != self.n_features_in_:
             raise ValueError(
                 f"{name} has {values.shape[1]} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input. Pass the columns it was fitted on."
             )
-        return self._scaling.observations(values, name)
+        return Rows(x=self._scaling.observations(values, name), **given)
 
     @torch.no_grad()
     def _with_codes(self, rows: Rows) -> Rows:
         """Encode the rows once, so that `_factors` can follow a changing frame cheaply."""
-        encoder = self.guide_.encoder.eval()
-        return rows.having(code=torch.cat([encoder(chunk) for chunk in chunks(rows.x)]))
+        guide = self.guide_.eval()
+        return rows.having(code=rows.mapped(lambda part: guide.code(read(part.x), part.given)))
 
     @torch.no_grad()
     def _factors(self, rows: Rows) -> Tensor:
         return self.model_.frame(rows.code)
 
-    def _encode(self, x: Observations) -> Tensor:
-        return self._factors(self._with_codes(Rows(x=x)))
+    def _encode(self, rows: Rows) -> Tensor:
+        return self._factors(self._with_codes(rows))
 
     @torch.no_grad()
     def _decode(self, z: Tensor) -> Tensor:
         return torch.cat([self.model_.decode(chunk) for chunk in z.split(chunk_rows(self.n_features_in_))])
 
+    @torch.no_grad()
+    def _emit(self, z: Tensor) -> Tensor:
+        """Draw a standardised row for each row of factors."""
+        return torch.cat([self.model_.x_dist(chunk).sample() for chunk in z.split(chunk_rows(self.n_features_in_))])
+
+    def _decoded(self, rows: Rows) -> Decoded:
+        return decoded(self.model_, rows.code, read(rows.x), rows.given)
+
+    def _misfit(self, rows: Rows) -> Misfit:
+        """The structure that the decoder leaves in some of the rows."""
+        some = self._with_codes(rows[:: 1 + len(rows) // min(1500, 2 * chunk_rows(rows.x.shape[1:].numel()))].flat())
+        found = self._decoded(some)
+        return misfit(found.codes[found.usual], found.signal[found.usual], found.residuals[found.usual], self.degree_)
+
     def _score(self, rows: Rows) -> float:
-        objective, size = PenalizedELBO(self.model_.without_penalties(), self.guide_), chunk_rows(rows.x.shape[-1])
-        parts = [rows[start : start + size] for start in range(0, len(rows), size)]
+        objective, total = PenalizedELBO(self.model_.without_penalties(), self.guide_), 0.0
         with isolated():
-            total = sum(len(part) * evaluate(objective, part, seed)["elbo"] for seed, part in enumerate(parts))
-        return total / rows.x.shape[:-1].numel() - self._scaling.log_volume
+            for seed, part in enumerate(rows.chunks()):
+                part = Rows(**part.read())
+                total += (
+                    len(part) * evaluate(objective, part, seed)["elbo"]
+                    - self._scaling.log_volumes(read(part.x)).sum().item()
+                )
+        return total / rows.x.shape[:-1].numel()
 
     def _factor_index(self, name: Any, argument: str) -> int:
         names = list(self.get_feature_names_out())

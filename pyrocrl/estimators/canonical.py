@@ -39,6 +39,6 @@ def _loadings(z: Tensor, x: Observations) -> Tensor:
     z = z.flatten(0, -2)
     z, start, total = (z - z.mean(0)) / len(z), 0, torch.zeros(z.shape[1], x.shape[-1])
     for chunk in chunks(x):
-        rows = chunk.flatten(0, -2)
+        rows = chunk.flatten(0, -2).nan_to_num()
         total, start = total + z[start : start + len(rows)].T @ rows, start + len(rows)
     return total

@@ -6,16 +6,21 @@ from typing import Any
 
 import networkx as nx
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from pyrocrl.causal.effects import Effect, adjusted_effect
+from pyrocrl.diagnostics.checks import Assessment
+from pyrocrl.diagnostics.experiments import assess_experiments
+from pyrocrl.diagnostics.report import Picture
 from pyrocrl.estimators.labelled import LabelledEstimator
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.arrays import as_matrix, as_tensor
-from pyrocrl.io.options import check_value
-from pyrocrl.io.stored import chunk_rows, chunks
+from pyrocrl.io.matrices import as_rows, without_columns
+from pyrocrl.io.options import check_level
+from pyrocrl.io.stored import chunk_rows, chunks, read
 from pyrocrl.models.interventions import InterventionalPrior, Kind
 from pyrocrl.models.scm import LatentSCM
 
@@ -93,7 +98,7 @@ class CausalQueries(LabelledEstimator):
         a factor that a row's experiment had cut from its parents then stays where it was.
         """
         values, rows = self._held_factors(do), self._rows(X, env)
-        z = self._encode(rows.x)
+        z = self._encode(rows)
         held, levels = self._cut(rows), z.clone()
         for index, value in values.items():
             held[:, index], levels[:, index] = True, value
@@ -103,8 +108,13 @@ class CausalQueries(LabelledEstimator):
             size = chunk_rows(self.n_features_in_)
             parts = zip(chunks(rows.x), z.split(size), changed.split(size), strict=True)
             return np.concatenate([self._redraw(*part) for part in parts])
-        difference = self._decode(changed) - self._decode(z)
-        return as_matrix(X, "X", getattr(self, "feature_names_in_", None)) + difference.numpy() * self._scaling.spread
+        if self._scaling.counts:  # a count keeps its ratio to its rate
+            x = read(rows.x)
+            before, after = (self.model_.decode(part, x, **rows.given).detach() for part in (z, changed))
+            return (x * after / before).double().numpy()
+        features = without_columns(X, [*self._side.names, *([env] if isinstance(env, str) else [])])
+        difference = (self._decode(changed) - self._decode(z)).numpy() * self._scaling.spread
+        return as_rows(features, "X", getattr(self, "feature_names_in_", None))[:] + difference
 
     def effect(self, X: Any, outcome: Any, factor: str, env: Any = None, *, level: float = 0.9) -> Effect:
         """Estimate the total effect of one unit of ``factor`` on ``outcome``, a number measured for each row of ``X``.
@@ -117,8 +127,7 @@ class CausalQueries(LabelledEstimator):
         y = as_matrix(outcome, "outcome", vector_is_column=True)
         if y.shape != (len(rows), 1):
             raise ValueError(f"outcome must hold one number for each of {len(rows)} rows, got shape {y.shape}.")
-        if not 0 < check_value("level", level) < 1:
-            raise ValueError(f"level must lie between 0 and 1, such as 0.9, got {level!r}.")
+        check_level(level)
         self._warn_if_mixed([index])
         caused = nx.descendants(self.graph_, factor)
         adjust = {j: name for j, name in enumerate(self._names) if j != index and name not in caused}
@@ -128,7 +137,7 @@ class CausalQueries(LabelledEstimator):
         if keep.sum() < len(self._names) + 10:
             raise ValueError(f"effect needs at least {len(self._names) + 10} usable rows, got {int(keep.sum())}.")
         # Dividing the outcome by the scale puts the estimate in the units that transform returns.
-        z, scale = self.scm_.standardize(self._encode(rows.x[keep])).double(), float(self.scm_.scale[index])
+        z, scale = self.scm_.standardize(self._encode(rows[keep])).double(), float(self.scm_.scale[index])
         with isolated():
             shears = torch.from_numpy(self._shear_covariance)
             return adjusted_effect(z, as_tensor(y[:, 0], float)[keep] / scale, index, adjust, shears, level)
@@ -137,6 +146,18 @@ class CausalQueries(LabelledEstimator):
     def _prior(self) -> InterventionalPrior:
         self._check_fitted()
         return self.model_.prior
+
+    def _assess(self, rows: Rows, held: Tensor) -> Assessment:
+        return assess_experiments(
+            self._factors(rows), rows.env, self._prior, list(self._identified), self.environments_
+        )
+
+    def _pictures(self, sample: pd.DataFrame, labels: np.ndarray) -> list[Picture]:
+        shifts = {"Z": sample, "env": labels, "control": self.environments_[0], "targets": self.targets_}
+        return [
+            ("The graph, from causes on the left. Grey factors are mixtures.", "graph", {"model": self.graph_}),
+            ("How far each experiment moves each factor. Its targets are outlined.", "environment_shifts", shifts),
+        ]
 
     def _experiments(self) -> dict[Hashable, Tensor]:
         kinds = self._prior.kinds

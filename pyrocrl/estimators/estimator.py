@@ -1,8 +1,9 @@
 """What all estimators share: their options, and saving."""
 
+import math
 import os
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -10,9 +11,12 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from torch import nn
 
+from pyrocrl.inference import ranks
 from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.io.model_file import write_model
 from pyrocrl.io.scaling import Scaling
+from pyrocrl.io.side import SideColumns
+from pyrocrl.models.likelihoods import COUNTS
 
 
 class Estimator(BaseEstimator):
@@ -24,15 +28,19 @@ class Estimator(BaseEstimator):
     n_features_in_: int
     feature_names_in_: np.ndarray
     _scaling: Scaling
+    _side = SideColumns()
     _fitted_options: dict[str, Any]
+    _fingerprint = ""
 
     # The fitted attributes that a model file holds, besides the scaling and the weights.
-    _saved: ClassVar[tuple[str, ...]] = ("n_features_in_", "feature_names_in_", "history_")
+    _saved: ClassVar[tuple[str, ...]] = ("n_features_in_", "feature_names_in_", "history_", "_fingerprint")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted estimator to one file, atomically. `pyrocrl.load` opens it."""
+        """Write the fitted estimator to one file, atomically. `pyrocrl.load` opens it. Only rank 0 writes."""
         self._check_fitted()
-        options = {**self._fitted_options, "device": "cpu"}
+        if ranks.rank() > 0:
+            return
+        options = {**self._fitted_options, "device": "cpu", "checkpoint": None}
         for part in ("decoder", "encoder"):
             if isinstance(options[part], nn.Module):
                 options[part] = {"module": type(options[part]).__name__}
@@ -42,6 +50,7 @@ class Estimator(BaseEstimator):
             "estimator": next(kind for kind in type(self).__mro__ if kind.__module__.startswith("pyrocrl.")).__name__,
             "options": options,
             "scaling": vars(self._scaling),
+            "side": vars(self._side),
             "attributes": {name: getattr(self, name) for name in self._saved if hasattr(self, name)},
             "output": getattr(self, "_sklearn_output_config", {}),
         }
@@ -53,6 +62,26 @@ class Estimator(BaseEstimator):
     def _keep_options(self, arguments: Mapping[str, Any]) -> None:
         """Store a constructor's arguments untouched, as scikit-learn requires."""
         self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
+
+    def _draft(self) -> Self:
+        """An unfitted copy. Fitting works on it, so that a failure at any point leaves the estimator as it was."""
+        options = self.get_params(deep=False)
+        draft = type(self)(**options)
+        draft._fitted_options = options
+        return draft
+
+    def _learn_units(self, values: Any, names: list[str] | None) -> None:
+        likelihood = self._fitted_options["likelihood"]
+        self.n_features_in_ = math.prod(values.shape[1:])
+        self._scaling = Scaling.of(values, likelihood == "bernoulli", likelihood in COUNTS)
+        if names is not None:
+            self.feature_names_in_ = np.array(names, dtype=object)
+
+    def _column_names(self) -> list[Any]:
+        """The columns' names, or else their positions. A pixel is named by its place."""
+        if self._scaling.image_shape:
+            return [str(place) for place in np.ndindex(self._scaling.image_shape)]
+        return list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
 
     def _build(self) -> None:
         """Create untrained programs."""

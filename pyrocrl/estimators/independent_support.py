@@ -1,12 +1,19 @@
 """Factors from unlabelled rows."""
 
+import os
+from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
+import numpy as np
+import pandas as pd
 from torch import Tensor, nn
 
+from pyrocrl.diagnostics.checks import UNIDENTIFIED, Assessment, Claim
+from pyrocrl.diagnostics.report import Picture
+from pyrocrl.diagnostics.support import assess_support
 from pyrocrl.estimators import fitting
-from pyrocrl.estimators.base import LatentEstimator
 from pyrocrl.estimators.canonical import canonical_form
+from pyrocrl.estimators.diagnosis import Diagnosis
 from pyrocrl.geometry.linear import random_rotation
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.starts.box import smallest_box
@@ -16,7 +23,7 @@ from pyrocrl.models.penalties import Penalty, SupportPenalty
 from pyrocrl.models.priors import MixturePrior
 
 
-class IndependentSupport(LatentEstimator):
+class IndependentSupport(Diagnosis):
     """Recover bounded factors, correlated or not, from unlabelled rows.
 
     Assumes that the rows are an injective polynomial of the factors, and that every combination of the factors' values
@@ -30,18 +37,22 @@ class IndependentSupport(LatentEstimator):
 
     def __init__(
         self,
-        latent_dim: int,
+        latent_dim: int | str = "auto",
         *,
         decoder: str | nn.Module = "polynomial",
         encoder: nn.Module | None = None,
-        degree: int = 2,
+        degree: int | str = "auto",
         likelihood: str = "normal",
+        covariates: Hashable | Sequence[Hashable] | None = None,
+        size_factors: Hashable | None = None,
         penalty_weight: float = 100.0,
         init: str = "geometric",
         num_restarts: int = 1,
         max_steps: int = 3000,
         batch_size: int | None = None,
         device: str = "cpu",
+        n_jobs: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
         progress: bool = True,
         random_state: int | None = None,
     ) -> None:
@@ -49,12 +60,13 @@ class IndependentSupport(LatentEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit to rows ``X``, of shape ``(rows, columns)``. ``y`` is ignored."""
-        draft, x = fitting.begin(self, X)
-        fitting.complete(self, draft, Rows(x=x))
+        draft, rows = fitting.begin(self, X)
+        fitting.settle_size(draft, rows)
+        fitting.complete(self, draft, rows)
         return self
 
     def _make_prior(self, frame: Frame) -> nn.Module:
-        return MixturePrior(self.latent_dim, frame=frame)
+        return MixturePrior(self.latent_dim_, frame=frame)
 
     def _make_penalties(self, prior: Any) -> dict[str, Penalty]:
         return {"ioss": SupportPenalty(self.penalty_weight)}
@@ -65,7 +77,9 @@ class IndependentSupport(LatentEstimator):
     def _start_factors(self, rows: Rows, codes: Tensor) -> None:
         if self.init == "random":
             return
-        self.model_.frame.compose(smallest_box(codes) if self.init == "geometric" else random_rotation(self.latent_dim))
+        self.model_.frame.compose(
+            smallest_box(codes) if self.init == "geometric" else random_rotation(self.latent_dim_)
+        )
         self.model_.prior.start_from(self._factors(rows))
 
     def _finish(self, rows: Rows) -> None:
@@ -73,3 +87,17 @@ class IndependentSupport(LatentEstimator):
             # In a batch of images rare corners are always empty, so the penalty leans towards uncorrelated factors.
             self.model_.frame.compose(smallest_box(self._factors(rows)))
         self.model_.frame.compose(*canonical_form(self._factors(rows), rows.x))
+
+    def _findings(self, rows: Rows) -> list[str]:
+        return super()._findings(rows) or self._assess(rows).warnings()[:1]
+
+    def _assess(self, rows: Rows, held: Tensor | None = None) -> Assessment:
+        return assess_support(self._factors(rows), list(self.get_feature_names_out()))
+
+    def _without_affine_codes(self, found: Assessment) -> None:
+        reason = "A neural decoder can bend many shapes into a box, so a full box is no evidence here."
+        found.claims = [Claim(UNIDENTIFIED, reason, "Use decoder='polynomial', or add labels.")] * len(found.claims)
+
+    def _pictures(self, sample: pd.DataFrame, labels: np.ndarray) -> list[Picture]:
+        caption = "Pairs of factors, up to the first six. Independent support shows as full rectangles."
+        return [(caption, "support_pairs", {"Z": sample.iloc[:, :6], "max_rows": 2000})]

@@ -1,6 +1,7 @@
 """Causally connected factors, from experiments."""
 
-from collections.abc import Hashable, Mapping
+import os
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ class Interventional(CausalQueries):
 
     def __init__(
         self,
-        latent_dim: int,
+        latent_dim: int | str = "auto",
         control: Hashable = "ctrl",
         targets: Mapping[Hashable, Any] | None = None,
         values: Mapping[Hashable, Any] | None = None,
@@ -68,14 +69,18 @@ class Interventional(CausalQueries):
         mechanisms: str = "auto",
         decoder: str | nn.Module = "polynomial",
         encoder: nn.Module | None = None,
-        degree: int = 2,
+        degree: int | str = "auto",
         likelihood: str = "normal",
+        covariates: Hashable | Sequence[Hashable] | None = None,
+        size_factors: Hashable | None = None,
         penalty_weight: float = 10.0,
         init: str = "geometric",
         num_restarts: int = 1,
         max_steps: int = 3000,
         batch_size: int | None = None,
         device: str = "cpu",
+        n_jobs: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
         progress: bool = True,
         random_state: int | None = None,
     ) -> None:
@@ -95,17 +100,17 @@ class Interventional(CausalQueries):
         if self.values and self.kind not in ("auto", "hard"):
             raise ValueError(f"values are for hard interventions, but kind={self.kind!r}. Use kind='auto' or 'hard'.")
         self._given_values()
-        self._names = factor_names(target_names(self._given_targets()), self.latent_dim)
+        self._names = factor_names(target_names(self._given_targets()), self.latent_dim_)
         self.mechanisms_ = "neural" if self.mechanisms == "neural" else "linear"
 
     def _given_targets(self) -> dict[Hashable, list[str]]:
-        return read_targets(self.targets, self.environments_, self.latent_dim)
+        return read_targets(self.targets, self.environments_, self.latent_dim_)
 
     def _given_values(self) -> dict[Hashable, dict[str | None, float]]:
-        return read_values(self.values, self._given_targets(), self.environments_, self.latent_dim)
+        return read_values(self.values, self._given_targets(), self.environments_, self.latent_dim_)
 
     def _make_prior(self, frame: Frame) -> nn.Module:
-        scm = LatentSCM(self._names, torch.zeros(self.latent_dim, self.latent_dim), self.mechanisms_, "flexible")
+        scm = LatentSCM(self._names, torch.zeros(self.latent_dim_, self.latent_dim_), self.mechanisms_, "flexible")
         return InterventionalPrior(scm, len(self.environments_))
 
     def _make_penalties(self, prior: Any) -> dict[str, Penalty]:
@@ -115,16 +120,17 @@ class Interventional(CausalQueries):
         return codes_from_experiments(read(rows.x), rows.env, codes, fitting)
 
     def _lesson(self, rows: Rows) -> tuple[Lesson, Rows] | None:
+        targets = self._given_targets()
         declared = torch.tensor(
-            [[name in self._given_targets().get(label, []) for name in self._names] for label in self.environments_]
+            [[name in targets.get(label, []) for name in self._names] for label in self.environments_]
         )
         table, encoder = self._value_table(declared), self.guide_.encoder
         if ((table - table.nanmean(0)).abs() > 0).any(0).all():
             return PinnedValues(encoder, table), rows[~table.isnan().all(1)[rows.env]]
-        return (Labels(encoder, len(table)), rows) if len(table) > self.latent_dim else None
+        return (Labels(encoder, len(table)), rows) if len(table) > self.latent_dim_ else None
 
     def _start_factors(self, rows: Rows, codes: Tensor) -> None:
-        targets, values, dim = self._given_targets(), self._given_values(), self.latent_dim
+        targets, values, dim = self._given_targets(), self._given_values(), self.latent_dim_
         names, labels = target_names(targets), self.environments_
         declared = Declared(
             known=torch.tensor([label in targets for label in labels]),
@@ -136,7 +142,7 @@ class Interventional(CausalQueries):
             nonlinear=None if self.mechanisms == "auto" else self.mechanisms == "neural",
         )
         if self.init == "geometric":
-            found = discover(codes, rows.env, self._encoder_errors(codes), declared)
+            found = discover(codes, rows.env, self._encoder_errors(rows), declared)
         else:
             found = assume(random_rotation(dim), declared)
         order = self._order(found, names)
@@ -153,8 +159,12 @@ class Interventional(CausalQueries):
         self.scm_.loc.copy_(loc)
         self.scm_.scale.copy_(scale)
 
-    def _findings(self) -> list[str]:
-        findings = []
+    def _findings(self, rows: Rows) -> list[str]:
+        findings = super()._findings(rows)
+        if unseen := [label for label, hit in self.targets_.items() if not hit]:
+            findings.append(
+                f"No target was found for {listing(unseen, 30)}: their effect is too slight to see or place."
+            )
         if self.blocks_:
             findings.append(
                 f"The experiments do not single out every factor: {self.blocks_} are identified only as blocks. "
@@ -168,22 +178,26 @@ class Interventional(CausalQueries):
     def _order(self, found: Discovery, names: list[str]) -> list[int]:
         """Named factors go to their places, and the others follow the first experiment that hits them."""
         named = dict(zip(names, found.named.tolist(), strict=True))
-        first_hit = torch.cat([found.kinds > 0, torch.ones(1, self.latent_dim).bool()]).int().argmax(0)
+        first_hit = torch.cat([found.kinds > 0, torch.ones(1, self.latent_dim_).bool()]).int().argmax(0)
         others = (j for j in first_hit.argsort(stable=True).tolist() if j not in named.values())
         return [named[name] if name in named else next(others) for name in self._names]
 
     @torch.no_grad()
-    def _encoder_errors(self, codes: Tensor) -> Tensor | None:
+    def _encoder_errors(self, rows: Rows) -> Tensor | None:
         """The encoder's error on a row that the model simulates from each code, if the model is exact enough."""
-        if not self._is_polynomial:
-            return None
-        return torch.cat([self._encode(self.model_.x_dist(part).sample()) - part for part in codes.split(8192)])
+
+        def errors(part: Rows) -> Tensor:
+            z, x = self._factors(part), read(part.x)
+            drawn = self.model_.x_dist(z, x, **part.given).sample()
+            return self._encode(part.having(x=drawn.masked_fill(x.isnan(), torch.nan))) - z
+
+        return rows.mapped(errors) if self._is_polynomial else None
 
     def _describe(self, rows: Rows, resume: bool) -> None:
         """Standardise the factors on the control, then learn their graph and equations."""
         control, kinds = rows[rows.env == 0], self._prior.kinds.clone()
         self.model_.frame.compose(*canonical_form(self._factors(control), control.x, reorder=False, flip=not resume))
-        z, identity = self._factors(rows), torch.eye(self.latent_dim)
+        z, identity = self._factors(rows), torch.eye(self.latent_dim_)
         setting = (z, rows.env, identity, kinds > 0, (kinds == Kind.HARD).any(0), ~(kinds == Kind.IMPERFECT).any(1))
         if self.mechanisms == "auto" and not resume:
             self.mechanisms_ = "neural" if is_curved(structure_of(*setting, nonlinear=True)) else "linear"

@@ -14,6 +14,7 @@ from pyrocrl.estimators.switching_dynamics import SwitchingDynamics
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.model_file import ModelFileError, damaged, read_model
 from pyrocrl.io.scaling import Scaling
+from pyrocrl.io.side import SideColumns
 
 _ESTIMATORS = {
     kind.__name__: kind
@@ -29,6 +30,8 @@ def load(path: str | os.PathLike[str], *, decoder: nn.Module | None = None, enco
     metadata, tensors = read_model(path)
     modules = {"decoder": decoder, "encoder": encoder}
     try:
+        if metadata["format"] == 1:
+            metadata = _from_format_1(metadata)
         name, options = metadata["estimator"], metadata["options"]
         if name not in _ESTIMATORS:
             raise ModelFileError(f"{path} holds a {name}, which this pyrocrl lacks. Upgrade pyrocrl to open it.")
@@ -42,7 +45,8 @@ def load(path: str | os.PathLike[str], *, decoder: nn.Module | None = None, enco
                 raise ModelFileError(f"{path} has a built-in {part}. Load it without {part}=.")
             options[part] = options[part] if module is None else module
         estimator = _ESTIMATORS[name](**options)
-        estimator._fitted_options, estimator._scaling = options, Scaling(**metadata["scaling"])
+        estimator._fitted_options = estimator.get_params(deep=False)
+        estimator._scaling, estimator._side = Scaling(**metadata["scaling"]), SideColumns(**metadata["side"])
         for key in metadata["attributes"].keys() & estimator._saved:
             setattr(estimator, key, metadata["attributes"][key])
         with isolated():
@@ -57,3 +61,10 @@ def load(path: str | os.PathLike[str], *, decoder: nn.Module | None = None, enco
                 f"{' or '.join(given)} does not have the architecture saved in {path}: {error}"
             ) from error
         raise damaged(path) from error
+
+
+def _from_format_1(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Its sizes are always given, it has no side columns, and its guide refines no complete row."""
+    options = metadata["options"]
+    added = {"latent_dim_": options["latent_dim"], "degree_": options["degree"], "_refines": "gaps"}
+    return {**metadata, "side": {}, "attributes": {**metadata["attributes"], **added}}

@@ -1,12 +1,17 @@
 """Stable and unstable factors, from many domains."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from pyrocrl.diagnostics.checks import Assessment
+from pyrocrl.diagnostics.domains import assess_domains, populous
+from pyrocrl.diagnostics.report import Picture
 from pyrocrl.estimators.canonical import canonical_blocks
 from pyrocrl.estimators.labelled import LabelledEstimator
 from pyrocrl.estimators.options import block_evidence, check_block_size
@@ -58,20 +63,24 @@ class MultiDomain(LabelledEstimator):
 
     def __init__(
         self,
-        latent_dim: int,
+        latent_dim: int | str = "auto",
         stable_dim: int | str = "auto",
         invariance: str | Sequence[str] = ("support", "distribution"),
         *,
         decoder: str | nn.Module = "polynomial",
         encoder: nn.Module | None = None,
-        degree: int = 2,
+        degree: int | str = "auto",
         likelihood: str = "normal",
+        covariates: Hashable | Sequence[Hashable] | None = None,
+        size_factors: Hashable | None = None,
         penalty_weight: float = 10.0,
         init: str = "geometric",
         num_restarts: int = 1,
         max_steps: int = 3000,
         batch_size: int | None = None,
         device: str = "cpu",
+        n_jobs: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
         progress: bool = True,
         random_state: int | None = None,
     ) -> None:
@@ -83,17 +92,17 @@ class MultiDomain(LabelledEstimator):
 
     def _check_setting(self) -> None:
         super()._check_setting()
-        self.stable_dim_ = check_block_size("stable_dim", self.stable_dim, self.latent_dim, self.init)
+        self.stable_dim_ = check_block_size("stable_dim", self.stable_dim, self.latent_dim_, self.init)
         for name in self._invariances or [""]:
             check_choice("invariance", name, _PENALTIES)
 
     def _make_prior(self, frame: Frame) -> nn.Module:
         # A block that keeps only its support has a density of its own in each domain.
         shared_dim = self.stable_dim_ if "distribution" in self._invariances else 0
-        return DomainPrior(self.latent_dim, shared_dim, len(self.environments_))
+        return DomainPrior(self.latent_dim_, shared_dim, len(self.environments_))
 
     def _make_penalties(self, prior: Any) -> dict[str, Penalty]:
-        names = self._invariances if 0 < self.stable_dim_ < self.latent_dim else []
+        names = self._invariances if 0 < self.stable_dim_ < self.latent_dim_ else []
         return {name: _PENALTIES[name](self.penalty_weight, self.stable_dim_) for name in names}
 
     def _start_factors(self, rows: Rows, codes: Tensor) -> None:
@@ -103,16 +112,18 @@ class MultiDomain(LabelledEstimator):
         if self.stable_dim == "auto":
             self.stable_dim_ = int(self.stable_dim_evidence_["invariant"].sum())
             self._attach_prior()
-        directions = ranking.directions if self.init == "geometric" else random_rotation(self.latent_dim)
+        directions = ranking.directions if self.init == "geometric" else random_rotation(self.latent_dim_)
         self.model_.frame.compose(block_frame(codes, directions, self.stable_dim_))
         self.model_.prior.start_from(self._factors(rows), rows.env)
 
+    def _ranking(self, codes: Tensor, env: Tensor, size: int | None, beyond_moments: bool = True) -> Ranking:
+        if "distribution" in self._invariances or not beyond_moments:
+            return rank_by_distribution(codes, env, size, beyond_moments)
+        return rank_by_range(codes, env)
+
     def _rank(self, codes: Tensor, env: Tensor) -> Ranking:
-        if "distribution" in self._invariances or self.penalty_weight == 0:
-            size = None if self.stable_dim == "auto" else self.stable_dim_
-            ranking = rank_by_distribution(codes, env, size, beyond_moments=self.penalty_weight > 0)
-        else:
-            ranking = rank_by_range(codes, env)
+        size = None if self.stable_dim == "auto" else self.stable_dim_
+        ranking = self._ranking(codes, env, size, beyond_moments=self.penalty_weight > 0)
         self.stable_dim_evidence_ = block_evidence("stable_dim", ranking.variation, "variation", "invariant", limit=1)
         return ranking
 
@@ -122,9 +133,25 @@ class MultiDomain(LabelledEstimator):
         self.model_.frame.compose(*canonical_blocks(self._factors(rows), rows.x, self.stable_dim_))
         self.model_.prior.start_from(self._factors(rows), rows.env)
 
-    def _findings(self) -> list[str]:
+    def _assess(self, rows: Rows, held: Tensor) -> Assessment:
+        z, size = self._factors(rows), self.stable_dim_
+        variation = self._ranking(*populous(z, rows.env), size or None).variation
+        names, whole_law = list(self.get_feature_names_out()), "distribution" in self._invariances
+        return assess_domains(z[held, :size], rows.env[held], self.environments_, names, variation, whole_law)
+
+    def _pictures(self, sample: pd.DataFrame, labels: np.ndarray) -> list[Picture]:
+        shown = pd.factorize(labels)[0] < 40
+        ranges = {"Z": sample.iloc[shown, :8], "env": labels[shown], "stable_dim": self.stable_dim_}
+        return [
+            ("The range of the first factors in each domain. In a stable one they line up.", "domain_ranges", ranges)
+        ]
+
+    def _findings(self, rows: Rows) -> list[str]:
+        return super()._findings(rows) + self._block_findings()
+
+    def _block_findings(self) -> list[str]:
         count = int(self.stable_dim_evidence_["invariant"].sum())
-        if count == self.latent_dim:
+        if count == self.latent_dim_:
             return ["The domains do not differ visibly, so nothing is identified: any block is as stable as another."]
         if count == 0:
             return ["No direction is the same in all domains, so no stable block is identified."]

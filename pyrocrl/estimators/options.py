@@ -1,6 +1,9 @@
 """Checks, made before any training, on the options of estimators and on whether the data suffice."""
 
+import os
 from collections.abc import Mapping
+from decimal import Decimal
+from numbers import Integral
 from typing import Any
 
 import pandas as pd
@@ -9,19 +12,33 @@ from torch import nn
 
 from pyrocrl.geometry.polynomial import num_monomials
 from pyrocrl.inference.regimes.steps import positions
-from pyrocrl.inference.starts.affine import principal_components
+from pyrocrl.inference.starts.components import principal_components
+from pyrocrl.io.memory import check_memory
 from pyrocrl.io.options import check_choice, check_count, check_number, check_random_state, check_value
 from pyrocrl.io.stored import Observations, some_rows
-from pyrocrl.models.likelihoods import LIKELIHOODS
+from pyrocrl.models.likelihoods import COUNTS, LIKELIHOODS
 from pyrocrl.models.transitions import COVARIANCES
 
 MAX_MONOMIALS = 5000
+MAX_LATENT_DIM = 512
 MAX_REGIME_TERMS = 1000
 
 
+def is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value == "auto"
+
+
 def check_options(options: Mapping[str, Any]) -> None:
-    for name in ("latent_dim", "degree", "num_restarts"):
-        check_count(name, options[name])
+    for name in ("latent_dim", "degree"):
+        if not is_auto(options[name]):
+            check_count(f"{name}, unless it is 'auto',", options[name])
+    check_count("num_restarts", options["num_restarts"])
+    if options["n_jobs"] is not None and (options["n_jobs"] == 0 or not isinstance(options["n_jobs"], Integral)):
+        raise ValueError(f"n_jobs must be a number of processes, -1 for all cores, or None, got {options['n_jobs']!r}.")
+    if not isinstance(options["checkpoint"], str | os.PathLike | None):
+        raise ValueError(f"checkpoint must be the path of a folder, or None, got {options['checkpoint']!r}.")
+    if options.get("size_factors") is not None and options["likelihood"] not in COUNTS:
+        raise ValueError("size_factors are for counts. Set likelihood='negative_binomial' or 'poisson'.")
     check_count("max_steps", options["max_steps"], minimum=0)
     if options["batch_size"] is not None:
         check_count("batch_size", options["batch_size"], minimum=2)
@@ -33,11 +50,13 @@ def check_options(options: Mapping[str, Any]) -> None:
         check_choice("decoder, unless it is a torch module,", options["decoder"], ("polynomial", "mlp", "conv"))
     if not isinstance(options["encoder"], nn.Module | None):
         raise ValueError(f"encoder must be a torch module, or None for the built-in one, got {options['encoder']!r}.")
-    terms = num_monomials(options["latent_dim"], options["degree"])
-    if terms > MAX_MONOMIALS and options["decoder"] == "polynomial":
+    dim, degree = (1 if is_auto(options[name]) else int(options[name]) for name in ("latent_dim", "degree"))
+    if dim > MAX_LATENT_DIM:
+        raise ValueError(f"latent_dim={dim:,} is above the limit of {MAX_LATENT_DIM}. Lower it.")
+    if (terms := num_monomials(dim, degree)) > MAX_MONOMIALS and options["decoder"] == "polynomial":
         raise ValueError(
-            f"latent_dim={options['latent_dim']} at degree={options['degree']} needs {terms:,} monomials, and the "
-            f"limit is {MAX_MONOMIALS:,}. Lower one of them."
+            f"latent_dim={dim} at degree={degree} needs {Decimal(terms):{',' if terms < 10**15 else '.1e'}} monomials, "
+            f"and the limit is {MAX_MONOMIALS:,}. Lower one of them."
         )
     try:
         torch.zeros(1, device=options["device"]).item()
@@ -46,13 +65,17 @@ def check_options(options: Mapping[str, Any]) -> None:
 
 
 def check_switching_options(options: Mapping[str, Any]) -> None:
-    check_options({**options, "latent_dim": 1 if options["latent_dim"] is None else options["latent_dim"]})
+    dim = 1 if options["latent_dim"] is None else options["latent_dim"]
+    check_count("latent_dim, unless it is None,", dim)
+    check_count("degree", options["degree"])
+    check_choice("likelihood", options["likelihood"], [name for name in LIKELIHOODS if name not in COUNTS])
+    check_options({**options, "latent_dim": dim})
     check_choice("init", options["init"], ("geometric", "random"))
     check_count("lags", options["lags"], minimum=0)
     check_choice("dynamics", options["dynamics"], ("linear", "polynomial", "neural"))
     check_choice("covariance", options["covariance"], COVARIANCES)
     for name, check in (("num_regimes", check_count), ("shrinkage", check_number)):
-        if not (isinstance(options[name], str) and options[name] == "auto"):
+        if not is_auto(options[name]):
             check(f"{name}, unless it is 'auto',", options[name])
     duration = options["expected_duration"]
     if duration is not None and check_value("expected_duration", duration) <= 1:
@@ -90,11 +113,15 @@ def check_enough_data(x: Observations, latent_dim: int, degree: int) -> None:
     needed = max(20, 2 * num_monomials(latent_dim, degree))
     if len(x) < needed:
         raise ValueError(
-            f"X has too few rows: latent_dim={latent_dim} at degree={degree} needs at least {needed}, got {len(x)}. "
-            "Add rows, or lower latent_dim or degree."
+            f"X has too few rows: latent_dim={latent_dim} at degree={degree} needs at least {needed}, got {len(x)} "
+            f"(n_samples={len(x)}). Add rows, or lower latent_dim or degree."
         )
+    # Training holds each weight five times over, and a batch's covariances and activations about twenty times.
+    numbers = 5 * x.shape[-1] * (3 * num_monomials(latent_dim, degree) + 256) + 20 * 512 * (latent_dim**2 + x.shape[-1])
+    what = f"A fit of {x.shape[-1]:,} columns with latent_dim={latent_dim} at degree={degree}"
+    check_memory(4 * numbers, what, "Select columns, or lower latent_dim or degree.")
     for count in (500, len(x) if isinstance(x, torch.Tensor) else 2000):
-        rows = some_rows(x, count)
+        rows = some_rows(x, count).nan_to_num()
         # Beside one enormous row all the others would look flat.
         size = rows.norm(dim=1, keepdim=True)
         rank = len(principal_components(rows[size[:, 0] <= 1e3 * (1 + size.median())], latent_dim).scale)
@@ -102,7 +129,8 @@ def check_enough_data(x: Observations, latent_dim: int, degree: int) -> None:
             return
     remedy = f"Lower latent_dim to {rank} or less." if rank else "Every column is constant; check the input."
     raise ValueError(
-        f"latent_dim={latent_dim} is above the rank of X, which varies in only {rank} directions. {remedy}"
+        f"latent_dim={latent_dim} is above the rank of X, which varies in only {rank} directions "
+        f"(n_features={x.shape[-1]}). {remedy}"
     )
 
 

@@ -14,8 +14,7 @@ from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.regimes.steps import Steps
 from pyrocrl.inference.training import evaluate
 from pyrocrl.io.arrays import as_matrix, as_tensor
-from pyrocrl.io.options import as_seed, check_choice, check_count, check_value
-from pyrocrl.io.stored import chunk_rows
+from pyrocrl.io.options import as_seed, check_choice, check_count, check_level
 
 AFFINE_ONLY = "The state is identified only up to an affine map, which changes these edges. Do not read them causally."
 
@@ -122,8 +121,7 @@ class RegimeQueries(SequenceEstimator):
         """Simulate each sequence onwards. The interval holds ``level`` of the draws, with the parameters as fitted."""
         check_count("steps", steps)
         check_count("num_samples", num_samples, minimum=2)
-        if not 0 < check_value("level", level) < 1:
-            raise ValueError(f"level must lie between 0 and 1, such as 0.9, got {level!r}.")
+        check_level(level)
         states, prior = self._states(self._load(sequences, sequence)), self._prior
         filtered, matrix, forecasts = states.posterior(prior).filtered, self.transition_matrix_, []
         with isolated(as_seed(random_state)):
@@ -156,12 +154,8 @@ class RegimeQueries(SequenceEstimator):
         batch = self._windows(data, self._codes(data), index).having(code=None).read()
         return {**batch, "observed": batch["observed"] & (index >= 0)[..., None]}
 
-    @torch.no_grad()
     def _emit(self, states: Tensor) -> np.ndarray:
-        if self.latent_dim:
-            parts = states.split(chunk_rows(self.n_features_in_))
-            states = torch.cat([self._coder.model_.x_dist(part).sample() for part in parts])
-        return self._scaling.restore(states)
+        return self._scaling.restore(self._coder._emit(states) if self.latent_dim else states)
 
     def _likelihood(self, sequences: Any, sequence: Hashable | None) -> tuple[float, int]:
         data = self._load(sequences, sequence)

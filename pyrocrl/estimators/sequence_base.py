@@ -28,6 +28,14 @@ class Loaded(NamedTuple):
     x: Observations
     observed: Tensor
     lengths: Tensor
+    names: list[Hashable]
+
+    def first(self, count: int, lags: int) -> "Loaded":
+        """About the first ``count`` steps, in sequences that are longer than ``lags``."""
+        lengths = torch.minimum(self.lengths, count - self.lengths.cumsum(0) + self.lengths)
+        lengths = lengths[lengths > lags]
+        total = int(lengths.sum())
+        return Loaded(self.x[:total], self.observed[:total], lengths, self.names[: len(lengths)])
 
 
 class SequenceEstimator(Estimator):
@@ -49,7 +57,7 @@ class SequenceEstimator(Estimator):
             ),
             batch_size=options["batch_size"] or 1024,
             **{name: options[name] for name in ("lags", "dynamics", "degree", "covariance", "num_restarts")},
-            **{name: options[name] for name in ("max_steps", "device", "progress")},
+            **{name: options[name] for name in ("max_steps", "device", "progress", "n_jobs")},
         )
 
     @property
@@ -94,12 +102,12 @@ class SequenceEstimator(Estimator):
         present, lengths = torch.from_numpy(data.present), torch.tensor(data.lengths)
         if self._scaling.image_shape:  # a missing frame points at a neighbour, which is masked
             x = self._scaling.observations(data.values, "sequences")[(present.cumsum(0) - 1).clamp_min(0)]
-            return Loaded(x, present[:, None], lengths)
+            return Loaded(x, present[:, None], lengths, data.names)
         missing, cells = np.isnan(data.values), torch.full((len(present), self.n_features_in_), torch.nan).float()
         if len(data.values):
             known = read(self._scaling.observations(np.where(missing, self._scaling.centre, data.values), "sequences"))
             cells[present] = known.masked_fill(torch.from_numpy(missing), torch.nan)
-        return Loaded(cells, ~cells.isnan(), lengths)
+        return Loaded(cells, ~cells.isnan(), lengths, data.names)
 
     def _encoder_input(self, data: Loaded) -> Observations:
         return data.x if self._scaling.image_shape else self._fillers["columns"](data.x, data.lengths).values
@@ -108,7 +116,7 @@ class SequenceEstimator(Estimator):
         """The data or, for a latent state, each step's own estimate of it. NaN marks what is missing."""
         if not self.latent_dim:
             return read(data.x)
-        return self._coder._encode(self._encoder_input(data)).masked_fill(
+        return self._coder._encode(Rows(x=self._encoder_input(data))).masked_fill(
             ~data.observed.any(1, keepdim=True), torch.nan
         )
 
@@ -122,11 +130,13 @@ class SequenceEstimator(Estimator):
         steps = self._codes(data)
         if not (self.latent_dim and look_ahead):
             return steps
-        sizes = data.lengths.tolist()
-        parts = zip(*(part.split(sizes) for part in self._in_code_units(steps)), strict=True)
-        return replace(
-            steps, values=self.model_.frame(torch.cat([self.guide_.code_dist(*part).mean for part in parts]))
-        )
+        return replace(steps, values=self.model_.frame(torch.cat([law.mean for law in self._code_dists(data, steps)])))
+
+    def _code_dists(self, data: Loaded, steps: Steps | None = None) -> list[Any]:
+        """The sequence guide's posterior over the codes of each sequence."""
+        codes = self._in_code_units(self._codes(data) if steps is None else steps)
+        parts = zip(*(part.split(data.lengths.tolist()) for part in codes), strict=True)
+        return [self.guide_.code_dist(*part) for part in parts]
 
     @torch.no_grad()
     def _in_code_units(self, steps: Steps) -> tuple[Tensor, Tensor]:

@@ -17,18 +17,19 @@ from pyrocrl.models.priors import MixturePrior
 class StepCoder(LatentEstimator):
     """Knows nothing of time. ``straighten`` is given the flow and every step's code, in order, and trains the flow."""
 
-    _trusts_readout = False
+    _trusts_readout = _stands_alone = False
     straighten: Callable[[Flow, Tensor], None]
 
     def __init__(self, options: dict[str, Any], scaling: Scaling, num_columns: int) -> None:
         self._keep_options({**options, "num_restarts": 1})
         self._scaling, self.n_features_in_ = scaling, num_columns
+        self.latent_dim_, self.degree_ = options["latent_dim"], options["degree"]
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         return {}
 
     def _make_prior(self, frame: Frame) -> nn.Module:
-        return MixturePrior(self.latent_dim, frame=frame)
+        return MixturePrior(self.latent_dim_, frame=frame)
 
     def _unbend(self, flow: Flow, codes: Rows, fitting: Tensor) -> None:
         self.straighten(flow, codes.code)
@@ -37,5 +38,4 @@ class StepCoder(LatentEstimator):
         self.model_.prior.start_from(codes)
 
     def _finish(self, rows: Rows) -> None:
-        self.model_.frame.compose(*canonical_blocks(self._factors(rows), rows.x, self.latent_dim))
-        self.outliers_ = self.outliers_[:0]  # they were kept from the warm start only; the sequences keep every step
+        self.model_.frame.compose(*canonical_blocks(self._factors(rows), rows.x, self.latent_dim_))

@@ -1,11 +1,11 @@
 """Regimes, their graphs and latent states, from sequences."""
 
+import os
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -13,23 +13,21 @@ from torch import Tensor, nn
 from pyrocrl.causal.regime_graphs import edge_strengths
 from pyrocrl.estimators import fitting
 from pyrocrl.estimators.options import check_switching_data, check_switching_options
-from pyrocrl.estimators.regime_queries import RegimeQueries
+from pyrocrl.estimators.regime_diagnosis import RegimeDiagnosis
 from pyrocrl.estimators.sequence_base import Loaded
+from pyrocrl.estimators.session import Outcome, conduct
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Flow
-from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.regimes.fitting import WINDOW, fit_regimes, per_step
 from pyrocrl.inference.regimes.selection import choose_num_regimes
 from pyrocrl.inference.regimes.steps import Steps, split_windows
 from pyrocrl.inference.regimes.straightening import straighten
 from pyrocrl.inference.training import Run, Schedule, train
 from pyrocrl.io.arrays import listing
-from pyrocrl.io.options import as_seed
-from pyrocrl.io.scaling import Scaling
 from pyrocrl.io.sequences import check_columns, read_sequences
 
 
-class SwitchingDynamics(RegimeQueries):
+class SwitchingDynamics(RegimeDiagnosis):
     """Find the regimes that sequences switch between, and each regime's dynamics and graph.
 
     Assumes that the regimes follow a Markov chain, that no two have the same dynamics, and that each adds normal noise
@@ -60,7 +58,7 @@ class SwitchingDynamics(RegimeQueries):
         The steps in a batch.
     decoder, encoder, likelihood, init
         As in `LatentEstimator`, for a latent state. ``"conv"`` reads sequences of images.
-    max_steps, device, progress, random_state
+    max_steps, device, n_jobs, checkpoint, progress, random_state
         As in `LatentEstimator`.
 
     Attributes
@@ -99,6 +97,8 @@ class SwitchingDynamics(RegimeQueries):
         max_steps: int = 3000,
         batch_size: int | None = None,
         device: str = "cpu",
+        n_jobs: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
         progress: bool = True,
         random_state: int | None = None,
     ) -> None:
@@ -116,26 +116,19 @@ class SwitchingDynamics(RegimeQueries):
             The column of a long DataFrame that says which sequence each row belongs to. Rows must be in time order,
             and sequences count in order of first appearance. Later calls remember it.
         """
-        options = self.get_params(deep=False)
-        check_switching_options(options)
-        given = read_sequences(sequences, sequence, options["lags"])
+        draft = self._draft()
+        check_switching_options(draft._fitted_options)
+        given = read_sequences(sequences, sequence, draft._fitted_options["lags"])
         check_columns(given)
-        draft, values = type(self)(**options), given.values
-        draft._fitted_options, draft._sequence, draft.n_features_in_ = options, sequence, values[0].size
-        if given.columns is not None:
-            draft.feature_names_in_ = np.array(given.columns, dtype=object)
-        if values.ndim == 2 and np.isnan(values).any():
-            values = np.where(np.isnan(values), np.nanmedian(values, 0), values)
-        draft._scaling = Scaling.of(values, bounded=options["likelihood"] == "bernoulli")
+        draft._sequence = sequence
+        draft._learn_units(given.values, given.columns)
         data = draft._standardize(given)
-        check_switching_data(options, values.shape[1:], data.observed, data.lengths)
-        with isolated(as_seed(self.random_state)), torch.enable_grad():
-            run, findings = draft._fit(data)
-        fitting.adopt(self, draft)
-        fitting.report(findings, run, run.status == "interrupted", self.max_steps)
+        check_switching_data(draft._fitted_options, given.values.shape[1:], data.observed, data.lengths)
+        draft._fingerprint = Rows(x=data.x).fingerprint()
+        conduct(self, draft._fingerprint, partial(draft._fit, data), stacklevel=3)
         return self
 
-    def _fit(self, data: Loaded) -> tuple[Run, list[str]]:
+    def _fit(self, data: Loaded) -> Outcome:
         self._make_parts()
         interrupted = bool(self.latent_dim) and self._fit_coder(data)
         plan, states = (
@@ -154,7 +147,8 @@ class SwitchingDynamics(RegimeQueries):
             run = self._train_jointly(data, states)
         history = pd.DataFrame(run.history)
         self.history_ = history.assign(restart=0, kept=history.index == history["loss"].idxmin())
-        return run, self._describe(self._states(data), run)
+        findings = self._describe(self._states(data), run)
+        return Outcome(self, run.status, findings)
 
     def _fill(self, values: Tensor, data: Loaded) -> Steps:
         self._fillers["states"].start_from(values, data.lengths)
@@ -168,9 +162,9 @@ class SwitchingDynamics(RegimeQueries):
         rows, coder = Rows(x=x if present.all() else x[present]), self._coder
         fitting.check_networks(coder, rows.x)
         coder.straighten = partial(self._straighten, data)
-        self._coder, _, interrupted = fitting.best_fit(coder, rows)
+        self._coder, status, _ = fitting.best_fit(coder, rows)
         del self._coder.straighten
-        return interrupted
+        return status == "interrupted"
 
     def _straighten(self, data: Loaded, flow: Flow, codes: Tensor) -> None:
         values = torch.full((len(data.observed), codes.shape[1]), torch.nan).index_put((data.observed.any(1),), codes)
@@ -185,7 +179,7 @@ class SwitchingDynamics(RegimeQueries):
         """SVI on windows. The encoder of single steps is held, or reconstruction would bend the state again."""
         plan, model, frames = self._plan, self.model_, bool(self._scaling.image_shape)
         index = split_windows(data.lengths, 8 if frames else WINDOW, plan.lags, 0.1, 400 if frames else 4000)
-        size, device = index[0].shape[1], torch.device(plan.device)
+        size, title = index[0].shape[1], type(self).__name__ if plan.progress else None
         decoder_rate = 3e-4 if frames else 1e-3 * float(model.likelihood.scale.detach().median().clamp(max=1))
         others = nn.ModuleList([model.prior, model.likelihood, self.guide_.context, self.guide_.each_step.spread])
         rates = [
@@ -195,10 +189,8 @@ class SwitchingDynamics(RegimeQueries):
         tolerance = size * (0.01 + 2e-3 * self.n_features_in_)
         batch_size = max(2, self._coder._rows_per_step // size)
         schedule = Schedule(self.max_steps, batch_size, check_every=50, patience=1, tolerance=tolerance)
-        training, held = (self._windows(data, states, part).to(device) for part in index)
-        objective = self._objective().to(device)
-        run = train(objective, rates, training, held, schedule, type(self).__name__ if plan.progress else None)
-        objective.cpu()
+        training, held = (self._windows(data, states, part) for part in index)
+        run = train(self._objective(), rates, training, held, schedule, title, device=plan.device)
         if not run.history:
             raise KeyboardInterrupt
         return per_step(run, size)

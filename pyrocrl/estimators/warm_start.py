@@ -1,5 +1,7 @@
 """The first half of every warm start: an encoder whose codes hold the factors, and a decoder that inverts it."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -11,78 +13,142 @@ from pyrocrl.inference.encoders import Flow
 from pyrocrl.inference.starts.affine import explains
 from pyrocrl.inference.starts.codes import affine_codes
 from pyrocrl.inference.starts.lessons import Reconstruction
+from pyrocrl.inference.starts.outliers import unexplained_rows
 from pyrocrl.inference.starts.readout import smooth_readout
-from pyrocrl.inference.starts.weights import assign, start_decoder, start_encoder, start_noise
+from pyrocrl.inference.starts.sizing import span
+from pyrocrl.inference.starts.weights import assign, nearest_linear, start_decoder, start_encoder, start_noise
+from pyrocrl.inference.starts.working import Working, start_preparation, working_values
 from pyrocrl.io.stored import read, some_rows
+from pyrocrl.models.gaps import has_gaps
+from pyrocrl.models.likelihoods import NegativeBinomialLikelihood, NormalLikelihood
 
 
-def start_networks(fit: LatentEstimator, rows: Rows, held: Tensor, progress: str | None) -> tuple[Rows, Tensor]:
-    """Return the rows with their codes, which the frame then makes white, and a mask of those that are usable."""
-    encoder, model = fit.guide_.encoder, fit.model_
-    usable = torch.ones(len(rows), dtype=torch.bool)
+class Started(NamedTuple):
+    """The rows with their codes, which the frame makes white, and a mask of those that are usable.
+
+    The codes are ``refined`` if Newton steps, and not the encoder alone, gave them.
+    """
+
+    rows: Rows
+    usable: Tensor
+    refined: bool
+
+
+def start_networks(fit: LatentEstimator, rows: Rows, held: Tensor, progress: str | None) -> Started:
+    encoder, model, usable = fit.guide_.encoder, fit.model_, torch.ones(len(rows), dtype=torch.bool)
+    inputs, work = (rows, None) if fit._scaling.image_shape else _prepared(fit, rows)
     if encoder.backbone is not None:
-        sample = some_rows(rows.x, 500)
+        sample = some_rows(inputs.x, 500)
         encoder.backbone.start_from(sample)
         if hasattr(model.decoder, "start_from"):
             model.decoder.start_from(model.likelihood.target(sample.mean(0)))
     if fit.init == "random":
-        return fit._with_codes(rows), usable
-    if encoder.backbone is None:
-        usable, straight = _from_polynomial(fit, rows, held, progress)
+        fit.guide_.refines = "none"  # an untrained decoder would lead the steps astray
+        return Started(fit._with_codes(rows), usable, False)
+    if encoder.backbone is None and work is not None:
+        usable, straight = _from_polynomial(fit, inputs, work, held, progress)
     else:
-        straight = _from_backbone(fit, encoder.backbone, rows[~held], progress)
-    rows = fit._with_codes(rows)
-    if fit._is_polynomial:
-        return rows, usable
-    rows = _standardized(fit, rows, usable & ~held)
-    if not straight and encoder.flow is not None and fit.init == "geometric":
-        rows = _unbent(fit, encoder.flow, rows, usable & ~held)
-    model.frame.compose(inverse_root(covariance(rows.code[usable & ~held].flatten(0, -2))))
-    sample_rows = rows[usable & ~held][:: 1 + len(rows) // (500 if fit._scaling.image_shape else 20_000)]
-    x, codes = read(sample_rows.x).flatten(0, -2), sample_rows.code.flatten(0, -2)
-    if not fit._scaling.image_shape:
-        start_decoder(model, x, codes)
-    start_noise(model, fit.guide_, x, codes, trained=not fit._scaling.image_shape)
-    return rows, usable
+        straight = _from_backbone(fit, encoder.backbone, inputs[~held], progress)
+    with torch.no_grad():
+        inputs = inputs.having(code=inputs.mapped(lambda part: encoder.eval()(read(part.x))))
+    if not fit._is_polynomial:
+        inputs = _invert(fit, inputs, work, usable & ~held, straight)
+    refined = fit.guide_.refines == "all" or (work is not None and has_gaps(read(rows.x)))
+    return Started(fit._with_codes(rows) if refined else rows.having(code=inputs.code), usable, refined)
 
 
-def _from_polynomial(fit: LatentEstimator, rows: Rows, held: Tensor, progress: str | None) -> tuple[Tensor, bool]:
+@torch.no_grad()
+def screen(fit: LatentEstimator, rows: Rows) -> Tensor:
+    """Mask the usable rows, in one pass over more of them than the warm start saw."""
+    model, guide = fit.model_, fit.guide_
+    if not (fit._is_polynomial and isinstance(model.likelihood, NormalLikelihood)) or fit.init == "random":
+        return torch.ones(len(rows), dtype=torch.bool)
+
+    def measure(part: Rows) -> Tensor:
+        x = read(part.x)
+        code = guide.guess(x, part.given)
+        squares = [values.square().nanmean(-1).nan_to_num() for values in (x, x - model.output(code, **part.given))]
+        return torch.cat([torch.stack(squares, -1), code], -1)
+
+    found = rows.mapped(measure).flatten(0, -2)
+    unusable = unexplained_rows(found[:, 0], found[:, 1]) | fit._unusable_rows(found[:, 2:])
+    return ~unusable.reshape(len(rows), -1).any(1)
+
+
+@torch.no_grad()
+def _prepared(fit: LatentEstimator, rows: Rows) -> tuple[Rows, Working]:
+    """Start whatever concerns counts and covariates. Return what the encoder reads, and the working values."""
+    flat, counts, model, preparation = rows.flat(), fit._scaling.counts, fit.model_, fit.guide_.preparation
+    x = read(flat.x)
+    work = working_values(x, flat.given, counts, span(fit.latent_dim_, fit._start_degree))
+    if preparation is not None:
+        start_preparation(preparation, x, flat.given, counts)
+    if work.slope is not None:
+        model.nuisance.weight.copy_(work.slope.T)
+    if counts:
+        fit.guide_.refines = "all"
+        model.likelihood.usual_total.fill_(0 if "size" in flat.given else preparation.shares.sum())
+    if isinstance(model.likelihood, NegativeBinomialLikelihood) and work.excess is not None:
+        model.likelihood.log_excess.copy_(work.excess.log())
+    inputs = preparation(x, **flat.given).nan_to_num() if counts else work.values
+    return rows.having(x=inputs.reshape(rows.x.shape), covariates=None, size=None), work
+
+
+def _from_polynomial(
+    fit: LatentEstimator, rows: Rows, work: Working, held: Tensor, progress: str | None
+) -> tuple[Tensor, bool]:
     """Return the usable rows, and whether the codes are known to be an affine image of the factors."""
     # Each view of a row, where there are several, is a row to the decoder.
-    views, x = rows.x.shape[1:-1].numel(), read(rows.x).flatten(0, -2)
-    degree = fit._start_degree
+    views, degree, model, guide = rows.x.shape[1:-1].numel(), fit._start_degree, fit.model_, fit.guide_
     env = rows.env if "env" in rows.tensors else None
-    codes = affine_codes(x, (~held).repeat_interleave(views), fit.latent_dim, degree, env)
+    codes = affine_codes(work.values, (~held).repeat_interleave(views), fit.latent_dim_, degree, env)
     usable = (codes.inliers & ~fit._unusable_rows(codes.values)).reshape(-1, views).all(1)
     fit._check_usable(rows[usable])
-    codes = fit._revise_codes(rows, codes, usable & ~held)
+    codes = fit._revise_codes(rows.having(x=work.values.reshape(rows.x.shape)), codes, usable & ~held)
     chosen = (usable & ~held).repeat_interleave(views).nonzero().squeeze(1)
     chosen = chosen[torch.randperm(len(chosen))[:20_000]]
-    x, values, encoder = x[chosen], codes.values[chosen], fit.guide_.encoder
-    start_encoder(encoder, x, values, codes.linear)
+    x, values, work = read(rows.x).flatten(0, -2)[chosen], codes.values[chosen], work.select(chosen)
+    if codes.nearly_linear and fit._is_polynomial and fit._stands_alone:
+        guide.refines = "all"
+    start_encoder(guide.encoder, x, values, nearest_linear(x, values) if guide.refines == "all" else codes.linear)
     if fit.decoder == "polynomial":
-        start_decoder(fit.model_, x, values)
+        start_decoder(model, model.likelihood.target(work.outputs), values)
         with torch.no_grad():
-            start_noise(fit.model_, fit.guide_, x, encoder(x), trained=True)
+            start_noise(model, guide, work.outputs, values if guide.refines == "all" else guide.encoder(x), True)
         return usable, True
-    if explains(values, x, degree):
+    if explains(values, work.values, degree):
         # Data that a linear map explains may be any bend of the factors; a true polynomial leaves no such freedom.
-        return usable, not explains(values, x, 1)
-    start_decoder(fit.model_, x, values)
-    Reconstruction(encoder, fit.model_, noise=0.02).teach(Rows(x=x), 256, progress)
+        return usable, not explains(values, work.values, 1)
+    start_decoder(model, model.likelihood.target(x), values)
+    Reconstruction(guide.encoder, model, noise=0.02).teach(Rows(x=x), 256, progress, fit.device)
     return usable, False
+
+
+def _invert(fit: LatentEstimator, rows: Rows, work: Working | None, fitting: Tensor, straight: bool) -> Rows:
+    """Straighten a network's codes unless they are ``straight``, and start the decoder and the noise from them."""
+    rows, model, flow = _standardized(fit, rows, fitting), fit.model_, fit.guide_.encoder.flow
+    if not straight and flow is not None and fit.init == "geometric":
+        rows = _unbent(fit, flow, rows, fitting)
+    model.frame.compose(inverse_root(covariance(rows.code[fitting].flatten(0, -2))))
+    sample = fitting.nonzero()[:: 1 + len(rows) // (500 if work is None else 20_000), 0]
+    x = read(rows.x[sample]) if work is None else work.outputs.reshape(rows.x.shape)[sample]
+    x, codes = x.flatten(0, -2), rows.code[sample].flatten(0, -2)
+    if work is not None:
+        start_decoder(model, model.likelihood.target(x), codes)
+    start_noise(model, fit.guide_, x, codes, trained=work is not None)
+    return rows
 
 
 def _from_backbone(fit: LatentEstimator, backbone: Backbone, rows: Rows, progress: str | None) -> bool:
     """Use the cheapest code that serves: a smooth read-out, one taught by the labels, or an autoencoder's."""
     encoder = fit.guide_.encoder
-    if readout := smooth_readout(backbone, rows.x, fit.latent_dim, unfold=not fit._trusts_readout):
+    if readout := smooth_readout(backbone, rows.x, fit.latent_dim_, unfold=not fit._trusts_readout):
         assign(encoder.linear, *readout)
         return fit._trusts_readout
     if lesson := fit._lesson(rows):
-        lesson[0].teach(lesson[1], fit._rows_per_step, progress)
+        lesson[0].teach(lesson[1], fit._rows_per_step, progress, fit.device)
         return True
-    Reconstruction(encoder, fit.model_, noise=0.2).teach(Rows(x=rows.x), fit._rows_per_step, progress)
+    Reconstruction(encoder, fit.model_, noise=0.2).teach(Rows(x=rows.x), fit._rows_per_step, progress, fit.device)
     return False
 
 

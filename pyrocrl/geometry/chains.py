@@ -68,6 +68,19 @@ def viterbi(evidence: Tensor, lengths: Tensor, transition: Tensor, initial: Tens
     return torch.from_numpy(path).to(evidence.device)
 
 
+def draw_paths(filtered: Tensor, lengths: Tensor, transition: Tensor, num_draws: int) -> Tensor:
+    """Draw whole paths of regimes from their posterior, ``(draws, steps)``, backwards from the ``filtered`` laws."""
+    laws, sizes, moves = _array(filtered), np.asarray(lengths.cpu()), _array(transition).clip(_MIN_TRANSITION)
+    order, rng = np.argsort(-sizes, kind="stable"), np.random.default_rng(int(torch.randint(2**62, ())))
+    ends, reaching = sizes.cumsum()[order] - 1, np.searchsorted(-sizes[order], -np.arange(sizes.max()))
+    paths = np.empty((len(laws), num_draws), np.int64)
+    for back, count in enumerate(reaching):
+        rows = ends[:count] - back
+        totals = (laws[rows, None] * (moves.T[paths[rows + 1]] if back else 1)).cumsum(2)
+        paths[rows] = (totals < rng.random((count, num_draws, 1)) * totals[..., -1:]).sum(2)
+    return torch.from_numpy(paths).T
+
+
 class _Passes:
     def __init__(self, evidence: Tensor, lengths: Tensor, transition: Tensor, initial: Tensor) -> None:
         scores, self.sizes = np.ascontiguousarray(_array(evidence).T), np.asarray(lengths.cpu())

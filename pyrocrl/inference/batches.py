@@ -1,11 +1,13 @@
 """Rows in memory, and the batches drawn from them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 
+import joblib
 import torch
 from torch import Tensor
 
-from pyrocrl.io.stored import Observations, StoredRows, read
+from pyrocrl.io.stored import Observations, StoredRows, chunk_rows, first_view, read
 
 _MIN_ROWS_EACH = 16
 
@@ -35,6 +37,48 @@ class Rows:
         """The encoder's output for each row."""
         return read(self.tensors["code"])
 
+    @property
+    def given(self) -> dict[str, Tensor]:
+        """What the decoder and the encoder are told of each row, besides its cells."""
+        return {name: read(self.tensors[name]) for name in ("covariates", "size") if name in self.tensors}
+
+    def chunks(self, copies: int = 1) -> Iterator["Rows"]:
+        """Consecutive parts, small enough to hold ``copies`` of each in memory."""
+        size = chunk_rows(copies * self.x.shape[1:].numel())
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    def mapped(self, function: Callable[["Rows"], Tensor]) -> Tensor:
+        """Apply ``function`` to the chunks. Filling one tensor keeps their results from fragmenting the heap."""
+        result, start = torch.empty(0), 0
+        for part in map(function, self.chunks()):
+            result = result if start else part.new_empty(len(self), *part.shape[1:])
+            result[start : start + len(part)], start = part, start + len(part)
+        return result
+
+    def flat(self) -> "Rows":
+        """The rows in memory, each view being a row of its own."""
+        return Rows(**{name: part.flatten(0, len(self.x.shape) - 2) for name, part in self.read().items()})
+
+    def first_view(self) -> "Rows":
+        if len(self.x.shape) == 2:
+            return self
+        return Rows(**{name: first_view(part) for name, part in self.tensors.items()})
+
+    def some(self, count: int) -> Tensor:
+        """The positions of about ``count`` random rows, in order. A small environment gets more than its share."""
+        groups = self._groups()
+        sizes = [max(count * len(group) // len(self), count // (3 * len(groups))) for group in groups]
+        parts = [
+            group if size >= len(group) else group[torch.randperm(len(group))[:size]]
+            for group, size in zip(groups, sizes, strict=True)
+        ]
+        return torch.cat(parts).sort().values
+
+    def fingerprint(self) -> str:
+        """A digest of the size and of evenly spaced rows, by which the same data are known again."""
+        sample = self[:: max(1, len(self) // min(1000, chunk_rows(self.x.shape[1:].numel())))].read()
+        return joblib.hash([len(self), {name: part.contiguous().numpy() for name, part in sample.items()}])
+
     def having(self, **changes: Observations | None) -> "Rows":
         """The same rows with tensors added, replaced or, where ``None`` is given, removed."""
         return Rows(**{name: tensor for name, tensor in {**self.tensors, **changes}.items() if tensor is not None})
@@ -53,19 +97,19 @@ class Rows:
             held[group[torch.randperm(len(group))[:count]]] = True
         return held
 
-    def batches(self, batch_size: int) -> Iterator["Rows"]:
-        """Yield shuffled batches without end, stratified by environment.
+    def batches(self, batch_size: int, generator: torch.Generator | None = None, skip: int = 0) -> Iterator["Rows"]:
+        """Yield shuffled batches without end, stratified by environment, after the first ``skip``.
 
         Support penalties depend on the row count, so every batch has the same number from each environment: its
         share, but no fewer than a penalty can use.
         """
         groups = self._groups()
-        if isinstance(self.x, StoredRows) and len(groups) * _MIN_ROWS_EACH > batch_size:
+        if isinstance(self.x, StoredRows) and self.x.holds_images and len(groups) * _MIN_ROWS_EACH > batch_size:
             groups = [torch.arange(len(self))]  # images cost too much to give every environment its minimum
         least = _MIN_ROWS_EACH if len(groups) > 1 else 1
-        streams = [_cycle(group, min(len(group), max(least, batch_size * len(group) // len(self)))) for group in groups]
-        while True:
-            yield self[torch.cat([next(stream) for stream in streams])]
+        sizes = [min(len(group), max(least, batch_size * len(group) // len(self))) for group in groups]
+        streams = [_cycle(group, size, generator) for group, size in zip(groups, sizes, strict=True)]
+        return (self[torch.cat(parts)] for parts in islice(zip(*streams, strict=True), skip, None))
 
     def _groups(self) -> list[Tensor]:
         if "env" not in self.tensors:
@@ -74,7 +118,7 @@ class Rows:
         return [group for group in env.argsort(stable=True).split(env.bincount().tolist()) if len(group)]
 
 
-def _cycle(positions: Tensor, size: int) -> Iterator[Tensor]:
+def _cycle(positions: Tensor, size: int, generator: torch.Generator | None) -> Iterator[Tensor]:
     while True:
-        shuffled = positions[torch.randperm(len(positions))]
+        shuffled = positions[torch.randperm(len(positions), generator=generator)]
         yield from shuffled[: len(shuffled) // size * size].split(size)

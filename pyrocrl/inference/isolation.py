@@ -1,10 +1,16 @@
 """Keep the library's work from touching, or being touched by, global state."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
+import joblib
 import pyro
 import torch
+
+from pyrocrl.inference import ranks
+
+Result = TypeVar("Result")
 
 
 @contextmanager
@@ -28,3 +34,21 @@ def isolated(seed: int = 0) -> Iterator[None]:
             yield
     finally:
         torch.set_default_dtype(dtype)
+
+
+def each_seeded(jobs: Sequence[Callable[[], Result]], n_jobs: int | None) -> Iterable[Result]:
+    """Run jobs through joblib, each from a seed of its own, so that their results do not depend on where they run.
+
+    With one worker they run as they are asked for. So they do in a process group, whose ranks must keep in step.
+    """
+    seeds = torch.randint(2**31, (len(jobs),)).tolist()
+    if len(jobs) == 1 or joblib.effective_n_jobs(n_jobs) == 1 or ranks.world_size() > 1:
+        return map(_run, jobs, seeds)
+    if isinstance(joblib.parallel.get_active_backend()[0], joblib.parallel.ThreadingBackend):
+        return map(_run, jobs, seeds)  # threads would share Pyro's handler stack and torch's generator
+    return joblib.Parallel(n_jobs)(map(joblib.delayed(_run), jobs, seeds))
+
+
+def _run(job: Callable[[], Result], seed: int) -> Result:
+    with isolated(seed), torch.enable_grad():
+        return job()

@@ -1,17 +1,22 @@
 """The one training loop."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import pyro
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from pyrocrl.inference import ranks
 from pyrocrl.inference.batches import Rows
+from pyrocrl.inference.checkpoints import Slot
 from pyrocrl.inference.isolation import seeded
+
+Weights = dict[str, Tensor]
 
 _MAX_DIVERGENCES = 3
 _DECAY = 0.3
@@ -51,6 +56,19 @@ class Run:
             raise KeyboardInterrupt
 
 
+@dataclass
+class _Progress:
+    """With the weights and the optimiser's moments, all that a run needs to go on from a check."""
+
+    run: Run = field(default_factory=Run)
+    step: int = 0
+    reference: float = math.inf
+    stalls: int = 0
+    decays: int = 0
+    divergences: int = 0
+    done: bool = False
+
+
 def train(
     objective: nn.Module,
     rates: Sequence[tuple[Sequence[nn.Parameter], float]],
@@ -58,11 +76,14 @@ def train(
     validation: Rows,
     schedule: Schedule,
     progress: str | None = None,
+    *,
+    device: str | None = None,
 ) -> Run:
     """Minimise an objective with Adam, and leave it holding the weights with the best held-out loss.
 
     That is so however training ends, Ctrl-C included. A loss that is not finite rolls back to those weights and lowers
-    the learning rates; if it keeps happening, `DivergenceError` is raised.
+    the learning rates; if it keeps happening, `DivergenceError` is raised. In a process group each rank draws batches
+    of its own, and gradients are averaged.
 
     Parameters
     ----------
@@ -72,53 +93,86 @@ def train(
         Groups of parameters, each with its learning rate.
     progress
         The title of a progress bar, or ``None`` for no bar.
+    device
+        Where to train. The objective is then left on the CPU.
     """
+    if device is not None:
+        objective.to(device)
+        training, validation = training.to(torch.device(device)), validation.to(torch.device(device))
     groups = [{"params": [p for p in group if p.requires_grad], "lr": rate} for group, rate in rates]
-    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
-    batches = training.batches(schedule.batch_size)
-    run, best_state = Run(), deepcopy(objective.state_dict())
-    reference, stalls, decays, divergences = math.inf, 0, 0, 0
-    step, terms = 0, dict[str, float]()
+    optimizer, replica = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True), ranks.replicated(objective)
+    # Every draw follows from this seed and the step, so a resumed run repeats those of an unbroken one.
+    seed, slot = int(torch.randint(2**40, ())) + (ranks.rank() << 40), Slot()
+    state, best = _resume(slot, objective, optimizer)
+    batches, run = training.batches(schedule.batch_size, torch.Generator().manual_seed(seed), state.step), state.run
+    hidden = progress is None or ranks.rank() > 0
     try:
-        with tqdm(total=schedule.max_steps, desc=progress, disable=progress is None, leave=False) as bar:
-            while True:
+        with tqdm(total=schedule.max_steps, initial=state.step, desc=progress, disable=hidden, leave=False) as bar:
+            while not state.done:
+                count, terms = min(schedule.check_every, schedule.max_steps - state.step) if run.history else 0, {}
+                if count:
+                    with seeded(seed + 1 + state.step):
+                        terms = _descend(replica, optimizer, [next(batches) for _ in range(count)])
+                    state.step += count
                 # Pyro's checks cost a fifth of a step, and what they catch shows on the first pass.
-                with pyro.validation_enabled(step == 0):
-                    held_out = evaluate(objective, validation)
-                broken = [name for name, value in {**terms, **held_out}.items() if not math.isfinite(value)]
-                if broken:
-                    divergences += 1
-                    if step == 0 or divergences >= _MAX_DIVERGENCES:
-                        raise DivergenceError(_explain(step, broken))
-                    objective.load_state_dict(best_state)
+                with pyro.validation_enabled(state.step == 0):
+                    held_out = ranks.gather(evaluate(objective, validation))[0]
+                if broken := [name for name, value in {**terms, **held_out}.items() if not math.isfinite(value)]:
+                    state.divergences += 1
+                    if state.step == 0 or state.divergences >= _MAX_DIVERGENCES:
+                        raise DivergenceError(_explain(state.step, broken))
+                    objective.load_state_dict(best)
                     optimizer.state.clear()
                     _lower_rates(optimizer)
                 else:
-                    loss = held_out["loss"]
-                    run.history.append({"step": step, **held_out, "training_loss": terms.get("loss", math.nan)})
-                    if loss < run.best_loss:
-                        run.best_loss, best_state = loss, deepcopy(objective.state_dict())
-                    reference, stalls = (loss, 0) if loss < reference - schedule.tolerance else (reference, stalls + 1)
-                    if stalls >= schedule.patience:
-                        if decays == schedule.num_decays:
-                            run.status = "converged"
-                            break
-                        stalls, decays = 0, decays + 1
-                        _lower_rates(optimizer)
-                    bar.set_postfix(loss=f"{run.best_loss:.3f}", refresh=False)
-                if step >= schedule.max_steps:
-                    break
-                count = min(schedule.check_every, schedule.max_steps - step)
-                terms = _descend(objective, optimizer, [next(batches) for _ in range(count)])
-                step += count
+                    run.history.append({"step": state.step, **held_out, "training_loss": terms.get("loss", math.nan)})
+                    if held_out["loss"] < run.best_loss:
+                        run.best_loss, best = held_out["loss"], deepcopy(objective.state_dict())
+                    _note_gain(state, held_out["loss"], schedule, optimizer)
+                state.done = run.status == "converged" or state.step >= schedule.max_steps
+                if slot.is_due(state.done):
+                    _keep(slot, state, objective, best, optimizer)
+                bar.set_postfix(loss=f"{run.best_loss:.3f}", refresh=False)
                 bar.update(count)
     except KeyboardInterrupt:
         run.status = "interrupted"
     finally:
-        objective.load_state_dict(best_state)
+        objective.load_state_dict(best)
         objective.zero_grad()
-        objective.eval()
+        (objective if device is None else objective.cpu()).eval()
     return run
+
+
+def _note_gain(state: _Progress, loss: float, schedule: Schedule, optimizer: torch.optim.Optimizer) -> None:
+    gained = loss < state.reference - schedule.tolerance
+    state.reference, state.stalls = (loss, 0) if gained else (state.reference, state.stalls + 1)
+    if state.stalls >= schedule.patience:
+        if state.decays == schedule.num_decays:
+            state.run.status = "converged"
+        state.stalls, state.decays = 0, state.decays + 1
+        _lower_rates(optimizer)
+
+
+def _keep(slot: Slot, state: _Progress, objective: nn.Module, best: Weights, optimizer: torch.optim.Optimizer) -> None:
+    parts = {"now": objective.state_dict(), "best": best, **optimizer.state_dict()["state"]}
+    tensors = {f"{part}/{name}": tensor for part, weights in parts.items() for name, tensor in weights.items()}
+    slot.write({**asdict(state), "rates": [group["lr"] for group in optimizer.param_groups]}, tensors)
+
+
+def _resume(slot: Slot, objective: nn.Module, optimizer: torch.optim.Optimizer) -> tuple[_Progress, Weights]:
+    """Restore what `_keep` wrote, if anything. Return the progress and the best weights."""
+    if (kept := slot.read()) is None:
+        return _Progress(), deepcopy(objective.state_dict())
+    metadata, parts = kept[0], defaultdict[str, Weights](dict)
+    for key, tensor in kept[1].items():
+        part, name = key.split("/", 1)
+        parts[part][name] = tensor
+    del metadata["format"]
+    objective.load_state_dict(parts.pop("now"))
+    best, groups = parts.pop("best"), optimizer.state_dict()["param_groups"]
+    groups = [{**group, "lr": rate} for group, rate in zip(groups, metadata.pop("rates"), strict=True)]
+    optimizer.load_state_dict({"state": {int(index): part for index, part in parts.items()}, "param_groups": groups})
+    return _Progress(**{**metadata, "run": Run(**metadata["run"])}), best
 
 
 @torch.no_grad()
@@ -136,9 +190,11 @@ def _descend(objective: nn.Module, optimizer: torch.optim.Optimizer, batches: Se
     with pyro.validation_enabled(False), torch.enable_grad():
         for batch in batches:
             terms: dict[str, Tensor] = objective(**batch.read())
-            total += terms["loss"].item()
+            total += ranks.mean(terms["loss"])
             if not math.isfinite(total):
-                return {f"training {name}": value.item() for name, value in terms.items()}
+                if ranks.world_size() > 1:  # the ranks expect a backward pass after each forward one
+                    terms["loss"].backward()
+                return {f"training {name}": ranks.mean(value) for name, value in terms.items()}
             optimizer.zero_grad()
             terms["loss"].backward()
             optimizer.step()

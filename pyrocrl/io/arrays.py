@@ -1,13 +1,16 @@
 """The one check on numeric input."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from scipy import sparse
+
+from pyrocrl.io.stored import chunk_rows
 
 
 def column_names(X: Any) -> list[str] | None:
@@ -33,33 +36,53 @@ def as_matrix(
     """
     names = column_names(X)
     if columns is not None and names is not None:
-        X, names = _select(X, names, columns, name), list(columns)
+        check_names(names, columns, name)
+        X, names = X if names == list(columns) else X[list(columns)], list(columns)
     values = as_array(X, name)
     if values.ndim == 1 and vector_is_column:
         values = values[:, None]
-    if values.ndim != 2:
+    check_shape(values.shape, name)
+    if values.dtype.kind in "biuf":
+        values = values if values.dtype in (np.float32, np.float64) else values.astype(float)
+    else:
+        values = np.stack([_as_numbers(column, name, names[j] if names else j) for j, column in enumerate(values.T)], 1)
+    check_cells(values, name, names, allow_missing)
+    return values
+
+
+def check_shape(shape: tuple[int, ...], name: str) -> None:
+    if len(shape) != 2:
         raise ValueError(
-            f"{name} must have shape (rows, columns), got shape {values.shape}. Reshape your data: "
+            f"{name} must have shape (rows, columns), got shape {shape}. Reshape your data: "
             f"{name}.reshape(1, -1) for a single row, {name}.reshape(len({name}), -1) to flatten each row."
         )
-    if values.size == 0:
-        raise ValueError(f"{name} is empty: it has shape {values.shape}. Pass at least one row and one column.")
-    if values.dtype not in (np.float32, np.float64):
-        values = np.stack([_as_numbers(column, name, names[j] if names else j) for j, column in enumerate(values.T)], 1)
-    finite = ~np.isinf(values) if allow_missing else np.isfinite(values)
-    if not finite.all():
-        row, column = np.argwhere(~finite)[0]
-        kind = "NaN (a missing value)" if np.isnan(values[row, column]) else "an infinite value"
+    if 0 in shape:
         raise ValueError(
-            f"{name} has {kind} at row {row}, column {names[column] if names else int(column)!r}, and "
-            f"{np.count_nonzero(~finite)} non-finite cells in all. "
-            + (
-                "Replace them, with NaN if they are unknown."
-                if allow_missing
-                else "Drop those rows or fill the cells in."
-            )
+            f"{name} is empty: it has 0 {'feature' if shape[0] else 'row'}(s) (shape={shape}) while a minimum of 1 is "
+            "required. Pass at least one row and one column."
         )
-    return values
+
+
+def check_cells(values: Any, name: str, names: Sequence[str] | None, allow_missing: bool) -> None:
+    """Refuse infinities, and NaN unless it is allowed. The rows are read a block at a time."""
+    first, count = None, 0
+    for start, block in blocks(values):
+        if (bad := np.isinf(block) if allow_missing else ~np.isfinite(block)).any():
+            row, column = np.argwhere(bad)[0].tolist()
+            first, count = first or (start + row, column, block[row, column]), count + np.count_nonzero(bad)
+    if first is not None:
+        row, column, value = first
+        raise ValueError(
+            f"{name} has {'NaN (a missing value)' if np.isnan(value) else 'an infinite value'} at row {row}, column "
+            f"{names[column] if names else column!r}, and {count} non-finite cells in all. "
+            + ("Replace them, with NaN if they are unknown." if allow_missing else "Drop those rows or fill them in.")
+        )
+
+
+def blocks(values: Any) -> Iterator[tuple[int, np.ndarray]]:
+    """Each block of rows, with the position of its first."""
+    size = chunk_rows(math.prod(values.shape[1:]))
+    return ((start, values[start : start + size]) for start in range(0, len(values), size))
 
 
 def as_tensor(values: np.ndarray, dtype: Any = np.float32) -> torch.Tensor:
@@ -73,7 +96,7 @@ def listing(items: Sequence[Any], limit: int = 8) -> str:
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
 
 
-def _select(frame: pd.DataFrame, names: Sequence[str], columns: Sequence[str], name: str) -> pd.DataFrame:
+def check_names(names: Sequence[str], columns: Sequence[str], name: str) -> None:
     problems = [
         f"{what} {listing(sorted(found))}"
         for what, found in (("lacks", set(columns) - set(names)), ("has the unknown", set(names) - set(columns)))
@@ -81,7 +104,6 @@ def _select(frame: pd.DataFrame, names: Sequence[str], columns: Sequence[str], n
     ]
     if problems:
         raise ValueError(f"{name} has other columns than expected: it {' and '.join(problems)}. Pass the same columns.")
-    return frame[list(columns)]
 
 
 def as_array(X: Any, name: str) -> np.ndarray:
@@ -92,6 +114,8 @@ def as_array(X: Any, name: str) -> np.ndarray:
         return (X.float() if X.dtype == torch.bfloat16 else X).numpy()
     if isinstance(X, np.ma.MaskedArray):
         return np.ma.filled(X.astype(float), np.nan)
+    if isinstance(X, pd.DataFrame) and all(kind.kind in "biuf" for kind in X.dtypes) and X.dtypes.nunique() > 1:
+        return X.to_numpy(float, na_value=np.nan)  # mixed types would otherwise become objects
     try:
         return np.asarray(X)
     except ValueError as error:
@@ -99,8 +123,8 @@ def as_array(X: Any, name: str) -> np.ndarray:
 
 
 def _as_numbers(column: np.ndarray, name: str, label: str | int) -> np.ndarray:
-    if column.dtype.kind in "biuf":
-        return column.astype(float)
+    if column.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {name} must hold real numbers. Pass the parts as columns.")
     missing = pd.isna(column)
     for row, value in enumerate(column.tolist() if column.dtype.kind not in "mM" else column.astype(str).tolist()):
         if not missing[row] and (isinstance(value, str | bytes | complex) or not hasattr(value, "__float__")):

@@ -8,6 +8,9 @@ import pandas as pd
 import torch
 
 from pyrocrl.io.arrays import listing
+from pyrocrl.io.matrices import named_column
+
+MAX_ENVIRONMENTS = 5000
 
 
 def plain(label: Any) -> Any:
@@ -15,6 +18,11 @@ def plain(label: Any) -> Any:
     if isinstance(label, np.datetime64 | np.timedelta64):
         return pd.Series([label])[0]
     return label.item() if isinstance(label, np.generic) else label
+
+
+def labels_in(X: Any, env: Any) -> Any:
+    """``env``, or the column of ``X`` that it names."""
+    return named_column(X, env, "env") if isinstance(env, str) else env
 
 
 def read_labels(env: Any, num_rows: int) -> tuple[torch.Tensor, list[Hashable]]:
@@ -61,6 +69,11 @@ def ordered(labels: Sequence[Hashable]) -> list[Hashable]:
 
 def check_sizes(codes: torch.Tensor, labels: Sequence[Hashable], latent_dim: int) -> None:
     """Refuse an environment with too few rows to estimate the factors' covariance in it."""
+    if len(labels) > MAX_ENVIRONMENTS:
+        raise ValueError(
+            f"env has {len(labels):,} different labels, and the limit is {MAX_ENVIRONMENTS:,}. Check that it is no id "
+            "or measurement, or merge labels."
+        )
     needed, counts = max(20, 3 * latent_dim), codes.bincount(minlength=len(labels)).tolist()
     if small := {label: count for label, count in zip(labels, counts, strict=True) if count < needed}:
         raise ValueError(

@@ -2,8 +2,6 @@
 
 import json
 import os
-import shutil
-import uuid
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,9 +11,10 @@ import torch
 from torch import Tensor
 
 from pyrocrl._version import __version__
+from pyrocrl.io.atomic import replacing
 from pyrocrl.io.codec import decode, encode
 
-FORMAT = 1
+FORMAT = 2
 
 
 class ModelFileError(ValueError):
@@ -24,32 +23,18 @@ class ModelFileError(ValueError):
 
 def write_model(path: str | os.PathLike[str], metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """Write a model file. Whatever happens, ``path`` ends up with the whole new file or whatever it held before."""
-    target = Path(path).expanduser().resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save to {path}: the folder {target.parent} does not exist. Create it first.")
-    if target.is_dir():
-        raise IsADirectoryError(f"Cannot save to {path}: it is a folder. Name a file, such as {target / 'model.pt'}.")
     content = {
         "format": FORMAT,
         "pyrocrl": __version__,
         "metadata": json.dumps(encode(metadata)),
         "tensors": {name: tensor.cpu() for name, tensor in tensors.items()},
     }
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            torch.save(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, temporary)
-        os.replace(temporary, target)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(path) as file:
+        torch.save(content, file)
 
 
 def read_model(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Return a model file's metadata and tensors."""
+    """Return a model file's metadata, its ``"format"`` among them, and its tensors."""
     with Path(path).expanduser().open("rb") as file:
         try:
             # torch does not verify the archive's checksums, and would load a flipped bit as a weight.
@@ -58,7 +43,7 @@ def read_model(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, 
             file.seek(0)
             content = torch.load(file, map_location="cpu", weights_only=True)
             if content["format"] <= FORMAT:
-                return decode(json.loads(content["metadata"])), content["tensors"]
+                return {**decode(json.loads(content["metadata"])), "format": content["format"]}, content["tensors"]
         except Exception as error:
             raise damaged(path) from error
     raise ModelFileError(

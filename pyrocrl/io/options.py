@@ -42,3 +42,8 @@ def check_value(name: str, value: Any) -> float:
     if not isinstance(number, Real) or not math.isfinite(number):
         raise ValueError(f"{name} must be one finite number, got {value!r}.")
     return float(number)
+
+
+def check_level(level: Any) -> None:
+    if not 0 < check_value("level", level) < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.9, got {level!r}.")

@@ -8,9 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyrocrl.io.arrays import blocks
+from pyrocrl.io.matrices import Matrix
 from pyrocrl.io.stored import Observations, StoredRows, chunk_rows
 
 _MAX_ROWS = 20_000
+_MAX_CELLS = 10_000_000
+# Arrays with more cells than this are standardised a batch at a time, and not copied.
+_COPY_LIMIT = 2**24
 # A standardised value is clipped here, so that its powers stay finite in float32.
 _LIMIT = 1e6
 
@@ -20,65 +25,81 @@ class Scaling:
     """A centre and a spread for each column, in float64. A constant column has spread 0 and standardises to 0.
 
     Images have one centre and spread for all pixels, which take them to between 0 and 1, and are flattened. With
-    ``bounded`` the values are probabilities, and any outside that range are refused.
+    ``bounded`` the values are probabilities, and with ``counts`` whole numbers. Those are left as they are, and any
+    other value is refused. A missing cell stays NaN.
     """
 
     centre: np.ndarray
     spread: np.ndarray
     image_shape: tuple[int, ...] | None = None
     bounded: bool = False
+    counts: bool = False
 
     @classmethod
-    def of(cls, X: np.ndarray, bounded: bool = False) -> "Scaling":
+    def of(cls, X: Any, bounded: bool = False, counts: bool = False) -> "Scaling":
         """Measure columns with their outer 2.5% pulled in, so that gross rows do not set the units."""
         if X.ndim > 2:
             low, high = float(X.min()), float(X.max())
             if bounded or X.dtype == np.uint8:
                 low, high = 0.0, 255.0 if X.dtype.kind in "iu" and high > 1 else 1.0
             return cls(np.array([low]), np.array([high - low]), X.shape[1:], bounded)
-        if bounded:
-            return cls(np.zeros(X.shape[1]), np.ones(X.shape[1]), bounded=True)
-        rows = X[:: -(-len(X) // _MAX_ROWS)].astype(float)
-        low, high = np.quantile(rows, [0.025, 0.975], axis=0)
+        if bounded or counts:
+            return cls(np.zeros(X.shape[1]), np.ones(X.shape[1]), None, bounded, counts)
+        rows = np.array(X[:: -(-len(X) // min(_MAX_ROWS, max(500, _MAX_CELLS // X.shape[1])))], float, order="F")
+        rows[:, np.isnan(rows).all(0)] = 0
+        low, high = (np.nanquantile if np.isnan(rows).any() else np.quantile)(rows, [0.025, 0.975], axis=0)
         mostly_constant = np.asarray(high - low <= 1e-13 * np.abs(high))
         rows = np.clip(rows, np.where(mostly_constant, -np.inf, low), np.where(mostly_constant, np.inf, high))
-        size = np.abs(rows).max(0)
+        size = np.nanmax(np.abs(rows), 0)
         rows /= np.where(size > 0, size, 1)  # squares of very large or small units would overflow
-        spread = rows.std(0)
+        spread = np.nanstd(rows, 0)
         varies = spread > 1e-13
-        return cls(np.where(varies, rows.mean(0) * size, X[0]), np.where(varies, spread * size, 0))
+        return cls(np.where(varies, np.nanmean(rows, 0) * size, low), np.where(varies, spread * size, 0))
 
-    @property
-    def log_volume(self) -> float:
-        """What to subtract from a standardised row's log-density to have it in the user's units."""
-        return self.log_volume_of(np.ones(len(self.spread)))
+    def log_volumes(self, x: torch.Tensor) -> torch.Tensor:
+        """What to subtract from each standardised row's log-density to have it in the user's units."""
+        logs = torch.from_numpy(np.log(np.where((self.spread > 0) & (not self.bounded), self.spread, 1)))
+        return (~x.isnan()).double() @ logs.expand(x.shape[-1])
 
     def log_volume_of(self, counts: np.ndarray) -> float:
-        """As `log_volume`, for so many cells of each column, or so many images."""
+        """The total of `log_volumes`, for so many cells of each column, or so many images."""
         pixels, varies = math.prod(self.image_shape or ()), self.spread > 0
         return 0.0 if self.bounded else pixels * float(counts[varies] @ np.log(self.spread[varies]))
 
-    def observations(self, X: np.ndarray, name: str = "X") -> Observations:
-        """Check the range of ``X``. Return its rows standardised or, if they are images, waiting to be."""
+    def observations(self, X: Matrix, name: str = "X") -> Observations:
+        """Check the range of ``X``. Return its rows standardised or, if they are many or large, waiting to be."""
         if self.bounded or self.image_shape:
-            self._check_range(float(X.min()), float(X.max()), name)
-        return StoredRows((X,), self.standardize, torch.arange(len(X))) if self.image_shape else self.standardize(X)
+            ends = [(np.fmin.reduce(block, None), np.fmax.reduce(block, None)) for _, block in blocks(X)]
+            self._check_range(float(np.fmin.reduce(ends, None)), float(np.fmax.reduce(ends, None)), name)
+        for start, block in blocks(X) if self.counts else ():
+            if (bad := (block < 0) | (np.abs(block - np.rint(block)) > 1e-3)).any():
+                row, column = np.argwhere(bad)[0]
+                raise ValueError(
+                    f"{name} has {block[row, column]:g} at row {start + row}, column {column}, but this likelihood "
+                    "needs raw counts. Pass them before any normalisation, or use likelihood='normal'."
+                )
+        if self.image_shape or math.prod(X.shape) > _COPY_LIMIT:
+            return StoredRows((X,), self.standardize, torch.arange(len(X)))
+        return self.standardize(X[:])
 
     def standardize(self, X: np.ndarray) -> torch.Tensor:
         X, divisor = X.reshape(len(X), -1), np.where(self.spread > 0, self.spread, np.inf)
-        if X.dtype == np.uint8:
+        if self.counts:
+            return torch.from_numpy(np.rint(np.array(X, np.float32, order="C")))
+        if X.dtype == np.uint8 and self.image_shape:
             return torch.tensor(X).float().sub_(float(self.centre[0])).div_(float(divisor[0]))
         result, size = np.empty(X.shape, np.float32), chunk_rows(X.shape[1])
         for start in range(0, len(X), size):
             chunk = slice(start, start + size)
-            result[chunk] = np.clip((X[chunk] - self.centre) / divisor, -_LIMIT, _LIMIT)
+            cells = X[chunk] - self.centre
+            np.clip(np.divide(cells, divisor, out=cells), -_LIMIT, _LIMIT, out=result[chunk], casting="unsafe")
         return torch.from_numpy(result)
 
-    def restore(self, x: torch.Tensor) -> np.ndarray:
-        """Return rows in the user's units. Images are floats, kept within the range of the training images."""
+    def restore(self, x: torch.Tensor, clip: bool = True) -> np.ndarray:
+        """Return rows in the user's units. Images are floats, which ``clip`` keeps within the training range."""
         if self.image_shape is None:
             return x.detach().numpy() * self.spread + self.centre
-        images = x.detach().clamp(0, 1).mul_(float(self.spread[0])).add_(float(self.centre[0]))
+        images = (x.clamp(0, 1) if clip else x).detach().mul(float(self.spread[0])).add_(float(self.centre[0]))
         return images.reshape(len(x), *self.image_shape).numpy()
 
     def _check_range(self, low: Any, high: Any, name: str) -> None:

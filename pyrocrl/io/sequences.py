@@ -19,6 +19,7 @@ class SequenceData(NamedTuple):
     present: np.ndarray
     lengths: list[int]
     columns: list[str] | None
+    names: list[Hashable]
 
 
 def read_sequences(
@@ -52,7 +53,9 @@ def read_sequences(
             values, parts = values.astype(np.float32), [part.astype(np.float32) for part in parts]
         parts.append(values)
         masks.append(present)
-    return SequenceData(np.concatenate(parts), np.concatenate(masks), [len(mask) for mask in masks], names)
+    return SequenceData(
+        np.concatenate(parts), np.concatenate(masks), [len(mask) for mask in masks], names, [key for key, _ in named]
+    )
 
 
 def check_columns(data: SequenceData) -> None:

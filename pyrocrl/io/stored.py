@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ class StoredRows:
     Indexing only selects rows, or windows of them. Nothing is copied or converted before `read`.
     """
 
-    sources: tuple[np.ndarray, ...]
+    sources: tuple[Any, ...]
     standardize: Callable[[np.ndarray], Tensor]
     positions: Tensor
     device: torch.device | None = None
@@ -28,6 +29,10 @@ class StoredRows:
     def shape(self) -> torch.Size:
         views = [len(self.sources)] if len(self.sources) > 1 else []
         return torch.Size([*self.positions.shape, *views, math.prod(self.sources[0].shape[1:])])
+
+    @property
+    def holds_images(self) -> bool:
+        return self.sources[0].ndim > 2
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -45,7 +50,7 @@ Observations = Tensor | StoredRows
 def read(x: Observations) -> Tensor:
     if isinstance(x, Tensor):
         return x
-    views = [x.standardize(source[x.positions.flatten().numpy()]) for source in x.sources]
+    views = [x.standardize(source[x.positions.flatten().cpu().numpy()]) for source in x.sources]
     return (torch.stack(views, 1) if len(views) > 1 else views[0]).unflatten(0, x.positions.shape).to(x.device)
 
 
@@ -54,6 +59,10 @@ def paired(first: Observations, second: Observations) -> Observations:
     if isinstance(first, StoredRows) and isinstance(second, StoredRows):
         return replace(first, sources=first.sources + second.sources)
     return torch.stack([read(first), read(second)], 1)
+
+
+def first_view(x: Observations) -> Observations:
+    return replace(x, sources=x.sources[:1]) if isinstance(x, StoredRows) else x[:, 0]
 
 
 def chunk_rows(row_size: int) -> int:

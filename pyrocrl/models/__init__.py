@@ -5,7 +5,14 @@ from pyrocrl.models.domains import DomainPrior, MMDPenalty, RangePenalty
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.interventions import InterventionalPrior
 from pyrocrl.models.latent import LatentModel
-from pyrocrl.models.likelihoods import BernoulliLikelihood, Likelihood, NormalLikelihood, StudentTLikelihood
+from pyrocrl.models.likelihoods import (
+    BernoulliLikelihood,
+    Likelihood,
+    NegativeBinomialLikelihood,
+    NormalLikelihood,
+    PoissonLikelihood,
+    StudentTLikelihood,
+)
 from pyrocrl.models.pairs import AgreementPenalty, OneChangePenalty
 from pyrocrl.models.penalties import Penalty, SupportPenalty, penalty_factor
 from pyrocrl.models.priors import MixturePrior
@@ -28,9 +35,11 @@ __all__ = [
     "MMDPenalty",
     "MarkovSwitching",
     "MixturePrior",
+    "NegativeBinomialLikelihood",
     "NormalLikelihood",
     "OneChangePenalty",
     "Penalty",
+    "PoissonLikelihood",
     "PolynomialDecoder",
     "RangePenalty",
     "StudentTLikelihood",

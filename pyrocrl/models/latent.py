@@ -8,7 +8,8 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
 from pyrocrl.models.frame import Frame
-from pyrocrl.models.likelihoods import Likelihood
+from pyrocrl.models.gaps import WithGaps, has_gaps
+from pyrocrl.models.likelihoods import Likelihood, PoissonLikelihood
 from pyrocrl.models.penalties import Penalty, penalty_factor
 
 
@@ -16,7 +17,8 @@ class LatentModel(nn.Module):
     """Prior, then decoder, then likelihood, with penalties as factor statements.
 
     The sites are ``"z"``, ``"x"`` and one for each penalty. The module owns its parameters and leaves Pyro's store
-    alone; `pyrocrl.inference.register` hands it to stock `pyro.infer.SVI`.
+    alone; `pyrocrl.inference.register` hands it to stock `pyro.infer.SVI`. Cells that are NaN are left out of the
+    likelihood. ``nuisance`` is a module from a row's covariates to what they add to the decoder's output.
     """
 
     def __init__(
@@ -26,29 +28,45 @@ class LatentModel(nn.Module):
         decoder: nn.Module,
         likelihood: Likelihood,
         penalties: Mapping[str, Penalty] | None = None,
+        nuisance: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.prior, self.frame, self.decoder, self.likelihood = prior, frame, decoder, likelihood
-        self.penalties = nn.ModuleDict(penalties)
+        self.penalties, self.nuisance = nn.ModuleDict(penalties), nuisance
 
-    def forward(self, x: Tensor | None = None, env: Tensor | None = None, *, num_rows: int = 1) -> Tensor:
-        """Score ``x``, of shape ``(rows[, views], columns)``, or draw ``num_rows`` new rows if it is ``None``."""
+    def forward(
+        self, x: Tensor | None = None, env: Tensor | None = None, *, num_rows: int = 1, **given: Tensor
+    ) -> Tensor:
+        """Score ``x``, of shape ``(rows[, views], columns)``, or draw ``num_rows`` new rows if it is ``None``.
+
+        ``given`` may hold each row's ``covariates`` and, for counts, its ``size``.
+        """
         num_rows, views = (num_rows, ()) if x is None else (len(x), x.shape[1:-1])
         with pyro.plate("rows", num_rows, dim=-1):
             z = pyro.sample("z", self.prior(env).expand_by(views).to_event(len(views)))
-            drawn = pyro.sample("x", self.x_dist(z).to_event(len(views)), obs=x)
+            drawn = pyro.sample("x", self.x_dist(z, x, **given).to_event(len(views)), obs=x)
         for name, penalty in self.penalties.items() if x is not None else ():
             if isinstance(penalty, Penalty) and penalty.weight > 0 and (env is not None or not penalty.needs_env):
                 penalty_factor(name, penalty(z, env), weight=penalty.weight, num_rows=num_rows)
         return drawn
 
-    def decode(self, z: Tensor) -> Tensor:
-        """The noise-free rows for factors ``z``."""
-        return self.likelihood.mean(self.decoder(self.frame.inverse(z)))
+    def output(
+        self, code: Tensor, x: Tensor | None = None, covariates: Tensor | None = None, size: Tensor | None = None
+    ) -> Tensor:
+        """What the likelihood is given. Of the rows ``x``, only the totals of counts are used."""
+        output = self.decoder(code)
+        if self.nuisance is not None and covariates is not None:
+            output = output + self.nuisance(covariates)
+        return self.likelihood.sized(output, x, size) if isinstance(self.likelihood, PoissonLikelihood) else output
 
-    def x_dist(self, z: Tensor) -> TorchDistribution:
-        return self.likelihood(self.decoder(self.frame.inverse(z)))
+    def decode(self, z: Tensor, x: Tensor | None = None, **given: Tensor) -> Tensor:
+        """The noise-free rows for factors ``z``."""
+        return self.likelihood.mean(self.output(self.frame.inverse(z), x, **given))
+
+    def x_dist(self, z: Tensor, x: Tensor | None = None, **given: Tensor) -> TorchDistribution:
+        law = self.likelihood(self.output(self.frame.inverse(z), x, **given))
+        return WithGaps(law) if x is not None and has_gaps(x) else law
 
     def without_penalties(self) -> "LatentModel":
         """The same process and parameters with no factor statements, for likelihoods and model comparison."""
-        return LatentModel(self.prior, self.frame, self.decoder, self.likelihood)
+        return LatentModel(self.prior, self.frame, self.decoder, self.likelihood, nuisance=self.nuisance)

@@ -5,6 +5,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+_MAX_LOG_RATE = 25.0
+
 
 class Likelihood(nn.Module):
     """Subclasses define ``forward(output)``, and say how the decoder's output relates to a row."""
@@ -24,6 +26,10 @@ class Likelihood(nn.Module):
 
     def start_from(self, residuals: Tensor) -> None:
         """Match the noise to residuals of shape ``(rows, num_columns)``."""
+
+    def slopes(self, output: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient of each cell's log-density in ``output``, and the curvature that a Newton step should use."""
+        return (x - output) / self.scale**2, self.scale.pow(-2).expand_as(output)
 
 
 class NormalLikelihood(Likelihood):
@@ -63,6 +69,11 @@ class StudentTLikelihood(NormalLikelihood):
     def _measure(self, residuals: Tensor) -> Tensor:
         return residuals.abs().median(0).values / 0.73  # the upper quartile at the starting df
 
+    def slopes(self, output: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        df = 2 + self.log_excess_df.exp()
+        weight = (df + 1) / (df * self.scale**2 + (x - output) ** 2)
+        return weight * (x - output), weight
+
     def forward(self, output: Tensor) -> Distribution:
         return dist.StudentT(2 + self.log_excess_df.exp(), output, self.scale).to_event(1)
 
@@ -79,12 +90,69 @@ class BernoulliLikelihood(Likelihood):
     def target(self, x: Tensor) -> Tensor:
         return x.logit(eps=0.05)
 
+    def slopes(self, output: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean = output.sigmoid()
+        return x - mean, mean * (1 - mean)
+
     def forward(self, output: Tensor) -> Distribution:
         return dist.Independent(dist.Bernoulli(logits=output, validate_args=False), 1, validate_args=False)
 
 
-LIKELIHOODS: dict[str, type[NormalLikelihood | BernoulliLikelihood]] = {
+class PoissonLikelihood(Likelihood):
+    """Counts, given log-rates. `sized` turns a decoder's output into those of a row of known size."""
+
+    def __init__(self, num_columns: int = 1) -> None:
+        super().__init__()
+        self.usual_total: Tensor
+        self.register_buffer("usual_total", torch.zeros(()))
+
+    @property
+    def excess(self) -> Tensor:
+        """The variance beyond the mean, over the squared mean."""
+        return torch.zeros_like(self.usual_total)
+
+    def sized(self, output: Tensor, x: Tensor | None, size: Tensor | None) -> Tensor:
+        """Multiply each row's rates by its ``size``. With a ``usual_total``, match the total of ``x`` instead."""
+        if not self.usual_total:
+            return output if size is None else output + size.log()[..., None]
+        if x is None:
+            return output.log_softmax(-1) + self.usual_total.log()
+        seen = output.masked_fill(x.isnan() & ~x.isnan().all(-1, keepdim=True), -torch.inf)
+        return output - seen.logsumexp(-1, keepdim=True) + x.nansum(-1, keepdim=True).clamp_min(0.1).log()
+
+    def mean(self, output: Tensor) -> Tensor:
+        return output.clamp(-_MAX_LOG_RATE, _MAX_LOG_RATE).exp()
+
+    def slopes(self, output: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean = self.mean(output)
+        dispersion = 1 + self.excess * mean
+        return (x - mean) / dispersion, mean / dispersion
+
+    def forward(self, output: Tensor) -> Distribution:
+        return dist.Poisson(self.mean(output)).to_event(1)
+
+
+class NegativeBinomialLikelihood(PoissonLikelihood):
+    """Counts that vary more than Poisson ones do, by a learned amount in each column."""
+
+    def __init__(self, num_columns: int) -> None:
+        super().__init__()
+        self.log_excess = nn.Parameter(torch.full((num_columns,), -2.0))
+
+    @property
+    def excess(self) -> Tensor:
+        return self.log_excess.exp() + 1e-3  # nearer to Poisson, the density loses its digits in float32
+
+    def forward(self, output: Tensor) -> Distribution:
+        logits = output.clamp(-_MAX_LOG_RATE, _MAX_LOG_RATE) + self.excess.log()
+        return dist.NegativeBinomial(1 / self.excess, logits=logits).to_event(1)
+
+
+COUNTS = ("poisson", "negative_binomial")
+LIKELIHOODS: dict[str, type[NormalLikelihood | BernoulliLikelihood | PoissonLikelihood]] = {
     "normal": NormalLikelihood,
     "student_t": StudentTLikelihood,
     "bernoulli": BernoulliLikelihood,
+    "poisson": PoissonLikelihood,
+    "negative_binomial": NegativeBinomialLikelihood,
 }

@@ -3,6 +3,7 @@
 Matplotlib and seaborn are imported on first use, which keeps them out of ``import pyrocrl``.
 """
 
+from pyrocrl.plots.diagnostics import pareto_k, predictive_checks, top_columns
 from pyrocrl.plots.environments import domain_ranges, environment_shifts, graph
 from pyrocrl.plots.factors import recovery, support_pairs, training_curves
 from pyrocrl.plots.images import counterfactuals, reconstructions, traversals
@@ -13,11 +14,14 @@ __all__ = [
     "domain_ranges",
     "environment_shifts",
     "graph",
+    "pareto_k",
+    "predictive_checks",
     "reconstructions",
     "recovery",
     "regime_graphs",
     "regime_probabilities",
     "support_pairs",
+    "top_columns",
     "training_curves",
     "traversals",
 ]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from pyrocrl.io.arrays import as_matrix, listing
 from pyrocrl.io.labels import code_labels, ordered, read_labels
-from pyrocrl.plots.canvas import canvas, names_of
+from pyrocrl.plots.canvas import axes, canvas, names_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,7 +23,7 @@ def graph(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     if not isinstance(drawn, nx.DiGraph) or not nx.is_directed_acyclic_graph(drawn):
         raise ValueError("graph needs a fitted Interventional or an acyclic networkx.DiGraph.")
     layers = list(nx.topological_generations(drawn))
-    _, ax = canvas(ax, (1.6 * len(layers) + 2, 0.8 * max(map(len, layers)) + 2))
+    ax = axes(ax, (1.6 * len(layers) + 2, 0.8 * max(map(len, layers)) + 2))
     place = {node: (x, (len(layer) - 1) / 2 - y) for x, layer in enumerate(layers) for y, node in enumerate(layer)}
     colours = ["#a8cbe8" if identified else "#d9d9d9" for _, identified in drawn.nodes(data="identified", default=True)]
     # Curved edges stay clear of the factors that lie between their ends.
@@ -70,7 +70,7 @@ def domain_ranges(Z: Any, env: Any, *, stable_dim: int = 0, ax: "Axes | None" = 
     """
     table, codes, labels = _labelled(Z, env)
     dim, places = table.shape[1], np.arange(len(labels))
-    _, ax = canvas(ax, (1.5 * dim + 1.5, 0.22 * len(labels) + 1.5))
+    ax = axes(ax, (1.5 * dim + 1.5, 0.22 * len(labels) + 1.5))
     ax.set_axis_off()
     for index, name in enumerate(table):
         low, lower, median, upper, high = (

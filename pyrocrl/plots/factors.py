@@ -7,7 +7,7 @@ import pandas as pd
 
 from pyrocrl import metrics
 from pyrocrl.io.arrays import as_matrix
-from pyrocrl.plots.canvas import canvas, names_of
+from pyrocrl.plots.canvas import axes, canvas, names_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,16 +17,16 @@ def support_pairs(Z: Any, *, max_rows: int = 3000, ax: "Axes | None" = None) -> 
     """Scatter every pair of factors, with histograms on the diagonal. Independent support shows as full rectangles."""
     values = as_matrix(Z, "Z")
     dim, names = values.shape[1], names_of(Z, "z")
-    sns, ax = canvas(ax, (1.2 * dim + 1, 1.2 * dim + 1))
+    ax = axes(ax, (1.2 * dim + 1, 1.2 * dim + 1))
     ax.set_axis_off()
     shown = _some_rows(len(values), max_rows)
     for row in range(dim):
         for column in range(row + 1):
             panel = ax.inset_axes((column / dim, 1 - (row + 1) / dim, 0.94 / dim, 0.94 / dim))
             if row == column:
-                sns.histplot(x=values[:, row], bins=30, element="step", ax=panel)
+                panel.hist(values[:, row], 30, histtype="stepfilled")
             else:
-                sns.scatterplot(x=values[shown, column], y=values[shown, row], s=3, alpha=0.5, linewidth=0, ax=panel)
+                panel.plot(values[shown, column], values[shown, row], ".", markersize=3, alpha=0.5, markeredgewidth=0)
             xlabel, ylabel = names[column] if row == dim - 1 else "", names[row] if column == 0 else ""
             panel.set(xticks=[], yticks=[], xlabel=xlabel, ylabel=ylabel)
     return ax

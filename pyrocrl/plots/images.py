@@ -8,7 +8,7 @@ import numpy as np
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.images import as_images
 from pyrocrl.io.options import check_count
-from pyrocrl.plots.canvas import canvas
+from pyrocrl.plots.canvas import axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -71,7 +71,7 @@ def _mosaic(model: Any, grid: np.ndarray, rows: Sequence[str], columns: Sequence
     gap = max(1, grid.shape[3] // 32)
     grid = np.pad(grid, [(0, 0), (0, 0), (gap, gap), (gap, gap), (0, 0)], constant_values=0.6)
     down, across, height, width, _ = grid.shape
-    _, ax = canvas(ax, (across + 0.8, down * height / width + 0.5))
+    ax = axes(ax, (across + 0.8, down * height / width + 0.5))
     ax.imshow(grid.swapaxes(1, 2).reshape(down * height, across * width, 3), extent=(0, across, down, 0))
     ax.set_aspect(height / width)
     ax.set_yticks(np.arange(len(rows)) + 0.5, rows)

@@ -55,7 +55,7 @@ class Regression:
         # Nats charged for each change of regime, beyond what the chain charges.
         self.toll = 0.0
         seen, past = steps.scored(lags), lagged(steps.values, lags)
-        complete = seen.all(1) & ~lagged(steps.doubt, lags).any(1)
+        complete = steps.complete(lags)
         self.completeness = float(complete.sum() / seen.any(1).sum())
         self.used = complete if self.completeness > 0.5 else seen.any(1)
         values = steps.values

@@ -39,6 +39,7 @@ class Plan:
     batch_size: int
     device: str
     progress: bool
+    n_jobs: int | None = None
 
     def untrained(self, num_regimes: int) -> MarkovSwitching:
         degree = self.degree if self.dynamics == "polynomial" else 1
@@ -156,8 +157,7 @@ def _descend(prior: MarkovSwitching, steps: Steps, problem: Regression, state: A
     # The held-out steps must be new to the starting weights too, or no later ones could beat them.
     weights[held[:, plan.lags :].flatten()] = 0
     problem.apply(state._replace(weights=weights), prior)
-    device, transitions = torch.device(plan.device), prior.transitions
-    objective = PenalizedELBO(SwitchingModel(prior), EmptyGuide()).to(device)
+    objective, transitions = PenalizedELBO(SwitchingModel(prior), EmptyGuide()), prior.transitions
     tolerance = size * 1e-3 * plan.dim
     schedule = Schedule(plan.max_steps, max(2, plan.batch_size // size), check_every=50, tolerance=tolerance)
     # With many variables, Adam's jitter on what is already solved would cost more than the network gains.
@@ -165,8 +165,7 @@ def _descend(prior: MarkovSwitching, steps: Steps, problem: Regression, state: A
     network = [transitions.hidden_weight, transitions.hidden_bias, transitions.output_weight]
     groups = (network, [transitions.correction], [transitions.raw_scale])
     rates = [([prior.logits], 0.01), *((group, 0.02 * pace**power) for power, group in enumerate(groups, 1))]
-    rows = steps.rows(training).to(device), steps.rows(held).to(device)
-    run = train(objective, rates, *rows, schedule, "transitions" if plan.progress else None)
-    objective.cpu()
+    title = "transitions" if plan.progress else None
+    run = train(objective, rates, steps.rows(training), steps.rows(held), schedule, title, device=plan.device)
     refit_linear_part(prior, steps, plan.priors)
     return per_step(run, size)

@@ -38,6 +38,10 @@ class Steps:
         """Mask the observed cells of the steps that have a past."""
         return self.observed & (positions(self.lengths) >= lags)[:, None]
 
+    def complete(self, lags: int) -> Tensor:
+        """Mask the steps that have a past, with no gap in them or in it."""
+        return self.scored(lags).all(1) & ~lagged(self.doubt, lags).any(1)
+
     @torch.no_grad()
     def evidence(self, prior: MarkovSwitching) -> Tensor:
         lags = prior.transitions.lags

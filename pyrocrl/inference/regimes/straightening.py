@@ -9,7 +9,6 @@ from pyrocrl.inference.regimes.fitting import WINDOW
 from pyrocrl.inference.regimes.steps import Steps, split_windows
 from pyrocrl.inference.training import Schedule, train
 from pyrocrl.models.switching import MarkovSwitching
-from pyrocrl.models.transitions import lagged
 
 
 class _FlowLikelihood(nn.Module):
@@ -26,7 +25,7 @@ class _FlowLikelihood(nn.Module):
 def straighten(flow: Flow, prior: MarkovSwitching, codes: Steps, max_steps: int, progress: bool) -> None:
     """Train ``flow`` and ``prior`` together, by maximum likelihood. The prior starts as a fit to the bent codes."""
     lags = prior.transitions.lags
-    scored = codes.scored(lags).all(1) & ~lagged(codes.doubt, lags).any(1)
+    scored = codes.complete(lags)
     training, held = (
         Rows(x=codes.values[index], scored=scored[index] & (torch.arange(index.shape[1]) >= lags))
         for index in split_windows(codes.lengths, WINDOW, lags, 0.12, 8000)

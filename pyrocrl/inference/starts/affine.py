@@ -6,7 +6,6 @@ of ``x``. So we look among the principal components for directions whose monomia
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from torch import Tensor
 from pyrocrl.geometry.linear import least_squares
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.inference.optimize import minimize
+from pyrocrl.inference.starts.components import Components, principal_components
 
 # A share of the variance below which a residual is rounding error.
 EXACT = 1e-6
@@ -21,30 +21,6 @@ EXACT = 1e-6
 MAX_COEFFICIENTS = 2500
 # The algebraic start holds a cube of this side.
 _MAX_ALGEBRAIC_DIM = 256
-
-
-class Components(NamedTuple):
-    """Principal components: ``(x - centre) @ axes / scale`` is white. ``noise`` is the mean variance beyond them."""
-
-    centre: Tensor
-    axes: Tensor
-    scale: Tensor
-    noise: float
-
-
-def principal_components(x: Tensor, max_components: int) -> Components:
-    """Find the leading components of ``x``, leaving out those in which it does not vary."""
-    centre = x.mean(0)
-    centred = (x - centre).double()
-    wide = x.shape[1] > len(x)
-    variances, vectors = torch.linalg.eigh((centred @ centred.T if wide else centred.T @ centred) / len(x))
-    variances, vectors = variances.flip(0), vectors.flip(1)
-    rank = int((variances > 1e-10 * variances[0]).sum())
-    count = min(max_components, rank)
-    scale = variances[:count].sqrt()
-    axes = centred.T @ vectors[:, :count] / (scale * len(x) ** 0.5) if wide else vectors[:, :count]
-    noise = float(variances[count:rank].mean()) if rank > count else 0.0
-    return Components(centre, axes.to(x), scale.to(x), noise)
 
 
 def linear_encoder(x: Tensor, latent_dim: int, degree: int, start: Tensor | None = None) -> tuple[Tensor, Tensor]:

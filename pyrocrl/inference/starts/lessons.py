@@ -7,6 +7,7 @@ from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Encoder
 from pyrocrl.inference.training import Schedule, train
 from pyrocrl.models.latent import LatentModel
+from pyrocrl.models.likelihoods import PoissonLikelihood
 
 _MAX_STEPS = 1500
 
@@ -20,23 +21,27 @@ class Lesson(nn.Module):
         super().__init__()
         self.encoder = encoder
 
-    def teach(self, rows: Rows, batch_size: int, progress: str | None) -> None:
+    def teach(self, rows: Rows, batch_size: int, progress: str | None, device: str) -> None:
         held = rows.hold_out(limit=8 * batch_size)
         own = {id(parameter) for parameter in self.encoder.parameters()}
         others = [parameter for parameter in self.parameters() if id(parameter) not in own]
         schedule = Schedule(_MAX_STEPS, batch_size, check_every=100, patience=1, tolerance=0.04)
         rates = [*self.encoder.rates(self.rate), (others, self.rate)]
-        train(self, rates, rows[~held], rows[held], schedule, progress).raise_if_interrupted()
+        train(self, rates, rows[~held], rows[held], schedule, progress, device=device).raise_if_interrupted()
 
 
 class Reconstruction(Lesson):
-    """Train the model's decoder too, on standardised codes. Noise on them keeps similar rows close."""
+    """Train the model's decoder too, on standardised codes. Noise on them keeps similar rows close.
+
+    Counts are given as their logarithms.
+    """
 
     rate = 2e-3
 
     def __init__(self, encoder: Encoder, model: LatentModel, noise: float) -> None:
         super().__init__(encoder)
-        self.decoder, self.mean, self.noise = model.decoder, model.likelihood.mean, noise
+        self.decoder, self.noise = model.decoder, noise
+        self.mean = nn.Identity() if isinstance(model.likelihood, PoissonLikelihood) else model.likelihood.mean
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         x = x.flatten(0, -2)

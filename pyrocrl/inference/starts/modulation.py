@@ -25,12 +25,18 @@ def diagonalizing_frame(codes: Tensor, env: Tensor) -> Tensor:
     return (whitener @ min(trials, key=lambda trial: trial[1])[0]).float()
 
 
-def unmodulated_blocks(z: Tensor, env: Tensor) -> list[list[int]]:
-    """Group the factors whose variances keep one ratio under every label. They could be rotated into each other."""
+def modulation_contrast(z: Tensor, env: Tensor) -> Tensor:
+    """For each pair of factors, how much the ratio of their variances moves with the label. Chance stays below 1."""
     counts, _, covariances = group_moments(z, env)
     log_variances = covariances.diagonal(dim1=1, dim2=2).clamp_min(1e-12).log()
     ratios = log_variances[:, :, None] - log_variances[:, None]
     ratios = ratios - torch.tensordot(counts / counts.sum(), ratios, 1)
     # The frame was chosen to spread these ratios, which gives chance two directions to work in.
-    alike = torch.tensordot(counts / 4, ratios.square(), 1) < chi2.isf(1e-4, 2 * (len(counts) - 1)) + 4 * z.shape[1]
+    chance = chi2.isf(1e-4, 2 * (len(counts) - 1)) + 4 * z.shape[1]
+    return torch.tensordot(counts / 4, ratios.square(), 1) / chance
+
+
+def unmodulated_blocks(z: Tensor, env: Tensor) -> list[list[int]]:
+    """Group the factors whose variances keep one ratio under every label. They could be rotated into each other."""
+    alike = modulation_contrast(z, env) < 1
     return [sorted(block) for block in nx.connected_components(nx.from_numpy_array(alike.numpy())) if len(block) > 1]

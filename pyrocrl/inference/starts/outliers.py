@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pyrocrl.geometry.linear import covariance, inverse_root
-from pyrocrl.inference.starts.affine import principal_components
+from pyrocrl.inference.starts.components import principal_components
 
 
 def typical_rows(x: Tensor, num_components: int) -> Tensor:
@@ -22,10 +22,10 @@ def typical_rows(x: Tensor, num_components: int) -> Tensor:
     return keep
 
 
-def unexplained_rows(x: Tensor, errors: Tensor) -> Tensor:
-    """Mask the rows whose mean squared residual is large both beside other rows' and beside their own size."""
+def unexplained_rows(sizes: Tensor, errors: Tensor) -> Tensor:
+    """Mask the rows whose mean squared residual is large both beside other rows' and beside their own mean square."""
     errors = errors.nan_to_num(torch.inf)
-    return (errors > 36 * errors.median()) & (errors > 0.1 * x.square().mean(1).clamp_min(1))
+    return (errors > 36 * errors.median()) & (errors > 0.1 * sizes.clamp_min(1))
 
 
 def remote_rows(codes: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pyrocrl.geometry.linear import covariance, inverse_root, least_squares
 from pyrocrl.inference.backbones import Backbone
 from pyrocrl.inference.optimize import minimize
-from pyrocrl.inference.starts.affine import principal_components
+from pyrocrl.inference.starts.components import principal_components
 from pyrocrl.io.stored import Observations, chunks
 
 _MAX_ROWS = 8000

@@ -8,7 +8,8 @@ from pyrocrl.geometry.polynomial import monomials
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Encoder
 from pyrocrl.inference.guides import AmortizedGuide
-from pyrocrl.inference.starts.affine import principal_components
+from pyrocrl.inference.newton import decoder_slopes
+from pyrocrl.inference.starts.components import principal_components
 from pyrocrl.inference.training import Schedule, train
 from pyrocrl.models.decoders import PolynomialDecoder
 from pyrocrl.models.latent import LatentModel
@@ -35,8 +36,15 @@ def start_encoder(encoder: Encoder, x: Tensor, codes: Tensor, linear: tuple[Tens
         assign(encoder.linear, *linear)
 
 
-def start_decoder(model: LatentModel, x: Tensor, codes: Tensor) -> None:
-    targets = model.likelihood.target(x)
+def nearest_linear(x: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight and bias that best predict ``codes`` from the leading components of ``x``."""
+    components = principal_components(x[:6000], min(_MAX_COMPONENTS, len(x) // 3))
+    weight, bias = affine_regression((x @ components.axes).double(), codes.double(), ridge=1e-6)
+    return components.axes @ weight.float(), bias.float()
+
+
+def start_decoder(model: LatentModel, targets: Tensor, codes: Tensor) -> None:
+    """Fit the decoder to ``targets``, which are in the units of its output."""
     if isinstance(model.decoder, PolynomialDecoder):
         features = monomials(codes.double(), model.decoder.degree)
         model.decoder.coefficients.data.copy_(least_squares(features, targets.double(), ridge=1e-9))
@@ -86,10 +94,8 @@ def _regress(network: nn.Module, inputs: Tensor, targets: Tensor) -> None:
     train(_Regression(network), [(parameters, 5e-3)], rows[~held], rows[held], schedule).raise_if_interrupted()
 
 
-def _laplace_spread(model: LatentModel, codes: Tensor, step: float = 0.02) -> Tensor:
+def _laplace_spread(model: LatentModel, codes: Tensor) -> Tensor:
     """The Cholesky factor of a typical row's posterior covariance, from the decoder's slope and the noise."""
-    shifts = step * torch.eye(codes.shape[1])
-    slopes = torch.stack([model.decoder(codes + shift) - model.decoder(codes - shift) for shift in shifts], 1)
-    slopes = (slopes / (2 * step) / model.likelihood.scale).double()
+    slopes = (decoder_slopes(model, codes) / model.likelihood.scale).double()
     precision = (slopes @ slopes.mT).mean(0) + torch.eye(codes.shape[1])
     return torch.linalg.cholesky(precision.inverse())

@@ -11,8 +11,8 @@ from torch import Tensor
 from pyrocrl.geometry.linear import affine_regression
 from pyrocrl.geometry.subspaces import orthonormal
 from pyrocrl.inference.optimize import minimize
-from pyrocrl.inference.starts.affine import principal_components
 from pyrocrl.inference.starts.codes import Codes, linear_codes
+from pyrocrl.inference.starts.components import principal_components
 from pyrocrl.inference.starts.noise_axes import UNCHANGED, control_moments, single_targets, visible
 
 _NUM_STARTS = 8

@@ -1,0 +1,132 @@
+"""The verdict, the intervals and the automatic sizes. docs/benchmarks.md has the figures."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from harness import SENSORS, TUNNEL_FACTORS, Section, data_file, grid, main
+
+import pyrocrl as crl
+
+ROWS = 5000
+LEVELS = ["none", "affine", "blocks", "factors"]
+
+
+def examine(seed: int, case: str) -> crl.diagnostics.Report:
+    """Fit to 5,000 rows of 60 columns, and diagnose those. The seed also picks the number of factors and the noise."""
+    rng, options = np.random.default_rng(seed), {"progress": False, "random_state": seed}
+    d, noise = 2 + seed % 5, [0.02, 0.05, 0.1][seed % 3]
+    setting: dict[str, Any] = {"num_columns": 60, "noise": noise, "random_state": seed}
+    method, _, detail = case.partition(": ")
+    if method == "support":
+        sizes = {"low degree": (d, 1 + seed % 2), "few factors": (d, 2), "spare factor": (d + 1, 2)}
+        law, true_dim = "correlated" if detail in sizes else detail, d + (detail == "few factors")
+        degree = 2 + (detail == "low degree") * (seed % 2)
+        X = crl.datasets.make_factors(ROWS, true_dim, law=law, degree=degree, **setting).X
+        dim, degree = sizes.get(detail, (d, "auto"))
+        return crl.IndependentSupport(dim, degree=degree, **options).fit(X).diagnose(X)
+    if method == "regimes":
+        count = 1 if detail == "identical" else 3
+        X = crl.datasets.make_switching(25, 200, min(d, 4), num_regimes=count, random_state=seed).X
+        return crl.SwitchingDynamics(3 if count > 1 else 2 + seed % 2, **options).fit(X).diagnose(X)
+    if method == "pairs":
+        data = crl.datasets.make_pairs(ROWS // 2, d + 1, shared_dim=2, law="correlated", **setting)
+        other = rng.permutation(data.X_other) if detail == "shuffled" else data.X_other
+        return crl.PairedViews(d + 1, 2, **options).fit(data.X, other).diagnose(data.X, other)
+    if method == "interventions":
+        kind = detail if detail != "shuffled" else "hard"
+        data, model = crl.datasets.make_interventions(ROWS // (d + 1), d, kind=kind, **setting), crl.Interventional(d)
+    elif method == "domains":
+        data = crl.datasets.make_domains(ROWS, d + 1, stable_dim=2, num_domains=8, law="scale_matched", **setting)
+        model = crl.MultiDomain(d + 1, 2)
+    else:
+        data, model = crl.datasets.make_modulated(ROWS, d, num_domains=10, **setting), crl.AuxiliaryICA(d)
+    env = rng.permutation(data.env) if detail in ("shuffled", "identical") else data.env
+    return model.set_params(**options).fit(data.X, env).diagnose(data.X, env)
+
+
+def broken(seed: int, case: str, true_level: str) -> dict:
+    return {"overclaims": LEVELS.index(examine(seed, case).level) > LEVELS.index(true_level)}
+
+
+def sound(seed: int, case: str, true_level: str) -> dict:
+    level = LEVELS.index(examine(seed, case).level)
+    return {"confirms": level == LEVELS.index(true_level), "overclaims": level > LEVELS.index(true_level)}
+
+
+def tunnel(seed: int) -> dict:
+    table = pd.read_csv(data_file("light_tunnel.csv")).query("env == 'reference'").sample(frac=1, random_state=seed)
+    X, true = table[SENSORS], table[TUNNEL_FACTORS][8000:]
+    model = crl.IndependentSupport(5, progress=False, random_state=seed).fit(X[:8000])
+    report, matching = model.diagnose(X[:8000]), crl.metrics.match_factors(true, model.transform(X[8000:]))
+    found = report.factors.iloc[matching.estimated].reset_index().set_axis(TUNNEL_FACTORS)
+    return {**(found["verdict"] == "identified"), "green_is_weakest": found["factor"]["green"] == report.weakest}
+
+
+def coverage(seed: int, noise: float) -> dict:
+    """The alignment is fitted on half of the held-out rows, and the intervals are scored on the other half."""
+    train, test = crl.datasets.make_factors(12_000, 6, noise=noise, random_state=seed).split(2000)
+    model = crl.IndependentSupport(6, progress=False, random_state=seed).fit(train.X)
+    draws = model.to_arviz(test.X)["posterior"]["z"].to_numpy()[0]
+    draws = np.concatenate([draws, np.ones((*draws.shape[:2], 1))], 2)
+    aligned = draws[:, 1000:] @ np.linalg.lstsq(draws[:, :1000].mean(0), test.Z[:1000], rcond=None)[0]
+    low, high = np.quantile(aligned, [0.05, 0.95], axis=0)
+    reliable = (model.pointwise(test.X[:200])["pareto_k"] <= 0.7).mean()
+    return {"coverage": ((low < test.Z[1000:]) & (test.Z[1000:] < high)).mean(), "reliable_k": reliable}
+
+
+def auto(seed: int, d: int, degree: int) -> dict:
+    """The sizes are settled before any training, so none is done."""
+    X = crl.datasets.make_factors(ROWS, d, degree=degree, noise=0.05, random_state=10 * d + degree + 1000 * seed).X
+    both, one = (crl.IndependentSupport(dim, init="random", max_steps=0, progress=False).fit(X) for dim in ("auto", d))
+    return {"both": (both.latent_dim_, both.degree_) == (d, degree), "degree_alone": one.degree_ == degree}
+
+
+def cost(seed: int, method: str) -> dict:
+    """Run by itself, the first case also pays for importing matplotlib."""
+    if method == "support":
+        model, data = crl.IndependentSupport(6), [crl.datasets.make_factors(noise=0.05, random_state=seed).X]
+    elif method == "regimes":
+        model, data = crl.SwitchingDynamics(3), [crl.datasets.make_switching(100, 200, 5, random_state=seed).X]
+    else:
+        make = crl.datasets.make_domains if method == "domains" else crl.datasets.make_interventions
+        simulation = make(noise=0.05, random_state=seed)
+        model = crl.MultiDomain(6, 3) if method == "domains" else crl.Interventional(6)
+        data = [simulation.X, simulation.env]
+    start = time.perf_counter()
+    model.set_params(progress=False, random_state=seed).fit(*data)
+    fitted = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        model.diagnose(*data).to_html(Path(folder, "report.html"))
+    seconds = time.perf_counter() - fitted
+    return {"fit_seconds": fitted - start, "report_seconds": seconds, "ratio": seconds / (fitted - start)}
+
+
+def cases(true_level: str, *names: str) -> list[dict[str, Any]]:
+    return grid(case=names, true_level=[true_level])
+
+
+BROKEN = [
+    *cases("affine", *(f"support: {law}" for law in ("gaussian", "ball", "simplex", "triangle"))),
+    *cases("none", "support: low degree", "support: few factors", "support: spare factor", "regimes: identical"),
+    *cases("affine", "interventions: shuffled", "auxiliary: shuffled", "pairs: shuffled", "domains: identical"),
+]
+SOUND = [
+    *cases("factors", *(f"support: {law}" for law in ("uniform", "correlated", "discrete", "bell"))),
+    *cases("factors", "interventions: hard", "interventions: perfect", "auxiliary", "regimes"),
+    *cases("blocks", "domains", "pairs"),
+]
+SECTIONS = {
+    "broken": Section(broken, BROKEN, num_seeds=10),
+    "sound": Section(sound, SOUND, num_seeds=10),
+    "tunnel": Section(tunnel),
+    "coverage": Section(coverage, grid(noise=[0.05, 0.3])),
+    "auto": Section(auto, grid(d=range(2, 11), degree=[1, 2, 3]), num_seeds=1),
+    "cost": Section(cost, grid(method=["support", "interventions", "domains", "regimes"]), num_seeds=2),
+}
+
+if __name__ == "__main__":
+    main("trust", SECTIONS)

@@ -1,0 +1,8 @@
+"""Whether to trust a fit, judged without the true factors."""
+
+from pyrocrl.diagnostics.agreement import agreement
+from pyrocrl.diagnostics.comparison import compare
+from pyrocrl.diagnostics.importance import pareto_k
+from pyrocrl.diagnostics.report import Report
+
+__all__ = ["Report", "agreement", "compare", "pareto_k"]

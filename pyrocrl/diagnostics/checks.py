@@ -1,0 +1,97 @@
+"""Tests of assumptions, and the verdict that follows from them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+IDENTIFIED, BLOCK, UNIDENTIFIED = "identified", "identified as a block", "not identified"
+_MAX_MARGIN = 10.0
+
+
+@dataclass(frozen=True)
+class Check:
+    """A measured ``value`` that must stay ``below`` its ``limit``, or else reach it.
+
+    ``factors`` are the positions of those that rest on it, and ``None`` means all. ``finding`` and ``advice`` say what
+    a failure means and what to try.
+    """
+
+    assumption: str
+    subject: str
+    value: float
+    limit: float
+    below: bool
+    finding: str
+    advice: str
+    factors: Sequence[int] | None = None
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.value <= self.limit if self.below else self.value >= self.limit)
+
+    @property
+    def margin(self) -> float:
+        """How many times over the check is met. Below 1 it fails."""
+        top, bottom = (self.limit, self.value) if self.below else (self.value, self.limit)
+        return float(np.nan_to_num(np.clip(top / max(bottom, 1e-12), 1 / _MAX_MARGIN, _MAX_MARGIN), nan=0.1))
+
+
+class Claim(NamedTuple):
+    """A factor's verdict if its checks pass, with the reason and, if it is less than identified, what to try."""
+
+    verdict: str
+    reason: str
+    advice: str = ""
+
+
+@dataclass
+class Assessment:
+    """A ``claims`` entry for each factor, the ``checks`` that they rest on, and what no test can see."""
+
+    claims: list[Claim]
+    checks: list[Check] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+
+    def factor_table(self, names: Sequence[str]) -> pd.DataFrame:
+        """Each factor's verdict. ``strength`` is the geometric mean margin of its own checks, each capped at 2."""
+        rows = []
+        for index, claim in enumerate(self.claims):
+            own = [check for check in self.checks if check.factors is not None and index in check.factors]
+            general = [check for check in self.checks if check.factors is None]
+            failed = [check for check in general + sorted(own, key=lambda check: check.margin) if not check.passed]
+            if failed:
+                reason, advice = (
+                    " ".join(dict.fromkeys(getattr(check, part) for check in failed[:2]))
+                    for part in ("finding", "advice")
+                )
+                claim = Claim(UNIDENTIFIED, reason, advice)
+            strength = np.exp(np.mean([np.log(min(2, check.margin)) for check in own])) if own else np.nan
+            rows.append((claim.verdict, strength, claim.reason, claim.advice))
+        return pd.DataFrame(rows, pd.Index(names, name="factor"), ["verdict", "strength", "reason", "advice"])
+
+    def check_table(self) -> pd.DataFrame:
+        rows = [
+            (c.assumption, c.subject, c.value, "at most" if c.below else "at least", c.limit, c.passed)
+            + ("" if c.passed else c.finding,)
+            for c in self.checks
+        ]
+        return pd.DataFrame(rows, columns=["assumption", "subject", "value", "needs", "limit", "passed", "finding"])
+
+    def level(self, affine: bool) -> str:
+        """``affine`` says whether the general checks alone identify the factors up to an affine map."""
+        if not all(check.passed for check in self.checks if check.factors is None):
+            return "none"
+        verdicts = set(self.factor_table([""] * len(self.claims))["verdict"])
+        if verdicts == {UNIDENTIFIED}:
+            return "affine" if affine else "none"
+        return "factors" if verdicts == {IDENTIFIED} else "blocks"
+
+    def warnings(self) -> list[str]:
+        """One line for each assumption that fails, for `fit` to warn of."""
+        worst: dict[str, Check] = {}
+        for check in sorted((check for check in self.checks if not check.passed), key=lambda check: check.margin):
+            worst.setdefault(check.assumption, check)
+        return [f"{check.finding} {check.advice} diagnose() has the evidence." for check in worst.values()]

@@ -1,0 +1,82 @@
+"""ArviZ's container, for both its 0.23 and its 1.x interface."""
+
+import warnings
+from collections.abc import Hashable, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyrocrl._version import __version__
+from pyrocrl.io.memory import check_memory
+from pyrocrl.io.options import check_count
+
+DEFAULT_DRAWS = 200
+PRIOR_DRAWS = 20
+_MIN_DRAWS = 10
+# The bytes that one variable may take, unless the user asks for more draws.
+_BUDGET = 100e6
+
+# A variable is its values and the names of their dimensions.
+Variable = tuple[Sequence[str], np.ndarray]
+# Each group has its variables and its coordinates.
+Groups = dict[str, tuple[dict[str, Variable], dict[str, np.ndarray]]]
+
+
+def posterior_draws(num_draws: int | None, num_rows: int, width: int) -> int:
+    """How many draws of ``width`` numbers for each row to keep."""
+    if num_draws is None:
+        num_draws = int(np.clip(_BUDGET / (4 * num_rows * width), _MIN_DRAWS, DEFAULT_DRAWS))
+    check_count("num_draws", num_draws)
+    what = f"to_arviz with {num_draws:,} draws of {num_rows:,} rows"
+    check_memory(8 * num_draws * num_rows * (width + 1) + 2 * _BUDGET, what, "Lower num_draws, or pass fewer rows.")
+    return num_draws
+
+
+def predictive_plan(num_draws: int, num_rows: int, num_columns: int) -> tuple[int, np.ndarray]:
+    """The draws and the rows for which whole observations are kept. Draws are cut first, and then rows are thinned."""
+    num_draws = min(num_draws, max(_MIN_DRAWS, int(_BUDGET / (4 * num_rows * num_columns))))
+    count = int(np.clip(_BUDGET / (4 * num_draws * num_columns), 1, num_rows))
+    return num_draws, np.linspace(0, num_rows - 1, count).round().astype(int)
+
+
+def storable(labels: Sequence[Hashable] | pd.Index) -> np.ndarray:
+    """Labels as netCDF can hold them: numbers and plain dates as they are, and anything else as text."""
+    values = np.asarray(labels if isinstance(labels, pd.Index) else pd.Index(labels, tupleize_cols=False))
+    return values if values.dtype.kind in "iufM" else np.array([str(label) for label in values], dtype=object)
+
+
+def cell_axes(
+    image_shape: tuple[int, ...] | None, columns: Sequence[Hashable]
+) -> tuple[list[str], dict[str, np.ndarray]]:
+    """The dimensions of one observation, and their coordinates."""
+    if image_shape:
+        return ["height", "width", "channel"][: len(image_shape)], {}
+    return ["column"], {"column": storable(columns)}
+
+
+def container(groups: Groups) -> Any:
+    """Build the installed ArviZ's own container from each group's variables and coordinates.
+
+    A variable whose first dimension is ``"draw"`` gains a single chain. The version decides the container: 0.23
+    takes the other's arguments without complaint, and builds something wrong.
+    """
+    import xarray
+
+    datasets = {}
+    for name, (variables, coordinates) in groups.items():
+        dataset = xarray.Dataset(
+            variables, attrs={"inference_library": "pyrocrl", "inference_library_version": __version__}
+        )
+        dataset = dataset.assign_coords(
+            {dim: coordinates.get(str(dim), np.arange(size)) for dim, size in dataset.sizes.items()}
+        )
+        datasets[name] = dataset.expand_dims(chain=[0]) if "draw" in dataset.dims else dataset
+    if int(version("arviz").split(".")[0]) >= 1:
+        return xarray.DataTree.from_dict(datasets)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\s*ArviZ is undergoing", FutureWarning)
+        import arviz
+
+    return arviz.InferenceData(**datasets)

@@ -1,0 +1,63 @@
+"""The guide as an importance sampler: how far it is from the posterior, and the likelihood that it estimates."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from pyro.ops.stats import fit_generalized_pareto
+from torch import Tensor
+
+from pyrocrl.inference.batches import Rows
+from pyrocrl.inference.row_guide import RowGuide
+from pyrocrl.io.arrays import as_matrix, as_tensor
+from pyrocrl.io.stored import chunk_rows, read
+from pyrocrl.models.latent import LatentModel
+
+MIN_DRAWS = 25
+RELIABLE_K = 0.7
+
+
+class Draws(NamedTuple):
+    """Draws of the guide, ``(draws, rows, latent_dim)``, and the three log-densities of each."""
+
+    z: Tensor
+    log_likelihood: Tensor
+    log_prior: Tensor
+    log_guide: Tensor
+
+    @property
+    def log_weights(self) -> Tensor:
+        return self.log_likelihood.double() + self.log_prior - self.log_guide
+
+
+@torch.no_grad()
+def draw(model: LatentModel, guide: RowGuide, rows: Rows, num_draws: int) -> Draws:
+    """For a chunk of rows. No penalty takes part: the densities are the programs' own conditionals."""
+    x, given, env = read(rows.x), rows.given, rows.env if "env" in rows.tensors else None
+    posterior, prior = guide.z_dist(x, **given), model.prior(env)
+    z = posterior.sample((num_draws,))
+    parts = [
+        (model.x_dist(part, x, **given).log_prob(x), prior.log_prob(part), posterior.log_prob(part))
+        for part in z.split(min(chunk_rows(x.numel()), max(1, 2**15 // len(x))))
+    ]
+    return Draws(z, *(torch.cat(part) for part in zip(*parts, strict=True)))
+
+
+def log_mean_weight(log_weights: Tensor) -> Tensor:
+    """The importance-sampled log-likelihood of each row, from ``(draws, rows)``."""
+    return log_weights.logsumexp(0) - math.log(len(log_weights))
+
+
+def pareto_k(log_weights: Any) -> np.ndarray:
+    """The shape of the tail of each column's importance weights, ``(draws, rows)``, as in Vehtari et al. (JMLR 2024).
+
+    Below 0.7 the guide is close enough to that row's posterior for importance sampling to correct it.
+    """
+    values = as_tensor(as_matrix(log_weights, "log_weights", vector_is_column=True), float)
+    if len(values) < MIN_DRAWS:
+        raise ValueError(f"Pareto k needs at least {MIN_DRAWS} draws, got {len(values)}. Raise num_draws.")
+    count = math.ceil(min(len(values) / 5, 3 * math.sqrt(len(values))))
+    tails = (values.topk(count + 1, 0).values - values.amax(0)).clamp_min(-700).exp().T
+    shapes = [fit_generalized_pareto(tail[:-1] - tail[-1])[0] if tail[0] > tail[-1] else -math.inf for tail in tails]
+    return np.nan_to_num(np.array(shapes), nan=math.inf, neginf=-math.inf)

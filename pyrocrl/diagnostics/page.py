@@ -1,0 +1,65 @@
+"""The report as one HTML page. Text is escaped by the template, and pictures are embedded."""
+
+import base64
+import io
+import warnings
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
+
+from pyrocrl import plots
+from pyrocrl._version import __version__
+from pyrocrl.plots.canvas import detached
+
+if TYPE_CHECKING:
+    from pyrocrl.diagnostics.report import Report
+
+_SHOWN = 8
+
+
+def render(report: "Report") -> str:
+    import jinja2
+
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    environment.filters["cell"] = _cell
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    pictures = list(report.pictures)
+    if len(report.columns):
+        shown = report.columns[report.columns["factor"].isin(report.columns["factor"].unique()[:_SHOWN])]
+        caption = f"The columns that each {report.noun} moves most. Red rises with it, blue falls, and grey is curved."
+        pictures.append((caption, "top_columns", {"table": shown}))
+    if report.pointwise["pareto_k"].notna().any():
+        caption = "Pareto k of each row. To the left of the line, the guide is close to the row's posterior."
+        pictures.append((caption, "pareto_k", {"k": report.pointwise["pareto_k"]}))
+    if len(report.predictive):
+        caption = "Simulated against real rows, a point for each column under each label. A good model is at the cross."
+        pictures.append((caption, "predictive_checks", {"table": report.predictive}))
+    tables = {
+        "Every check": report.checks.sort_values("passed", kind="stable").drop(columns="finding"),
+        "The columns that each factor moves most": report.columns,
+        "Where simulated rows differ most": report.predictive[report.predictive["flagged"]].reset_index().head(50),
+        "The choice of sizes": report.sizes,
+        "Agreement between restarts": report.restarts,
+    }
+    return template.render(
+        report=report,
+        pictures=[(caption, _picture(name, arguments)) for caption, name, arguments in pictures],
+        tables={title: table for title, table in tables.items() if table is not None and len(table)},
+        version=__version__,
+    )
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return value if not isinstance(value, float) else "" if value != value else f"{value:.3g}"
+
+
+def _picture(name: str, arguments: dict[str, Any]) -> str:
+    import matplotlib
+
+    # A label is the user's text, in which dollar signs are no mathematics.
+    with matplotlib.rc_context({"text.parse_math": False}), detached(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout")
+        figure, buffer = getattr(plots, name)(**arguments).figure, io.BytesIO()
+        figure.savefig(buffer, format="png", dpi=90)
+    return base64.b64encode(buffer.getvalue()).decode()

@@ -1,0 +1,40 @@
+"""Whether rows simulated from the model look like the real ones, column by column and label by label."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import pandas as pd
+
+_MIN_ROWS = 10
+_MAX_SHIFT = 0.2
+_MAX_LOG_RATIO = 0.25
+
+
+def predictive_table(
+    observed: np.ndarray,
+    simulated: np.ndarray,
+    env: np.ndarray,
+    labels: Sequence[Hashable],
+    columns: Sequence[Hashable],
+) -> pd.DataFrame:
+    """Compare ``observed`` rows with as many ``simulated`` ones. ``env`` holds positions in ``labels``.
+
+    ``shift`` is the difference of the means, in the column's standard deviations. ``spread`` is the ratio of the
+    standard deviations. A cell is ``flagged`` if either is off by more than sampling and a small allowance explain.
+    """
+    real, drawn = pd.DataFrame(observed), pd.DataFrame(np.where(np.isnan(observed), np.nan, simulated))
+    unit = real.std().where(real.std() > 0)
+    real, drawn = (((part - real.mean()) / unit).groupby(env) for part in (real, drawn))
+    count, variances = real.count(), real.var() + drawn.var()
+    shift = drawn.mean() - real.mean()
+    spread = ((drawn.var() + 0.01) / (real.var() + 0.01)) ** 0.5
+    flagged = (shift.abs() > _MAX_SHIFT + 4 * (variances / count) ** 0.5) | (
+        np.log(spread).abs() > _MAX_LOG_RATIO + 6 / count**0.5
+    )
+    index = pd.MultiIndex.from_product(
+        [pd.Index(items, tupleize_cols=False) for items in ([labels[code] for code in count.index], list(columns))],
+        names=["env", "column"],
+    )
+    parts = {"rows": count, "shift": shift, "spread": spread, "flagged": flagged}
+    table = pd.DataFrame({name: part.to_numpy().ravel() for name, part in parts.items()}, index)
+    return table[(table["rows"] >= _MIN_ROWS) & table["shift"].notna()]

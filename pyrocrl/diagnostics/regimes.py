@@ -1,0 +1,87 @@
+"""Whether regimes are used and distinct, and switch as a Markov chain."""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations
+
+import torch
+from scipy.stats import chi2
+from torch import Tensor
+
+from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim
+from pyrocrl.geometry.chains import smooth
+from pyrocrl.geometry.linear import least_squares, whiten
+from pyrocrl.geometry.polynomial import monomials, num_monomials
+from pyrocrl.inference.regimes.steps import Steps
+from pyrocrl.models.switching import MarkovSwitching
+from pyrocrl.models.transitions import lagged
+
+_MIN_GAIN = 0.02
+_MAX_FORESEEN = 0.1
+_CANDIDATES = 3
+CAVEAT = (
+    "A regime that these sequences never visit cannot be seen, and causes that act within a step look like correlated "
+    "noise, not like edges."
+)
+
+
+@torch.no_grad()
+def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -> Assessment:
+    """Every regime must pass: two that are alike could be split, or merged with a third, in many ways."""
+    transitions, size = prior.transitions, len(names)
+    claims = [Claim(IDENTIFIED, "It is used, and its dynamics differ from those of every other regime.")] * size
+    if size == 1:
+        finding, advice = "There is only one regime, so nothing switches.", "Try more regimes, lags or other dynamics."
+        return Assessment(
+            claims, [Check("There are several regimes", "regimes", 1, 2, False, finding, advice)], [CAVEAT]
+        )
+    evidence, posterior = steps.evidence(prior), steps.posterior(prior)
+    whole = steps.complete(transitions.lags)
+    past, weights = lagged(steps.values, transitions.lags), posterior.smoothed.float()
+    residuals, checks = steps.values - transitions(past), []
+    terms = transitions.base.shape[1] * (2 if transitions.hidden_dim else 1)
+    parameters = transitions.dim * (terms + (transitions.dim + 1) / 2)
+
+    def merging_loss(a: int, b: int) -> float:
+        """The likelihood lost for each of their steps if two regimes become one, beyond what overfitting earns."""
+        use = weights[whole][:, [a, b]].sum(0) + 1e-6
+        merged = torch.tensordot(use / use.sum(), residuals[[a, b]], 1)
+        weight = weights[:, [a, b]].sum(1, keepdim=True) * whole[:, None]
+        spread = ((merged * weight).T @ merged / use.sum()).double() + 1e-8 * torch.eye(transitions.dim)
+        density = -((merged.double() @ spread.inverse() * merged).sum(1) + (2 * math.pi * spread).logdet()) / 2
+        changed = evidence.double().clone()
+        changed[:, [a, b]] = torch.where(whole[:, None], density[:, None], changed[:, [a, b]])
+        loss = posterior.log_likelihood.sum() - smooth(changed, steps.lengths, *prior.chain()).log_likelihood.sum()
+        return float((loss - parameters) / use.sum())
+
+    # A regime's likeliest twins are those that explain its steps best.
+    alike = (weights.T @ (evidence - evidence.amax(1, keepdim=True)).clamp_min(-50).float()).fill_diagonal_(-math.inf)
+    near = alike.topk(min(_CANDIDATES, size - 1)).indices.tolist()
+    losses = {(a, b): merging_loss(a, b) for a, b in combinations(range(size), 2) if b in near[a] or a in near[b]}
+    for k, name in enumerate(names):
+        use, needed = float(weights[:, k].sum()), max(10.0, 0.005 * len(steps))
+        finding, advice = f"{name} holds only {use:.0f} steps.", "Lower num_regimes, or set it to 'auto'."
+        checks.append(Check("The regime is used", name, use, needed, False, finding, advice, [k]))
+        a, b = min((pair for pair in losses if k in pair), key=losses.__getitem__)
+        finding = f"{names[a]} and {names[b]} have the same dynamics: one regime explains their steps as well."
+        subject = f"{name} against {names[a + b - k]}"
+        checks.append(Check("The regime is distinct", subject, losses[a, b], _MIN_GAIN, False, finding, advice, [k]))
+    if transitions.lags and whole.sum() > 50:
+        checks.append(_markov(prior, posterior.filtered, past, whole))
+    return Assessment(claims, checks, [CAVEAT])
+
+
+def _markov(prior: MarkovSwitching, filtered: Tensor, past: Tensor, whole: Tensor) -> Check:
+    """Under the model, the past state foretells nothing of the surprise in a step's regime.
+
+    It does if the regimes are only pieces of one curved law, each serving its own part of the space.
+    """
+    surprise = (filtered - filtered.roll(1, 0) @ prior.chain()[0])[whole].double()
+    white = whiten(past[whole].double()).clamp(-4, 4)
+    degree = max(power for power in (1, 2, 3) if power == 1 or num_monomials(white.shape[1], power) < len(white) / 30)
+    features = monomials(white, degree if num_monomials(white.shape[1], degree) < 400 else 1)
+    explained = (features @ least_squares(features, surprise)).square().sum() / surprise.square().sum().clamp_min(1e-12)
+    limit = _MAX_FORESEEN + chi2.isf(1e-4, features.shape[1]) / len(white)
+    finding = "The state foretells the switches, so the regimes may be pieces of one curved law."
+    advice = "Try dynamics='neural', more lags or fewer regimes."
+    return Check("Switches do not depend on the state", "all regimes", float(explained), limit, True, finding, advice)

@@ -1,0 +1,119 @@
+"""The result of ``diagnose``."""
+
+import os
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from pyrocrl.diagnostics.checks import BLOCK, IDENTIFIED, UNIDENTIFIED
+from pyrocrl.diagnostics.importance import RELIABLE_K
+from pyrocrl.diagnostics.page import render
+from pyrocrl.inference import ranks
+from pyrocrl.io.atomic import replacing
+
+# A caption, the name of a function in `pyrocrl.plots`, and its arguments.
+Picture = tuple[str, str, dict[str, Any]]
+
+_HEADLINES = {
+    "factors": "Every {noun} is identified, up to {freedom}.",
+    "blocks": "Part of the structure is identified, but not every {noun} by itself.",
+    "affine": "The factors are identified only up to an affine map: together they hold the true ones, but each may be "
+    "a mixture of them.",
+    "none": "The {noun}s are not identified: an assumption that the method needs does not hold here.",
+}
+
+
+@dataclass(repr=False, eq=False)
+class Report:
+    """What the data identify, judged without the true factors.
+
+    Attributes
+    ----------
+    level
+        ``"factors"``, ``"blocks"``, ``"affine"`` or ``"none"``.
+    factors
+        For each factor or regime: its ``verdict``, the ``reason``, the ``advice`` on what to try next, and the
+        ``strength`` of its evidence, from 0.1 to 2.
+    checks
+        Every test of an assumption, with its value and limit.
+    caveats
+        What no test can see.
+    pointwise
+        The ``log_likelihood`` and ``pareto_k`` of a sample of the rows.
+    predictive
+        Simulated against real rows, for each label and column.
+    columns
+        The columns that each factor moves most.
+    sizes, restarts
+        The evidence for sizes that were ``"auto"``, and the agreement between restarts, or ``None``.
+    sample
+        The factors, or regime probabilities, of the rows that were examined.
+    """
+
+    estimator: str
+    level: str
+    factors: pd.DataFrame
+    checks: pd.DataFrame
+    caveats: list[str]
+    basis: str
+    pointwise: pd.DataFrame
+    predictive: pd.DataFrame
+    columns: pd.DataFrame
+    sample: pd.DataFrame
+    sizes: pd.DataFrame | None = None
+    restarts: pd.DataFrame | None = None
+    noun: str = "factor"
+    pictures: list[Picture] = field(default_factory=list)
+
+    @property
+    def weakest(self) -> str:
+        """The factor with the lowest verdict and, among those, the weakest evidence."""
+        rank = self.factors["verdict"].map({UNIDENTIFIED: 0, BLOCK: 1, IDENTIFIED: 2})
+        return self.factors.assign(rank=rank).sort_values(["rank", "strength"], kind="stable").index[0]
+
+    @property
+    def headline(self) -> str:
+        """The verdict in plain words."""
+        freedom = "order" if self.noun == "regime" else "order, shift and scale"
+        text = _HEADLINES[self.level].format(noun=self.noun, freedom=freedom)
+        if self.noun == "regime" and self.level == "affine":
+            return "Every regime is identified, up to order. The latent state is identified up to an affine map."
+        if self.level == "blocks":
+            for verdict, names in self.factors.groupby("verdict").groups.items():
+                text += f" {verdict.capitalize()}: {', '.join(names)}."
+        return text
+
+    @property
+    def notes(self) -> list[str]:
+        """What bears on the uncertainty and the fit, and failed checks that no factor's verdict mentions."""
+        notes, shapes = [], self.pointwise["pareto_k"].dropna()
+        if len(shapes):
+            share = (shapes <= RELIABLE_K).mean()
+            notes.append(
+                f"The guide is close to the posterior in {share:.0%} of rows (Pareto k up to {RELIABLE_K})."
+                + ("" if share >= 0.8 else " Read its intervals with care.")
+            )
+        if len(self.predictive):
+            flagged = self.predictive["flagged"]
+            notes.append(f"Simulated rows differ from the real ones in {flagged.sum()} of {len(flagged)} comparisons.")
+        said = " ".join(self.factors["reason"])
+        return notes + [finding for finding in dict.fromkeys(self.checks["finding"]) if finding not in said]
+
+    def to_html(self, path: str | os.PathLike[str]) -> Path:
+        """Write one self-contained page, atomically, and return its path. Only rank 0 writes."""
+        if ranks.rank() == 0:
+            with replacing(path) as file:
+                file.write(render(self).encode(errors="replace"))
+        return Path(path)
+
+    def __repr__(self) -> str:
+        lines = [f"{self.estimator}: level {self.level!r}", self.headline, ""]
+        for (verdict, reason, advice), group in self.factors.groupby(["verdict", "reason", "advice"], sort=False):
+            lines.append(f"{', '.join(group.index)}: {verdict}. {reason}" + (f" Next: {advice}" if advice else ""))
+        if (self.factors["verdict"] != IDENTIFIED).any() and self.factors["strength"].nunique() > 1:
+            lines.append(f"The weakest is {self.weakest}.")
+        lines += ["", *self.notes, self.basis, *(f"No test can see this: {caveat}" for caveat in self.caveats)]
+        return "\n".join(textwrap.fill(line, 110, subsequent_indent="    ") for line in lines)

@@ -1,0 +1,49 @@
+"""Several processes under ``torchrun``. Outside it there is one rank, and nothing here does anything."""
+
+import atexit
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+
+def rank() -> int:
+    return distributed.get_rank() if world_size() > 1 else 0
+
+
+def world_size() -> int:
+    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+
+
+def join(device: str) -> None:
+    """Form the process group, if ``torchrun`` started this process and the script has not formed one."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) < 2 or world_size() > 1:
+        return
+    on_gpu = torch.device(device).type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+    atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's ``value``, by rank."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        distributed.all_gather_object(values, value)
+    return values
+
+
+def mean(value: Tensor) -> float:
+    """The mean of a scalar over the ranks."""
+    if world_size() > 1:
+        distributed.all_reduce(value := value.detach().clone())
+    return value.item() / world_size()
+
+
+def replicated(objective: nn.Module) -> nn.Module:
+    """The objective with rank 0's weights, and with its gradients averaged over the ranks."""
+    if world_size() == 1:
+        return objective
+    return nn.parallel.DistributedDataParallel(objective, find_unused_parameters=True)

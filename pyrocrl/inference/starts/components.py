@@ -1,0 +1,68 @@
+"""Principal components, and how many of them stand above the noise."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# With more rows and columns than this, a few leading components are found by a randomised SVD.
+_MAX_EXACT = 800
+# The variance that rounding and the likelihood's floor leave in a standardised column.
+_MIN_NOISE = 1e-6
+
+
+class Components(NamedTuple):
+    """Principal components: ``(x - centre) @ axes / scale`` is white. ``noise`` is the mean variance beyond them."""
+
+    centre: Tensor
+    axes: Tensor
+    scale: Tensor
+    noise: float
+
+
+def principal_components(x: Tensor, max_components: int) -> Components:
+    """Find the leading components of ``x``, leaving out those in which it does not vary."""
+    centre = x.mean(0)
+    if min(x.shape) > max(_MAX_EXACT, 2 * max_components + 20):
+        return _randomized(x - centre, centre, max_components)
+    centred = (x - centre).double()
+    wide = x.shape[1] > len(x)
+    variances, vectors = torch.linalg.eigh((centred @ centred.T if wide else centred.T @ centred) / len(x))
+    variances, vectors = variances.flip(0), vectors.flip(1)
+    rank = int((variances > 1e-10 * variances[0]).sum())
+    count = min(max_components, rank)
+    scale = variances[:count].sqrt()
+    axes = centred.T @ vectors[:, :count] / (scale * len(x) ** 0.5) if wide else vectors[:, :count]
+    noise = float(variances[count:rank].mean()) if rank > count else 0.0
+    return Components(centre, axes.to(x), scale.to(x), noise)
+
+
+def _randomized(centred: Tensor, centre: Tensor, count: int) -> Components:
+    """Subspace iteration (Halko, Martinsson and Tropp, 2011), from a fixed start so that it is a function."""
+    basis = torch.randn(centred.shape[1], count + 20, generator=torch.Generator().manual_seed(0)).to(centred)
+    for _ in range(3):
+        basis = torch.linalg.qr(centred.T @ torch.linalg.qr(centred @ basis).Q).Q
+    inner = principal_components(centred @ basis, count)
+    axes = basis @ inner.axes
+    left = sum(float((rows - rows @ axes @ axes.T).square().sum()) for rows in centred.split(256))
+    return Components(centre, axes, inner.scale, left / len(centred) / (min(centred.shape) - len(inner.scale)))
+
+
+def noise_edge(num_rows: int, num_columns: int) -> float:
+    """The largest variance, with a margin, that a component of independent unit noise reaches by chance."""
+    return 1.1 * (1 + (num_columns / num_rows) ** 0.5) ** 2
+
+
+def signal_rank(x: Tensor) -> int:
+    """Count the components above the noise. With few columns to spare it errs low.
+
+    A column's noise is what the other columns cannot predict, so columns need not be equally noisy.
+    """
+    x = x[:, x.std(0) > 0]
+    x = x[:, torch.linspace(0, x.shape[1] - 1, min(x.shape[1], 600, max(2, len(x) // 3))).long()].double()
+    (rows, columns), x = x.shape, x - x.mean(0)
+    second = x.T @ x / rows + _MIN_NOISE * torch.eye(columns)
+    noise = rows / max(1, rows - columns) / second.inverse().diagonal()
+    # A duplicated column looks free of noise, and would count as a signal of its own.
+    noise = noise.clamp_min(0.01 * noise.median())
+    return int((torch.linalg.eigvalsh(second / (noise * noise[:, None]).sqrt()) > noise_edge(rows, columns)).sum())

@@ -1,0 +1,105 @@
+"""Rows as the estimators take them: dense, memory-mapped, sparse or in an AnnData, and never copied whole."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from pyrocrl.io.arrays import as_matrix, blocks, check_cells, check_names, check_shape, column_names, listing
+
+
+class LazyMatrix:
+    """Looks like an array whose rows can be selected, and makes only those rows dense.
+
+    ``source`` is a CSR matrix or a dataset on disk. ``columns`` puts its columns in another order.
+    """
+
+    ndim, dtype = 2, np.dtype(np.float32)
+
+    def __init__(self, source: Any, columns: np.ndarray | None = None) -> None:
+        self.source, self.columns, self.shape = source, columns, tuple(source.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: np.ndarray | slice) -> np.ndarray:
+        # HDF5 reads each row once and in order, and a run of rows far faster than a list of them.
+        wanted = np.arange(*index.indices(len(self))) if isinstance(index, slice) else index
+        rows, order = np.unique(wanted, return_inverse=True)
+        run = len(rows) and rows[-1] - rows[0] < 2 * len(rows)
+        block = self.source[int(rows[0]) : int(rows[-1]) + 1][rows - rows[0]] if run else self.source[rows]
+        block = (block.toarray() if sparse.issparse(block) else np.asarray(block))[order]
+        return block if self.columns is None else block[:, self.columns]
+
+
+Matrix = np.ndarray | LazyMatrix
+
+
+def is_anndata(X: Any) -> bool:
+    """By its attributes, so that anndata need not be installed or imported."""
+    return not isinstance(X, pd.DataFrame) and all(hasattr(X, name) for name in ("obs", "var_names", "obs_names"))
+
+
+def annotations(X: Any) -> pd.DataFrame | None:
+    """The table in which a column can be named: a DataFrame itself, or an AnnData's ``obs``."""
+    return X.obs if is_anndata(X) else X if isinstance(X, pd.DataFrame) else None
+
+
+def named_column(X: Any, name: Hashable, argument: str) -> pd.Series:
+    table = annotations(X)
+    if table is None:
+        raise ValueError(f"{argument}={name!r} names a column, but X has no names. Pass a DataFrame or an AnnData.")
+    if list(table.columns).count(name) != 1:
+        place = "X.obs" if is_anndata(X) else "X"
+        raise ValueError(f"{argument}={name!r} must name one column of {place}, which has {listing(list(table), 20)}.")
+    return table[name]
+
+
+def without_columns(X: Any, names: Sequence[Hashable]) -> Any:
+    return X.drop(columns=list(names), errors="ignore") if names and isinstance(X, pd.DataFrame) else X
+
+
+def feature_names(X: Any) -> list[str] | None:
+    return column_names(pd.DataFrame(columns=X.var_names) if is_anndata(X) else X)
+
+
+def row_names(X: Any, num_rows: int) -> pd.Index:
+    table = annotations(X)
+    return pd.RangeIndex(num_rows) if table is None else table.index
+
+
+def as_rows(X: Any, name: str = "X", columns: Sequence[str] | None = None) -> Matrix:
+    """As `as_matrix` with missing cells allowed, but what is sparse or on disk stays so."""
+    names, order = feature_names(X), None
+    if is_anndata(X):
+        if X.X is None:
+            raise ValueError(
+                f"{name}.X is empty. Put the measurements there, as in {name}.X = {name}.layers['counts']."
+            )
+        if columns is not None and names is not None and names != list(columns):
+            check_names(names, columns, name)
+            order, names = pd.Index(names).get_indexer(columns), list(columns)
+        X = X.X
+    elif not sparse.issparse(X) and not (isinstance(X, np.memmap) and X.dtype.kind in "biuf"):
+        return as_matrix(X, name, columns, allow_missing=True)
+    check_shape(X.shape, name)
+    if X.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold real numbers, got {X.dtype}.")
+    values = (
+        X if isinstance(X, np.ndarray) and order is None else LazyMatrix(X.tocsr() if sparse.issparse(X) else X, order)
+    )
+    if X.dtype.kind == "f" and not (sparse.issparse(X) and np.isfinite(values.source.data).all()):  # type: ignore[union-attr]
+        check_cells(values, name, names, allow_missing=True)
+    return values
+
+
+def check_measured(values: Matrix, names: Sequence[str] | None) -> None:
+    """Refuse a column that is missing in every row."""
+    empty = np.ones(values.shape[1], bool)
+    for _, block in blocks(values):
+        if not (empty := empty & np.isnan(block).all(0)).any():
+            return
+    labels = np.array(names or range(len(empty)), dtype=object)
+    raise ValueError(f"Columns {listing(labels[empty].tolist())} of X are missing (NaN) in every row. Leave them out.")

@@ -1,0 +1,92 @@
+"""Columns that describe a row without being among its features: its label, nuisance covariates and size factor."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from pyrocrl.io.arrays import as_matrix, as_tensor, listing
+from pyrocrl.io.labels import ordered, plain
+from pyrocrl.io.matrices import named_column
+
+MAX_LEVELS = 1000
+
+
+@dataclass(frozen=True)
+class SideColumns:
+    """``levels`` holds the values of each categorical covariate, and ``units`` each numeric one's mean and spread."""
+
+    env: Hashable | None = None
+    size: Hashable | None = None
+    size_unit: float = 1.0
+    levels: dict[Hashable, list[Hashable]] = field(default_factory=dict)
+    units: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, X: Any, env: Any, covariates: Any, size: Hashable | None) -> "SideColumns":
+        levels, units = {}, {}
+        listed = [covariates] if isinstance(covariates, str) else [] if covariates is None else covariates
+        if not isinstance(listed, Sequence) or not all(isinstance(name, Hashable) for name in listed):
+            raise ValueError(f"covariates must be the name of a column, or a list of names, got {covariates!r:.80}.")
+        if not isinstance(size, Hashable):
+            raise ValueError("size_factors must be the name of a column. Add the values to X or X.obs, and name them.")
+        env = env if isinstance(env, str) else None
+        for name in listed:
+            column = _complete(X, name, "covariates")
+            if name == env:
+                raise ValueError(f"{name!r} is both env and a covariate, which would remove the labels' effects.")
+            if pd.api.types.is_float_dtype(column) or pd.api.types.is_integer_dtype(column):
+                values = as_matrix(column.to_frame(), "covariates")
+                units[name] = (float(values.mean()), float(values.std()) or 1.0)
+                continue
+            levels[name] = ordered([plain(level) for level in column.unique()])
+            if len(levels[name]) > min(MAX_LEVELS, len(column) // 2):
+                raise ValueError(
+                    f"The covariate {name!r} has {len(levels[name]):,} different values in {len(column):,} rows, and "
+                    f"the limit is {MAX_LEVELS:,} or half the rows. Leave it out if it is an id, or make it numeric."
+                )
+        unit = 1.0 if size is None else float(np.median(_sizes(X, size)))
+        return cls(env, size, unit, levels, units)
+
+    @property
+    def names(self) -> list[Hashable]:
+        return [name for name in (self.env, self.size, *self.levels, *self.units) if name is not None]
+
+    @property
+    def covariate_dim(self) -> int:
+        return len(self.units) + sum(len(levels) - 1 for levels in self.levels.values())
+
+    def read(self, X: Any) -> dict[str, Tensor]:
+        """Each row's ``covariates``, which are all 0 at the first levels and the mean values, and its ``size``."""
+        given = {} if self.size is None else {"size": as_tensor(_sizes(X, self.size) / self.size_unit)}
+        parts = [
+            (as_matrix(_complete(X, name, "covariates").to_frame(), "covariates") - centre) / spread
+            for name, (centre, spread) in self.units.items()
+        ]
+        for name, levels in self.levels.items():
+            column = _complete(X, name, "covariates").astype(object)
+            codes = pd.Index(levels, dtype=object, tupleize_cols=False).get_indexer(column)
+            if (codes < 0).any():
+                raise ValueError(
+                    f"The covariate {name!r} has the values {listing(list(column[codes < 0].unique()))}, which fit did "
+                    f"not see; it saw {listing(levels)}. Fit again with those rows included."
+                )
+            parts.append(codes[:, None] == np.arange(1, len(levels)))
+        return {**given, "covariates": as_tensor(np.hstack(parts))} if self.covariate_dim else given
+
+
+def _complete(X: Any, name: Hashable, argument: str) -> pd.Series:
+    column = named_column(X, name, argument)
+    if (rows := np.flatnonzero(column.isna())).size:
+        raise ValueError(f"{argument} {name!r} is missing at rows {listing(rows.tolist())}. Fill them in or drop them.")
+    return column
+
+
+def _sizes(X: Any, name: Hashable) -> np.ndarray:
+    sizes = as_matrix(_complete(X, name, "size_factors").to_frame(), "size_factors")[:, 0]
+    if (rows := np.flatnonzero(sizes <= 0)).size:
+        raise ValueError(f"size_factors {name!r} must be above 0, and is not at rows {listing(rows.tolist())}.")
+    return sizes
