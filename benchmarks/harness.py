@@ -55,8 +55,11 @@ def cost(fit: Callable[[], Any], X: Any, latent_dim: int) -> dict[str, float]:
         start = time.perf_counter()
         job()
         figures[name] = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {**figures, "peak_gb": peak / 1e9}
+    return {**figures, "peak_gb": peak_gb()}
+
+
+def peak_gb() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def main(name: str, sections: dict[str, Section]) -> None:

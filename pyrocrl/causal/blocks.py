@@ -11,6 +11,9 @@ from pyrocrl.geometry.subspaces import orthonormal
 from pyrocrl.geometry.support import ioss
 from pyrocrl.inference.starts.box import smallest_box
 
+# Columns whose `tail_weight` is above this show no edges, and so no support to compare.
+BOUNDED = 2.8
+
 
 def pinned_directions(within: Tensor, control: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, int]:
     """Rank directions by their variance in an environment over that in the control, given both covariances.
@@ -23,11 +26,12 @@ def pinned_directions(within: Tensor, control: Tensor, noise: Tensor) -> tuple[T
     blur = (directions * (noise @ directions)).sum(0)
     # An inexact polynomial errs by more than simulating it shows, so a ratio under 1% gets the benefit of the doubt.
     pinned = ratios < 2e-4 + torch.maximum(4 * blur, (200 * blur).clamp_max(0.01)).clamp_max(0.12)
+    pinned |= ratios < (1.5 * blur).clamp_max(0.5)  # counts, say, blur a factor by much of its spread
     pinned &= ratios < 0.01 + 5 * ratios[0]
     return directions, ratios, int(pinned.cumprod(0).sum())
 
 
-def still_depends(target: Tensor, others: Tensor) -> bool:
+def still_depends(target: Tensor, others: Tensor, least: float = 0.02) -> bool:
     """Whether a factor's level or spread, within an environment, varies with the ``others`` that it does not cause."""
     if others.shape[1] == 0:
         return False
@@ -36,13 +40,19 @@ def still_depends(target: Tensor, others: Tensor) -> bool:
     outputs = torch.stack([rank, rank.abs(), rank.pow(3) - 0.15 * rank], 1)
     weight, bias = affine_regression(inputs, outputs)
     explained = 1 - (outputs - inputs @ weight - bias).var(0) / outputs.var(0)
-    return bool(explained.max() > 0.02 + chi2.isf(1e-4, inputs.shape[1]) / len(target))
+    return bool(explained.max() > least + chi2.isf(1e-4, inputs.shape[1]) / len(target))
 
 
 def moved_columns(rows: Tensor, control: Tensor, least: float = 0.05) -> Tensor:
     """Mask the columns whose law differs from the control's, by a Kolmogorov-Smirnov distance above ``least``."""
     test = ks_2samp(rows.numpy(), control.numpy(), method="asymp")
     return torch.from_numpy((test.pvalue < 1e-4) & (test.statistic > least))
+
+
+def tail_weight(rows: Tensor) -> float:
+    """The median kurtosis of the columns: 1.8 for uniform ones, and 3 for normal ones."""
+    centred = rows - rows.mean(0)
+    return float((centred.pow(4).mean(0) / centred.square().mean(0).square().clamp_min(1e-24)).median())
 
 
 def support_blocks(rows: Tensor, control: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -53,6 +63,8 @@ def support_blocks(rows: Tensor, control: Tensor) -> tuple[Tensor, Tensor] | Non
     """
     frame = smallest_box(rows.float(), num_starts=8).double()
     faces, before = rows @ frame, control @ frame
+    if tail_weight(faces) > BOUNDED:
+        return None
     linked = nx.empty_graph(len(frame))
     for pair in torch.combinations(torch.arange(len(frame))):
         first, second = faces[:, pair].T

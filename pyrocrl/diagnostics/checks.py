@@ -16,7 +16,7 @@ class Check:
     """A measured ``value`` that must stay ``below`` its ``limit``, or else reach it.
 
     ``factors`` are the positions of those that rest on it, and ``None`` means all. ``finding`` and ``advice`` say what
-    a failure means and what to try.
+    a failure means and what to try. A ``joint`` check can fail through another factor's fault.
     """
 
     assumption: str
@@ -27,6 +27,7 @@ class Check:
     finding: str
     advice: str
     factors: Sequence[int] | None = None
+    joint: bool = False
 
     @property
     def passed(self) -> bool:
@@ -56,29 +57,28 @@ class Assessment:
     caveats: list[str] = field(default_factory=list)
 
     def factor_table(self, names: Sequence[str]) -> pd.DataFrame:
-        """Each factor's verdict. ``strength`` is the geometric mean margin of its own checks, each capped at 2."""
+        """Each factor's verdict. ``strength`` is the least margin among the checks that it alone can fail, if any."""
         rows = []
         for index, claim in enumerate(self.claims):
             own = [check for check in self.checks if check.factors is not None and index in check.factors]
             general = [check for check in self.checks if check.factors is None]
-            failed = [check for check in general + sorted(own, key=lambda check: check.margin) if not check.passed]
+            failed = [check for check in general + sorted(own, key=lambda c: (c.joint, c.margin)) if not check.passed]
+            strength = min((c.margin for c in [c for c in own if not c.joint] or own), default=np.nan)
             if failed:
-                reason, advice = (
-                    " ".join(dict.fromkeys(getattr(check, part) for check in failed[:2]))
-                    for part in ("finding", "advice")
-                )
-                claim = Claim(UNIDENTIFIED, reason, advice)
-            strength = np.exp(np.mean([np.log(min(2, check.margin)) for check in own])) if own else np.nan
+                reason = " ".join(dict.fromkeys(check.finding for check in failed[:2]))
+                claim, strength = Claim(UNIDENTIFIED, reason, failed[0].advice), min(strength, 1.0)
             rows.append((claim.verdict, strength, claim.reason, claim.advice))
         return pd.DataFrame(rows, pd.Index(names, name="factor"), ["verdict", "strength", "reason", "advice"])
 
     def check_table(self) -> pd.DataFrame:
         rows = [
-            (c.assumption, c.subject, c.value, "at most" if c.below else "at least", c.limit, c.passed)
+            (c.assumption, c.subject, float(c.value), "at most" if c.below else "at least", c.limit, c.passed)
             + ("" if c.passed else c.finding,)
             for c in self.checks
         ]
-        return pd.DataFrame(rows, columns=["assumption", "subject", "value", "needs", "limit", "passed", "finding"])
+        return pd.DataFrame(
+            rows, columns=["assumption", "subject", "value", "needs", "limit", "passed", "finding"]
+        ).astype({"passed": bool})
 
     def level(self, affine: bool) -> str:
         """``affine`` says whether the general checks alone identify the factors up to an affine map."""

@@ -47,7 +47,9 @@ def above_noise(rows: Decoded) -> Check:
 def none_to_spare(values: Tensor, latent_dim: int, degree: int, share: float) -> list[Check]:
     """If the rows span few enough directions for one factor fewer, fit that. ``share`` is the decoder's misfit."""
     values = usual_rows(values)
-    if latent_dim == 1 or signal_rank(values) > span(latent_dim - 1, degree):
+    # In few columns a smaller polynomial can pass near any rows, which shows nothing.
+    narrow = values.shape[1] < min(3 * latent_dim, span(latent_dim - 1, degree) + 2)
+    if latent_dim == 1 or narrow or signal_rank(values) > span(latent_dim - 1, degree):
         return []
     finding = f"{latent_dim - 1} factors explain the data as well as {latent_dim} do, so at least one is spare."
     advice, limit = "Lower latent_dim, or set it to 'auto'.", 2 * share + 1e-4

@@ -7,12 +7,13 @@ import torch
 from scipy.stats import chi2
 from torch import Tensor
 
-from pyrocrl.causal.blocks import still_depends
+from pyrocrl.causal.blocks import BOUNDED, still_depends, tail_weight
 from pyrocrl.diagnostics.checks import BLOCK, IDENTIFIED, UNIDENTIFIED, Assessment, Check, Claim
 from pyrocrl.geometry.linear import covariance, inverse_root
 from pyrocrl.models.interventions import InterventionalPrior, Kind
 
 _MAX_PINNED = 0.25
+VISIBLE = "The experiment is visible"
 CAVEAT = (
     "An experiment that shifts several factors in a fixed proportion looks like one that hits their mixture, and a "
     "hidden common cause of two factors can look like an edge."
@@ -53,12 +54,13 @@ def assess_experiments(
             continue
         (effect, chance), hit = divergence(z[rows], z[control]), prior.kinds[code] > 0
         finding, advice = f"{label!r} has no visible effect.", "Add rows, strengthen it, or check the labels."
-        own = [Check("The experiment is visible", str(label), effect, chance + 0.005, False, finding, advice, [])]
+        own = [Check(VISIBLE, str(label), effect, chance + 0.005, False, finding, advice, [])]
         if own[0].passed and hit.any():
             own += _isolation(z, noise, rows, control, prior.kinds[code], scm.graph(), label, effect)
         checks += own
         for j in hit.nonzero().flatten().tolist():
-            evidence.setdefault(j, []).append((min(check.margin for check in own), label, own))
+            if not (singled_out[j] and prior.kinds[code, j] == Kind.IMPERFECT):
+                evidence.setdefault(j, []).append((min(check.margin for check in own), label, own))
     claims = []
     for j, name in enumerate(scm.names):
         if j not in evidence:
@@ -104,7 +106,16 @@ def _isolation(
     finding = f"{label!r} also changes the equations of factors that it is not meant to hit."
     checks = [Check(assumption, str(label), leak, chance + 0.02 + 0.15 * min(effect, 3), True, finding, advice, [])]
     if kinds.max() == Kind.PERFECT:
-        tied = any(still_depends(z[rows, j].double(), z[rows][:, spared].double()) for j in targets)
+        tied = any(still_depends(z[rows, j].double(), z[rows][:, spared].double(), 0.1) for j in targets)
         finding = f"Under {label!r} its target still depends on other factors."
         checks.append(Check("The experiment cuts its targets loose", str(label), tied, 0.5, True, finding, advice, []))
+    else:
+        finding = (
+            f"{label!r} leaves its target tied to its causes, and without bounded factors that identifies nothing."
+        )
+        assumption, tails = "An imperfect experiment has bounded factors", tail_weight(z[rows])
+        advice = (
+            "The factor is still the direction that it moves. A stronger or more complete intervention would fix it."
+        )
+        checks.append(Check(assumption, str(label), tails, BOUNDED, True, finding, advice, []))
     return checks

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim
 from pyrocrl.geometry.chains import smooth
-from pyrocrl.geometry.linear import least_squares, whiten
+from pyrocrl.geometry.linear import covariance, inverse_root, least_squares
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.inference.regimes.steps import Steps
 from pyrocrl.models.switching import MarkovSwitching
 from pyrocrl.models.transitions import lagged
 
-_MIN_GAIN = 0.02
+_MIN_GAIN = 0.03
 _MAX_FORESEEN = 0.1
 _CANDIDATES = 3
 CAVEAT = (
@@ -39,6 +39,7 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
     whole = steps.complete(transitions.lags)
     past, weights = lagged(steps.values, transitions.lags), posterior.smoothed.float()
     residuals, checks = steps.values - transitions(past), []
+    features = _curves(past, whole, len(steps) // size) if transitions.hidden_dim else transitions.features(past)
     terms = transitions.base.shape[1] * (2 if transitions.hidden_dim else 1)
     parameters = transitions.dim * (terms + (transitions.dim + 1) / 2)
 
@@ -47,6 +48,8 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
         use = weights[whole][:, [a, b]].sum(0) + 1e-6
         merged = torch.tensordot(use / use.sum(), residuals[[a, b]], 1)
         weight = weights[:, [a, b]].sum(1, keepdim=True) * whole[:, None]
+        # Two regimes can share out a misfit that one, trained for longer, would remove.
+        merged = merged - features @ least_squares(features * weight.sqrt(), merged * weight.sqrt(), ridge=1e-4)
         spread = ((merged * weight).T @ merged / use.sum()).double() + 1e-8 * torch.eye(transitions.dim)
         density = -((merged.double() @ spread.inverse() * merged).sum(1) + (2 * math.pi * spread).logdet()) / 2
         changed = evidence.double().clone()
@@ -71,17 +74,22 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
     return Assessment(claims, checks, [CAVEAT])
 
 
+def _curves(past: Tensor, whole: Tensor, num_rows: int) -> Tensor:
+    """The monomials of the whitened past, to as high a degree as so many rows can determine."""
+    white = ((past - past[whole].mean(0)) @ inverse_root(covariance(past[whole]))).clamp(-4, 4)
+    degrees = [degree for degree in (2, 3, 4) if num_monomials(past.shape[1], degree) < min(300, num_rows / 20)]
+    return monomials(white, max(degrees, default=1))
+
+
 def _markov(prior: MarkovSwitching, filtered: Tensor, past: Tensor, whole: Tensor) -> Check:
     """Under the model, the past state foretells nothing of the surprise in a step's regime.
 
     It does if the regimes are only pieces of one curved law, each serving its own part of the space.
     """
     surprise = (filtered - filtered.roll(1, 0) @ prior.chain()[0])[whole].double()
-    white = whiten(past[whole].double()).clamp(-4, 4)
-    degree = max(power for power in (1, 2, 3) if power == 1 or num_monomials(white.shape[1], power) < len(white) / 30)
-    features = monomials(white, degree if num_monomials(white.shape[1], degree) < 400 else 1)
+    features = _curves(past, whole, len(surprise))[whole].double()
     explained = (features @ least_squares(features, surprise)).square().sum() / surprise.square().sum().clamp_min(1e-12)
-    limit = _MAX_FORESEEN + chi2.isf(1e-4, features.shape[1]) / len(white)
+    limit = _MAX_FORESEEN + chi2.isf(1e-4, features.shape[1]) / len(surprise)
     finding = "The state foretells the switches, so the regimes may be pieces of one curved law."
     advice = "Try dynamics='neural', more lags or fewer regimes."
     return Check("Switches do not depend on the state", "all regimes", float(explained), limit, True, finding, advice)

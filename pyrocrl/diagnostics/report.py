@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from pyrocrl.diagnostics.checks import BLOCK, IDENTIFIED, UNIDENTIFIED
+from pyrocrl.diagnostics.experiments import VISIBLE
 from pyrocrl.diagnostics.importance import RELIABLE_K
 from pyrocrl.diagnostics.page import render
 from pyrocrl.inference import ranks
@@ -17,6 +18,7 @@ from pyrocrl.io.atomic import replacing
 # A caption, the name of a function in `pyrocrl.plots`, and its arguments.
 Picture = tuple[str, str, dict[str, Any]]
 
+_MAX_FINDINGS = 6
 _HEADLINES = {
     "factors": "Every {noun} is identified, up to {freedom}.",
     "blocks": "Part of the structure is identified, but not every {noun} by itself.",
@@ -36,7 +38,7 @@ class Report:
         ``"factors"``, ``"blocks"``, ``"affine"`` or ``"none"``.
     factors
         For each factor or regime: its ``verdict``, the ``reason``, the ``advice`` on what to try next, and the
-        ``strength`` of its evidence, from 0.1 to 2.
+        ``strength`` of its evidence, from 0.1 to 10, where a pass is above 1.
     checks
         Every test of an assumption, with its value and limit.
     caveats
@@ -99,8 +101,11 @@ class Report:
         if len(self.predictive):
             flagged = self.predictive["flagged"]
             notes.append(f"Simulated rows differ from the real ones in {flagged.sum()} of {len(flagged)} comparisons.")
-        said = " ".join(self.factors["reason"])
-        return notes + [finding for finding in dict.fromkeys(self.checks["finding"]) if finding not in said]
+        said, failed = " ".join(self.factors["reason"]), self.checks[~self.checks["passed"]]
+        unseen = failed["assumption"] == VISIBLE
+        if unseen.any():
+            notes.append(f"No visible effect: {', '.join(failed['subject'][unseen])}.")
+        return notes + [found for found in failed["finding"][~unseen].unique() if found not in said][:_MAX_FINDINGS]
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
         """Write one self-contained page, atomically, and return its path. Only rank 0 writes."""

@@ -19,7 +19,7 @@ _MIN_CORNER = 0.02
 _MIN_CONTRAST = 0.1
 _MAX_PARTNER_SETS = 45
 
-_LABELS = "Add labels and use Interventional, MultiDomain or AuxiliaryICA, which need no box."
+_LABELS = "With labels, Interventional, MultiDomain and AuxiliaryICA need no box."
 CAVEAT = (
     "A linear causal model with bounded noises looks exactly like independent support. If the factors cause each "
     "other linearly, those found here are their noises."
@@ -76,9 +76,9 @@ def _corners(columns: np.ndarray, names: Sequence[str]) -> list[Check]:
         worst = int(np.argmin(shares))
         partners_named = " and ".join(names[i] for i in sets[worst])
         finding = f"The range of {names[j]} depends on {partners_named}: a corner of their box is empty."
-        advice = f"If that combination is only rare, add rows. Otherwise: {_LABELS}"
+        advice = f"If that combination is only rare, add rows. {_LABELS}"
         assumption, subject = "The support is a product", f"{names[j]} with {partners_named}"
-        checks.append(Check(assumption, subject, float(shares[worst]), _MIN_CORNER, False, finding, advice, [j]))
+        checks.append(Check(assumption, subject, float(shares[worst]), _MIN_CORNER, False, finding, advice, [j], True))
     return checks
 
 
@@ -97,5 +97,7 @@ def _frames(columns: np.ndarray, names: Sequence[str]) -> list[Check]:
     for j, i in enumerate(contrast.argmin(1)):
         finding = f"{names[j]} and {names[i]} could be turned into each other: a turned box fits them as well."
         assumption, subject = "The box has one orientation", f"{names[j]} with {names[i]}"
-        checks.append(Check(assumption, subject, float(contrast[j, i]), _MIN_CONTRAST, False, finding, _LABELS, [j]))
+        checks.append(
+            Check(assumption, subject, float(contrast[j, i]), _MIN_CONTRAST, False, finding, _LABELS, [j], True)
+        )
     return checks

@@ -27,7 +27,7 @@ from pyrocrl.io.arrays import listing
 from pyrocrl.io.images import as_images, holds_images
 from pyrocrl.io.matrices import as_rows, check_measured, feature_names, without_columns
 from pyrocrl.io.side import SideColumns
-from pyrocrl.io.stored import Observations
+from pyrocrl.io.stored import Observations, read
 from pyrocrl.models.likelihoods import COUNTS
 
 # The warm start and the final description see this many rows, or cells. SVI draws on all of them.
@@ -66,9 +66,10 @@ def settle_size(draft: LatentEstimator, rows: Rows) -> None:
     check_networks(draft, rows.x)
     if dim is None or (degree is None and (draft.decoder == "polynomial" or dim <= MAX_BENT_DIM)):
         with isolated(), torch.enable_grad():
-            sample = rows[rows.some(min(4000, _start_rows(rows)))].flat()
-            values = working_values(sample.x, sample.given, draft._scaling.counts, 60 if draft._scaling.counts else 100)
-            draft.latent_dim_, draft.degree_, draft.size_evidence_ = choose_size(values.values, dim, degree)
+            sample, counts = rows[rows.some(min(4000, _start_rows(rows)))].flat(), draft._scaling.counts
+            values = working_values(read(sample.x), sample.given, counts, 60 if counts else 100).values
+            size = choose_size(values, dim, degree, (10 if counts else 1) * EXPLAINED)  # log-rates are only approximate
+            draft.latent_dim_, draft.degree_, draft.size_evidence_ = size
         check_networks(draft, rows.x)
 
 

@@ -54,7 +54,7 @@ class PosteriorQueries(LatentEstimator):
         """Tabulate the ``top`` columns that each factor moves most, over rows like ``X``.
 
         ``effect`` is the standard deviation that the factor causes in the column, over the column's own, and ``slope``
-        is the straight part of that, with its sign. For counts both are plain changes in the log-rate.
+        is the straight part of that, with its sign. Counts are compared as log(1 + count).
         """
         check_count("top", top)
         rows = self._standardize(X)
@@ -79,8 +79,9 @@ class PosteriorQueries(LatentEstimator):
 
     @torch.no_grad()
     def _top_columns(self, rows: Rows, top: int) -> pd.DataFrame:
-        model, counts = self.model_, self._scaling.counts
-        decode = (lambda z: model.output(model.frame.inverse(z))) if counts else model.decode
+        def decode(z: Tensor) -> Tensor:
+            return self.guide_.preparation(self.model_.decode(z)) if self._scaling.counts else self.model_.decode(z)
+
         spread = torch.from_numpy(self._scaling.spread > 0).float()
         if self._scaling.bounded and not self._scaling.image_shape:
             spread = read(rows.x).flatten(0, -2).nan_to_num().std(0)

@@ -14,6 +14,7 @@ from pyrocrl.inference.starts.affine import explains
 from pyrocrl.inference.starts.codes import affine_codes
 from pyrocrl.inference.starts.lessons import Reconstruction
 from pyrocrl.inference.starts.outliers import unexplained_rows
+from pyrocrl.inference.starts.rates import affordable_rows, fit_rates
 from pyrocrl.inference.starts.readout import smooth_readout
 from pyrocrl.inference.starts.sizing import span
 from pyrocrl.inference.starts.weights import assign, nearest_linear, start_decoder, start_encoder, start_noise
@@ -49,6 +50,8 @@ def start_networks(fit: LatentEstimator, rows: Rows, held: Tensor, progress: str
         usable, straight = _from_polynomial(fit, inputs, work, held, progress)
     else:
         straight = _from_backbone(fit, encoder.backbone, inputs[~held], progress)
+    if fit._is_polynomial and fit._scaling.counts:
+        _fit_counts(fit, rows[usable & ~held].flat(), inputs[usable & ~held].flat())
     with torch.no_grad():
         inputs = inputs.having(code=inputs.mapped(lambda part: encoder.eval()(read(part.x))))
     if not fit._is_polynomial:
@@ -122,6 +125,16 @@ def _from_polynomial(
     start_decoder(model, model.likelihood.target(x), values)
     Reconstruction(guide.encoder, model, noise=0.02).teach(Rows(x=x), 256, progress, fit.device)
     return usable, False
+
+
+@torch.no_grad()
+def _fit_counts(fit: LatentEstimator, rows: Rows, inputs: Rows) -> None:
+    count = affordable_rows(1 + span(fit.latent_dim_, fit.degree_), fit.n_features_in_)
+    if count:
+        some, encoder = rows.some(count), fit.guide_.encoder
+        x, prepared, given = read(rows.x[some]), read(inputs.x[some]), rows[some].given
+        codes = fit_rates(fit.model_, fit.guide_.code(x, given), x, given)
+        assign(encoder.linear, *nearest_linear(prepared, codes))
 
 
 def _invert(fit: LatentEstimator, rows: Rows, work: Working | None, fitting: Tensor, straight: bool) -> Rows:

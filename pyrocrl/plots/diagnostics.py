@@ -53,6 +53,7 @@ def predictive_checks(table: pd.DataFrame, *, ax: "Axes | None" = None) -> "Axes
     ax = axes(ax, (6, 3.4))
     for flagged, group in table.groupby("flagged"):
         ax.plot(group["shift"], group["spread"], ".", color="#b3261e" if flagged else "C0", alpha=0.5, markersize=4)
+    ax.update_datalim([(-0.3, 0.7), (0.3, 1.3)])  # small errors should look small
     ax.axhline(1, color="black", linewidth=0.6)
     ax.axvline(0, color="black", linewidth=0.6)
     ax.set(xlabel="simulated minus real mean, in standard deviations", ylabel="simulated over real spread")

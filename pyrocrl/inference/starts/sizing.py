@@ -56,7 +56,7 @@ def usual_rows(x: Tensor) -> Tensor:
     return x[typical_rows(x, min(100, x.shape[1] - 1))] if x.shape[1] > 1 else x
 
 
-def choose_size(x: Tensor, latent_dim: int | None, degree: int | None) -> Size:
+def choose_size(x: Tensor, latent_dim: int | None, degree: int | None, tolerance: float = EXPLAINED) -> Size:
     """Decide whichever of the two is ``None``, from standardised rows ``x``."""
     x = usual_rows(x)
     width = int((x.std(0) > 0).sum())
@@ -72,7 +72,7 @@ def choose_size(x: Tensor, latent_dim: int | None, degree: int | None) -> Size:
     def explains(dim: int, power: int) -> bool:
         if (dim, power) not in shares:
             shares[dim, power] = unexplained(x, dim, power)
-        return shares[dim, power] <= EXPLAINED
+        return shares[dim, power] <= tolerance
 
     def for_dim(dim: int) -> int:
         powers = [power for power in range(1, MAX_AUTO_DEGREE + 1) if usable(dim, power)]
@@ -87,7 +87,7 @@ def choose_size(x: Tensor, latent_dim: int | None, degree: int | None) -> Size:
                 return power if shares[dim, power] < 0.5 * shares[dim, best] else best
             if shares[dim, power] < 0.6 * shares[dim, best]:
                 best = power
-            elif power > 1 and rank <= span(dim, power):
+            if rank <= span(dim, power) and (clear or best < power):
                 break
         return best
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from pyrocrl.geometry.completion import complete
 from pyrocrl.geometry.linear import affine_regression
 from pyrocrl.inference.row_guide import Preparation
-from pyrocrl.inference.starts.components import principal_components
+from pyrocrl.inference.starts.components import noise_edge, principal_components
 from pyrocrl.models.gaps import has_gaps
 
 
@@ -78,6 +78,14 @@ def _filled(x: Tensor, rank: int) -> Tensor:
     return noise * complete(x / noise, components.centre / noise, loadings)
 
 
+def overdispersion(x: Tensor, seen: Tensor, mean: Tensor, guess: Tensor) -> Tensor:
+    """Each column's variance beyond its ``mean``, over the squared mean. ``guess`` only weighs the cells."""
+    weight = seen / (1 + guess * mean).square()
+    return ((((x - mean).square() - mean) * weight).sum(0) / (mean.square() * weight).sum(0).clamp_min(1e-6)).clamp(
+        1e-3, 20
+    )
+
+
 def _log_rates(x: Tensor, given: dict[str, Tensor], rank: int) -> Working:
     seen, x, slope = ~x.isnan(), x.nan_to_num(), None
     usual = (x.sum(0) + 0.5) / (seen.sum(0) + 1)
@@ -94,15 +102,19 @@ def _log_rates(x: Tensor, given: dict[str, Tensor], rank: int) -> Working:
         level = 0 if "size" in given else ((values - explained) @ weight / weight.sum())[:, None]
         unit, known = weight.rsqrt(), explained + level
         white = (values - known) / unit
-        components = principal_components(white[:: 1 + len(x) // 6000], rank)
-        kept = (1 - 1.2 * components.noise / components.scale.square()).clamp_min(0)
+        some = white[:: 1 + len(x) // 6000]
+        components = principal_components(some, rank)
+        # A component of noise that was kept would feed on itself from round to round.
+        strength = components.scale.square() / some.var(0).median().clamp_min(1e-6)
+        kept = (1 - 1 / strength) * (strength > noise_edge(*some.shape))
         signal = known + (white @ components.axes * kept) @ components.axes.T * unit
         mean = (offset + signal).clamp(-25, 25).exp()
-        scatter = (((x - mean).square() - mean) / (1 + excess * mean).square() * seen).sum(0)
-        excess = (scatter / ((mean / (1 + excess * mean)).square() * seen).sum(0).clamp_min(1e-6)).clamp(1e-3, 20)
+        excess = overdispersion(x, seen, mean, excess)
         curvature = mean / (1 + excess * mean) * seen
         weight = curvature.mean(0).clamp_min(1e-4)
         values = signal + ((x - mean) / (1 + excess * mean) * seen / curvature.maximum(weight)).clamp(-8, 8)
     white = (values - known) / unit
+    if "size" not in given:  # the level took the noise out of one direction, which would then look perfectly known
+        white = white + torch.randn(len(x), 1) * (components.noise * weight / weight.sum()).sqrt()
     spread, baseline = white.std().clamp_min(1e-6), explained[0] if slope is None else bias
     return Working(white / spread, unit * spread, centre + baseline, slope, excess)
