@@ -54,7 +54,7 @@ class PosteriorQueries(LatentEstimator):
         """Tabulate the ``top`` columns that each factor moves most, over rows like ``X``.
 
         ``effect`` is the standard deviation that the factor causes in the column, over the column's own, and ``slope``
-        is the straight part of that, with its sign. Counts are compared as log(1 + count).
+        is the straight part of that, with its sign. Counts are compared as log-rates, with their noise.
         """
         check_count("top", top)
         rows = self._standardize(X)
@@ -79,14 +79,19 @@ class PosteriorQueries(LatentEstimator):
 
     @torch.no_grad()
     def _top_columns(self, rows: Rows, top: int) -> pd.DataFrame:
-        def decode(z: Tensor) -> Tensor:
-            return self.guide_.preparation(self.model_.decode(z)) if self._scaling.counts else self.model_.decode(z)
+        model, z = self.model_, self._factors(rows).flatten(0, -2)
+        decode, spread = model.decode, torch.from_numpy(self._scaling.spread > 0).float()
+        if self._scaling.counts:  # a rare column's log-rate swings most, and is seen least
 
-        spread = torch.from_numpy(self._scaling.spread > 0).float()
+            def decode(z: Tensor) -> Tensor:
+                return model.output(model.frame.inverse(z))
+
+            logs = decode(z)
+            spread = (logs.var(0, correction=0) + 1 / model.likelihood.slopes(logs, logs)[1].median(0).values).sqrt()
         if self._scaling.bounded and not self._scaling.image_shape:
             spread = read(rows.x).flatten(0, -2).nan_to_num().std(0)
         names = list(self.get_feature_names_out())
-        table = column_effects(decode, self._factors(rows).flatten(0, -2), spread, names, self._column_names())
+        table = column_effects(decode, z, spread, names, self._column_names())
         return table.groupby("factor", sort=False).head(top).reset_index(drop=True)
 
     @torch.no_grad()

@@ -53,8 +53,8 @@ def noise_edge(num_rows: int, num_columns: int) -> float:
     return 1.1 * (1 + (num_columns / num_rows) ** 0.5) ** 2
 
 
-def signal_rank(x: Tensor) -> int:
-    """Count the components above the noise. With few columns to spare it errs low.
+def signal_rank(x: Tensor, least: float = 1.0) -> int:
+    """Count the components above the noise, and ``least`` times its variance. With few columns to spare it errs low.
 
     A column's noise is what the other columns cannot predict, so columns need not be equally noisy.
     """
@@ -65,4 +65,4 @@ def signal_rank(x: Tensor) -> int:
     noise = rows / max(1, rows - columns) / second.inverse().diagonal()
     # A duplicated column looks free of noise, and would count as a signal of its own.
     noise = noise.clamp_min(0.01 * noise.median())
-    return int((torch.linalg.eigvalsh(second / (noise * noise[:, None]).sqrt()) > noise_edge(rows, columns)).sum())
+    return int((torch.linalg.eigvalsh(second / (noise * noise[:, None]).sqrt()) > max(least, noise_edge(rows, columns))).sum())

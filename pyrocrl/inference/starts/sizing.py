@@ -56,7 +56,7 @@ def usual_rows(x: Tensor) -> Tensor:
     return x[typical_rows(x, min(100, x.shape[1] - 1))] if x.shape[1] > 1 else x
 
 
-def choose_size(x: Tensor, latent_dim: int | None, degree: int | None, tolerance: float = EXPLAINED) -> Size:
+def choose_size(x: Tensor, latent_dim: int | None, degree: int | None, tolerance: float = EXPLAINED, max_dim: int = MAX_AUTO_DIM) -> Size:
     """Decide whichever of the two is ``None``, from standardised rows ``x``."""
     x = usual_rows(x)
     width = int((x.std(0) > 0).sum())
@@ -92,7 +92,7 @@ def choose_size(x: Tensor, latent_dim: int | None, degree: int | None, tolerance
         return best
 
     def search(powers: list[int]) -> tuple[int, int]:
-        top = max(1, min(MAX_AUTO_DIM, rank if clear else width))
+        top = max(1, min(MAX_AUTO_DIM, max_dim, rank if clear else width))
         candidates = [(dim, power) for dim in range(1, top + 1) for power in powers if usable(dim, power)]
         candidates = [size for size in candidates if span(*size) >= rank and span(*size) < max(_MAX_TERMS, top + 1)]
         # A curved candidate that spans just what is seen is nearly always right, and spares the other fits.
@@ -103,8 +103,8 @@ def choose_size(x: Tensor, latent_dim: int | None, degree: int | None, tolerance
             hopeful = len(tried) < 2 or (not clear and tried[-1] < 0.75 * tried[-2])
             if (hopeful or power == 1) and explains(dim, power):
                 return dim, power
-        if 1 in powers:  # nothing fits, so take the components that stand above the noise
-            dim = max(1, min(top, rank))
+        if 1 in powers:  # nothing fits, so take the components that are clearly more signal than noise
+            dim = max(1, min(top, signal_rank(x, least=3.0) if width > 1 else 1))
             explains(dim, 1)
             return dim, 1
         return min(shares, key=shares.__getitem__) if shares else (1, powers[0])
