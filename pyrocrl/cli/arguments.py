@@ -1,0 +1,220 @@
+"""The flags, and which method takes which."""
+
+import argparse
+import csv
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from pyrocrl._version import __version__
+from pyrocrl.estimators import AuxiliaryICA, IndependentSupport, Interventional, MultiDomain, SwitchingDynamics
+from pyrocrl.io.files import Request
+from pyrocrl.models.likelihoods import LIKELIHOODS
+
+METHODS: dict[str, Any] = {
+    "support": IndependentSupport,
+    "interventions": Interventional,
+    "domains": MultiDomain,
+    "auxiliary": AuxiliaryICA,
+    "switching": SwitchingDynamics,
+}
+LABELLED = ("interventions", "domains", "auxiliary")
+_ROWS = ("support", *LABELLED)
+# The estimators' options, by the flags that set them.
+OPTIONS = {
+    "--latent-dim": "latent_dim",
+    "--degree": "degree",
+    "--control": "control",
+    "--stable-dim": "stable_dim",
+    "--num-regimes": "num_regimes",
+    "--lags": "lags",
+    "--dynamics": "dynamics",
+    "--decoder": "decoder",
+    "--likelihood": "likelihood",
+    "--covariates": "covariates",
+    "--size-factors": "size_factors",
+    "--seed": "random_state",
+    "--restarts": "num_restarts",
+    "--jobs": "n_jobs",
+    "--max-steps": "max_steps",
+    "--device": "device",
+    "--checkpoint": "checkpoint",
+}
+_ONLY_FOR = {
+    "--control": ("interventions",),
+    "--stable-dim": ("domains",),
+    "--covariates": _ROWS,
+    "--size-factors": _ROWS,
+    **dict.fromkeys(("--num-regimes", "--lags", "--dynamics", "--sequence"), ("switching",)),
+}
+_FILE = (
+    "CSV or TSV (also gzipped), xlsx, Parquet, npy, npz, h5ad, or a folder of images with a subfolder for each label"
+)
+_FIT = """\
+Find the factors behind the rows of FILE. Writes factors.csv, model.pt, posterior.nc and
+report.html to DIR, and prints how far the factors are identified.
+
+methods:
+  support        rows alone; the factors are bounded
+  interventions  rows labelled by experiment (--env), one of them the --control
+  domains        rows labelled by domain (--env); finds the factors that stay the same
+  auxiliary      rows with a label (--env) given which the factors are independent
+  switching      rows in time order, which switch between regimes"""
+_EXAMPLES = """\
+examples:
+  pyrocrl fit sensors.csv --method support --out results
+  pyrocrl fit plates.xlsx --method interventions --env drug --control none --out results
+  pyrocrl fit motion.csv --method switching --sequence take --num-regimes 4 --out results"""
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="pyrocrl", description="Causal representation learning on Pyro.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", help="recover simulated correlated factors, beside PCA, FastICA and a VAE")
+    demo.add_argument("--out", type=Path, default=Path("pyrocrl-demo"), help="folder for the picture (%(default)s)")
+
+    fit = commands.add_parser(
+        "fit",
+        help="find the factors in a file, and report on them",
+        usage="pyrocrl fit FILE --method METHOD --out DIR [options]",
+        description=_FIT,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    fit.add_argument("file", type=_path, metavar="FILE", help=_FILE)
+    fit.add_argument("--method", required=True, choices=METHODS, metavar="METHOD", help="one of those above")
+    fit.add_argument("--out", required=True, type=_path, metavar="DIR", help="folder for the results")
+    _add_model(fit)
+    _add_columns(fit, fitting=True)
+
+    transform = commands.add_parser(
+        "transform",
+        help="apply a fitted model to a file",
+        usage="pyrocrl transform MODEL FILE --out FILE [options]",
+        description="Write the factors of FILE's rows, with their ids and labels. Columns are found by name.",
+    )
+    transform.add_argument("model", type=_path, metavar="MODEL", help="the model.pt that fit wrote")
+    transform.add_argument("file", type=_path, metavar="FILE", help=_FILE)
+    transform.add_argument("--out", required=True, type=_path, metavar="FILE", help="the CSV or TSV file to write")
+    _add_columns(transform, fitting=False)
+
+    for command in (fit, transform):
+        command.add_argument("--force", action="store_true", help="replace earlier results")
+        command.add_argument("--quiet", action="store_true", help="say only notes, warnings and errors on stderr")
+        _add_reading(command)
+    arguments = parser.parse_args(argv)
+    if arguments.command == "fit" and (mistake := _mistake(arguments)):
+        fit.error(mistake)
+    return arguments
+
+
+def estimator_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The options that were given. The others keep the estimator's defaults."""
+    return {option: value for flag, option in OPTIONS.items() if (value := _value(arguments, flag)) is not None}
+
+
+def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {field.name: getattr(arguments, field.name, None) for field in fields(Request)}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    add, size = parser.add_argument_group("model").add_argument, _count(1, auto=True)
+    add("--latent-dim", type=size, metavar="N", help="number of factors (auto; images need a number; switching: none)")
+    add("--degree", type=size, metavar="P", help="degree of the polynomial that mixes the factors (auto; switching: 2)")
+    add(
+        "--decoder", choices=("polynomial", "mlp", "conv"), help="the mixing (polynomial; images: conv; switching: mlp)"
+    )
+    add("--likelihood", choices=LIKELIHOODS, metavar="NAME", help=f"the noise: {', '.join(LIKELIHOODS)} (normal)")
+    add("--control", metavar="LABEL", help="interventions: label of the rows without intervention (ctrl)")
+    add("--stable-dim", type=size, metavar="N", help="domains: number of stable factors (auto)")
+    add("--num-regimes", type=size, metavar="K", help="switching: number of regimes (auto)")
+    add("--lags", type=_count(0), metavar="L", help="switching: earlier steps that drive a step (1)")
+    add("--dynamics", choices=("linear", "polynomial", "neural"), help="switching: each regime's law (neural)")
+    add = parser.add_argument_group("training").add_argument
+    add("--seed", type=_count(0), metavar="S", help="makes the fit repeatable")
+    add("--restarts", type=_count(1), metavar="N", help="independent fits, of which the best is kept (1; switching: 4)")
+    add("--jobs", type=int, metavar="N", help="processes that share the restarts; -1 for one on each core")
+    add("--max-steps", type=_count(0), metavar="N", help="the most training steps; 0 keeps the warm start (3000)")
+    add("--device", help="where to train, such as cuda (cpu)")
+    add(
+        "--checkpoint",
+        type=lambda text: str(_path(text)),
+        metavar="DIR",
+        help="keep progress here; the same command resumes from it",
+    )
+
+
+def _add_columns(parser: argparse.ArgumentParser, fitting: bool) -> None:
+    add = parser.add_argument_group("columns").add_argument
+    several: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "A,B"}
+    add("--env", metavar="COLUMN", help="each row's experiment, domain or other label")
+    add("--id", metavar="COLUMN", help="each row's name")
+    add("--sequence", metavar="COLUMN", help="switching: the sequence that each row belongs to (all are one)")
+    if fitting:
+        add("--features", **several, help="the columns to model (all numbers that look like no id, time or label)")
+        add("--include", **several, help="columns to model although they look like an id, time or label")
+        add("--exclude", **several, help="columns not to model")
+        add("--covariates", **several, help="nuisances, such as batch, to keep out of the factors")
+        add("--size-factors", metavar="COLUMN", help="each row's depth, for a likelihood of counts")
+    add("--similar-labels", choices=("merge", "keep"), help="what to do with labels that differ only in case or spaces")
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading", "Needed only where a file leaves these unclear.").add_argument
+    add("--header", type=_count(0), metavar="LINE", help="line of the column names; 0 if there is none")
+    add("--sep", type=_separator, metavar="CHAR", help="what separates the fields: a character, tab or space")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, '.' or ','")
+    add("--encoding", metavar="NAME", help="of a text file that is not Unicode (cp1252)")
+    add(
+        "--missing", type=_names, action="extend", metavar="A,B", help="more spellings of missing, as in --missing=-999"
+    )
+    add("--sheet", metavar="NAME", help="the sheet of a workbook")
+    add("--array", metavar="NAME", help="the array of an npz file")
+    add("--layer", metavar="NAME", help="a layer of an h5ad file to use instead of X")
+
+
+def _mistake(arguments: argparse.Namespace) -> str | None:
+    method = arguments.method
+    for flag, methods in _ONLY_FOR.items():
+        if _value(arguments, flag) is not None and method not in methods:
+            return f"{flag} does not apply to --method {method}; it is for {', '.join(methods)}. Leave it out."
+    for flag in ("--latent-dim", "--degree"):
+        if method == "switching" and _value(arguments, flag) == "auto":
+            return f"--method switching cannot choose {flag}. Give a number, or leave it out."
+    return None
+
+
+def _value(arguments: argparse.Namespace, flag: str) -> Any:
+    return getattr(arguments, flag[2:].replace("-", "_"))
+
+
+def _count(minimum: int, auto: bool = False) -> Callable[[str], int | str]:
+    def convert(text: str) -> int | str:
+        if auto and text == "auto":
+            return text
+        if not text.isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {minimum}{' or auto' * auto}")
+        return int(text)
+
+    return convert
+
+
+def _names(text: str) -> list[str]:
+    """Names between commas. One that holds a comma is quoted, as in a CSV file."""
+    cells = next(csv.reader([text.replace("\r", " ").replace("\n", ",")], skipinitialspace=True))
+    if not (names := [cell.strip() for cell in cells if cell.strip()]):
+        raise argparse.ArgumentTypeError("give at least one name")
+    return names
+
+
+def _separator(text: str) -> str:
+    return {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()

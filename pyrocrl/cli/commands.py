@@ -1,0 +1,149 @@
+"""``pyrocrl fit`` and ``pyrocrl transform``."""
+
+import re
+import time
+from argparse import Namespace
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from pyrocrl.cli.arguments import LABELLED, METHODS, OPTIONS, estimator_options, reading_options
+from pyrocrl.cli.console import Console
+from pyrocrl.cli.inputs import RowInput, SequenceInput
+from pyrocrl.cli.outputs import Outputs
+from pyrocrl.estimators import SwitchingDynamics, load
+from pyrocrl.io.arrays import listing
+from pyrocrl.io.files import Data, read, write_csv
+from pyrocrl.io.files.names import as_text, folded
+
+_FLAGS = {option: flag for flag, option in OPTIONS.items()}
+# An option is told from the plain word by an underscore or a following "=". In quotes it is some column's name.
+_OPTION = re.compile(rf"(?<![\w'-])(?:({'|'.join(_FLAGS)})=|({'|'.join(name for name in _FLAGS if '_' in name)})\b)")
+
+
+@dataclass
+class _Fit:
+    """A fitted model, and the files that follow from it."""
+
+    model: Any
+    given: RowInput | SequenceInput
+    verdict: str | None = None
+
+    def write_factors(self, path: Path) -> None:
+        write_csv(self.given.factors(self.model), path)
+
+    def write_report(self, path: Path) -> None:
+        report = self.given.call(self.model.diagnose)
+        self.verdict = str(report)
+        report.to_html(path)
+
+    def write_posterior(self, path: Path) -> None:
+        self.given.call(self.model.to_arviz).to_netcdf(str(path))
+
+
+_DERIVED = {"factors.csv": _Fit.write_factors, "report.html": _Fit.write_report, "posterior.nc": _Fit.write_posterior}
+
+
+def run_fit(arguments: Namespace, console: Console) -> int:
+    outputs = (
+        Outputs(arguments.out, ["model.pt", *_DERIVED], [arguments.file], arguments.force) if console.leads else None
+    )
+    data, options = read(arguments.file, **reading_options(arguments)), estimator_options(arguments)
+    console.describe(data)
+    given = _prepare(arguments, data, options, console)
+    model, start = METHODS[arguments.method](**options, progress=console.shows_bars), time.monotonic()
+    console.say(f"Fitting {type(model).__name__}...")
+    try:
+        given.call(model.fit)
+    except ValueError as error:
+        raise ValueError(_OPTION.sub(lambda m: f"{_FLAGS[m[1]]} " if m[1] else _FLAGS[m[2]], str(error))) from error
+    console.say(f"Fitted in {time.monotonic() - start:.0f} s. Writing the results...")
+    return _write_results(_Fit(model, given), outputs, console) if outputs else 0
+
+
+def run_transform(arguments: Namespace, console: Console) -> int:
+    if not console.leads:
+        return 0
+    target, source = arguments.out, arguments.model / "model.pt" if arguments.model.is_dir() else arguments.model
+    if target.is_dir() or target.suffix.lower() not in (".csv", ".tsv", ".txt", ".gz", ""):
+        raise ValueError(f"--out must name a CSV or TSV file, such as factors.csv, got {target}.")
+    outputs = Outputs(target.parent, [target.name], [arguments.file, source], arguments.force)
+    model, options = load(source), reading_options(arguments)
+    switching = isinstance(model, SwitchingDynamics)
+    if arguments.sequence and not switching:
+        raise ValueError(f"--sequence is for switching models, and this is {type(model).__name__}. Leave it out.")
+    if hasattr(model, "feature_names_in_"):
+        options["features"] = list(model.feature_names_in_)
+    options |= {name: value for name in ("covariates", "size_factors") if (value := getattr(model, name, None))}
+    data = read(arguments.file, **options)
+    # The column that held the sequences in fitting still does, unless the file is a single sequence without it.
+    remembered = folded(str(model._sequence)) if switching and model._sequence and not arguments.sequence else None
+    for name in [name for name in data.left_out if folded(name) == remembered][:1]:
+        options["sequence"] = name
+        data = read(arguments.file, **options)
+    console.describe(data)
+    given = _sequences(arguments.file, data, options.get("sequence"), console) if switching else RowInput(data)
+    factors = given.factors(model)
+    outputs.write(target.name, lambda path: write_csv(factors, path, "\t" if ".tsv" in path.name.lower() else ","))
+    console.say(f"Wrote {len(factors):,} rows to {outputs.folder / target.name}.")
+    return 0
+
+
+def _prepare(arguments: Namespace, data: Data, options: dict[str, Any], console: Console) -> RowInput | SequenceInput:
+    """Check that the file suits the method, and complete the ``options`` from what it holds."""
+    switching = arguments.method == "switching"
+    if arguments.method in LABELLED and data.env is None:
+        fitting = [name for name in data.rows if 1 < data.rows[name].nunique() <= len(data.rows) / 10]
+        raise ValueError(
+            f"--method {arguments.method} needs a label for each row. Name its column with --env"
+            + (f", perhaps {listing(fitting)}." if fitting else ", or put images in a subfolder for each label.")
+        )
+    if arguments.method == "interventions":
+        options["control"] = _control(as_text(options.get("control", "ctrl")), pd.unique(data.env).tolist())
+    if len(data.X.shape) - (switching and _is_stacked(arguments.file, data, arguments.sequence)) > 2:
+        options.setdefault("decoder", "conv")
+        if not isinstance(options.get("latent_dim"), int):
+            raise ValueError("The number of factors in images is not chosen for you. Pass it to --latent-dim.")
+    return _sequences(arguments.file, data, arguments.sequence, console) if switching else RowInput(data)
+
+
+def _control(label: str, labels: list[str]) -> str:
+    similar = [other for other in labels if folded(other) == folded(label)]
+    if label not in labels and len(similar) != 1:
+        raise ValueError(
+            f"No row has the control's label, {label!r}; the labels are {listing(labels, 30)}. Pass that of the rows "
+            "without intervention to --control."
+        )
+    return label if label in labels else similar[0]
+
+
+def _is_stacked(file: Path, data: Data, sequence: str | None) -> bool:
+    """Whether the first axis of an array counts sequences."""
+    return len(data.X.shape) > 2 and sequence is None and not file.is_dir()
+
+
+def _sequences(file: Path, data: Data, sequence: str | None, console: Console) -> SequenceInput:
+    stacked = _is_stacked(file, data, sequence)
+    if sequence is None and file.is_dir() and data.env is not None and not data.features:
+        sequence = data.rows.columns[-1]  # the subfolders
+    if sequence is None and not stacked:
+        console.say("The rows are taken as one sequence. If there are several, name their column with --sequence.")
+    return SequenceInput(data, sequence, stacked)
+
+
+def _write_results(fit: _Fit, outputs: Outputs, console: Console) -> int:
+    failed = False
+    outputs.write("model.pt", fit.model.save)  # first, so that nothing which fails later can lose the fit
+    for name, writer in _DERIVED.items():
+        try:
+            outputs.write(name, partial(writer, fit))
+        except Exception as error:
+            kept, failed = outputs.folder / "model.pt", True
+            console.error(f"Could not write {name} ({type(error).__name__}: {error}). The fit is kept in {kept}.")
+    console.say(f"The results are in {outputs.folder}.")
+    if fit.verdict:
+        console.result(fit.verdict)
+    return int(failed)

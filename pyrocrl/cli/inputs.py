@@ -1,0 +1,68 @@
+"""Hand a file's content to an estimator, and lay its answers out by the file's rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyrocrl.io.files import Data
+
+
+class RowInput:
+    """Rows, with their labels if they have any."""
+
+    def __init__(self, data: Data) -> None:
+        self.data = data
+
+    def call(self, method: Callable[..., Any]) -> Any:
+        return method(self.data.X) if self.data.env is None else method(self.data.X, self.data.env)
+
+    def factors(self, model: Any) -> pd.DataFrame:
+        values = np.asarray(model.transform(self.data.X))
+        return _with_labels(self.data.rows, pd.DataFrame(values, columns=model.get_feature_names_out()))
+
+
+class SequenceInput:
+    """Steps in time order. A ``sequence`` column groups them, or else the first axis of a stacked array does."""
+
+    def __init__(self, data: Data, sequence: str | None, stacked: bool) -> None:
+        X, self._rows, self._keywords = data.X, data.rows, {}
+        if not isinstance(X, pd.DataFrame | np.ndarray):
+            raise ValueError("Sequences are not read from h5ad or sparse matrices. Save them as CSV, Parquet or npz.")
+        self._sequences: Any = [X]
+        self._order = np.arange(len(X))
+        if stacked:
+            index = np.indices(X.shape[:2]).reshape(2, -1)
+            places = pd.DataFrame({"sequence": index[0], "step": index[1]})
+            self._rows = _with_labels(data.rows.iloc[index[0]].reset_index(drop=True), places)
+            self._sequences, self._order = list(X), np.arange(len(places))
+        elif sequence is not None:
+            codes, names = pd.factorize(data.rows[sequence])
+            self._order = np.argsort(codes, kind="stable")
+            if isinstance(X, pd.DataFrame):
+                self._sequences = X.assign(**{sequence: data.rows[sequence].to_numpy()})
+                self._keywords = {"sequence": sequence}
+            else:
+                self._sequences = {name: X[codes == code] for code, name in enumerate(names)}
+
+    def call(self, method: Callable[..., Any]) -> Any:
+        return method(self._sequences, **self._keywords)
+
+    def factors(self, model: Any) -> pd.DataFrame:
+        states, regimes = (
+            np.concatenate(self.call(f))[np.argsort(self._order)] for f in (model.transform, model.predict)
+        )
+        results = _with_labels(
+            pd.DataFrame(states, columns=model.get_feature_names_out()), pd.DataFrame({"regime": regimes})
+        )
+        return _with_labels(self._rows, results)
+
+
+def _with_labels(labels: pd.DataFrame, results: pd.DataFrame) -> pd.DataFrame:
+    """Put the input's columns before the results, renaming any whose name a result needs."""
+    names = list(labels.columns)
+    for position, name in enumerate(labels.columns):
+        while name in results.columns and (names[position] in results.columns or names.count(names[position]) > 1):
+            names[position] = f"input_{names[position]}"
+    return pd.concat([labels.set_axis(names, axis=1), results], axis=1)
