@@ -109,6 +109,7 @@ def test_every_spelling_gives_the_clean_table(opened, spelling):
         ("400,410,420,430\n4,3,2,1\n1,3,2,4\n", ["400", "410", "420", "430"], [4, 3, 2, 1]),
         ("# a b\n1.5 2\n2.5 7\n", ["a", "b"], [1.5, 2]),
         ("a b\n1.5 2\n\x0c\n2.5 7\n", ["a", "b"], [1.5, 2]),
+        ("a,b\n-,-\n1.5,2\n2.5,7\n", ["a", "b"], [1.5, 2]),
         ("My title\nheight\n1.5\n2.5\n", ["height"], [1.5]),
         ("id,a,b\ns1,NA,NA\ns2,2.5,7\ns3,1.5,3\n", ["a", "b"], [np.nan, np.nan]),
         ('note,a\n"two\n\nlines",1.5\nx,2.5\n', ["a"], [1.5]),

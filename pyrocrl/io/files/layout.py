@@ -124,11 +124,9 @@ class _Head:
         return None
 
     def holds_units(self, i: int) -> bool:
-        filled = {j: cell for j, cell in enumerate(self.rows[i]) if cell}
         if self.numbers[i] or not self.numeric:
             return False
-        dashes = set(filled.values()) == {"-"} and len(filled) < len(self.used)
-        return dashes or 2 * self.words[i] >= len(self.numeric) > 1
+        return set(self.rows[i]) <= {"", "-"} or 2 * self.words[i] >= len(self.numeric) > 1
 
     def _merit(self, i: int) -> tuple[int, bool, int]:
         cells = {cell for cell in self.rows[i] if cell}
