@@ -59,6 +59,7 @@ def no_report(monkeypatch):
         monkeypatch.delitem(cli.commands._DERIVED, name)
 
 
+@pytest.mark.filterwarnings("ignore:240 rows are too few")
 def test_fit_gives_what_the_estimator_gives(frame, results):
     model = crl.IndependentSupport(2, degree=1, max_steps=0, progress=False, random_state=0).fit(frame[FEATURES])
     factors = written(results / "factors.csv")
@@ -132,14 +133,26 @@ def test_counts_with_a_covariate_from_h5ad(tmp_path):
     depth = rng.uniform(5, 10, 200)
     counts = rng.poisson(depth[:, None] * np.exp(rng.random((200, 2)) @ rng.normal(size=(2, 8))))
     with anndata.settings.override(allow_write_nullable_strings=True):
-        obs = pd.DataFrame({"batch": ["x", "y"] * 100, "depth": depth}, [f"c{i}" for i in range(200)])
+        obs = pd.DataFrame({"batch": [1, 2, 3, 4] * 50, "depth": depth}, [f"c{i}" for i in range(200)])
         anndata.AnnData(sparse.csr_matrix(counts), obs).write_h5ad(tmp_path / "cells.h5ad")
     flags = ["--likelihood", "poisson", "--covariates", "batch", "--size-factors", "depth", *QUICK]
     assert run("fit", tmp_path / "cells.h5ad", "--method", "support", "--out", tmp_path, *flags) == 0
     assert run("transform", tmp_path / "model.pt", tmp_path / "cells.h5ad", "--out", tmp_path / "again.csv") == 0
     factors = written(tmp_path / "factors.csv")
+    assert crl.load(tmp_path / "model.pt")._side.levels == {"batch": list("1234")}
     assert (list(factors["row"]), crl.load(tmp_path / "model.pt").size_factors) == (list(obs.index), "depth")
     pd.testing.assert_frame_equal(written(tmp_path / "again.csv"), factors, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("dtype", ["category", float])
+def test_transform_reads_a_covariate_as_python_fitted_it(frame, tmp_path, dtype):
+    X = frame[FEATURES].assign(batch=pd.Series([1, 2, 5] * 80, dtype=dtype))
+    model = crl.IndependentSupport(2, degree=1, covariates="batch", max_steps=0, progress=False).fit(X)
+    model.save(tmp_path / "model.pt")
+    X.to_csv(tmp_path / "new.csv")
+    assert run("transform", tmp_path / "model.pt", tmp_path / "new.csv", "--out", tmp_path / "out.csv") == 0
+    np.testing.assert_allclose(written(tmp_path / "out.csv")[["z0", "z1"]], model.transform(X), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -148,6 +161,7 @@ def test_counts_with_a_covariate_from_h5ad(tmp_path):
         (["support", "--lags", 2], 2, "--lags does not apply to --method support"),
         (["switching", "--covariates", "id"], 2, "--covariates does not apply"),
         (["support", "--latent-dim", 0], 2, "not a whole number from 1 or auto"),
+        (["domains", "--env", "env", "--covariates", "env"], 2, "both --env and a covariate"),
         (["domains"], 1, "--env, perhaps 'env'"),
         (["interventions", "--env", "env"], 1, "the labels are 'NA', '01', '=x'"),
         (["support", "--features", "a,q"], 1, "no column 'q'"),

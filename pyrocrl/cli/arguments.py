@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -41,6 +42,9 @@ OPTIONS = {
     "--device": "device",
     "--checkpoint": "checkpoint",
 }
+_FLAGS = {option: flag for flag, option in OPTIONS.items()}
+# An option is told from the plain word by an underscore or a following "=". In quotes it is some column's name.
+_OPTION = re.compile(rf"(?<![\w'-])(?:({'|'.join(_FLAGS)})=|({'|'.join(name for name in _FLAGS if '_' in name)})\b)")
 _ONLY_FOR = {
     "--control": ("interventions",),
     "--stable-dim": ("domains",),
@@ -120,6 +124,12 @@ def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
+def in_flags(message: str) -> str:
+    """An estimator's message in the command line's terms."""
+    message = _OPTION.sub(lambda found: f"{_FLAGS[found[1]]} " if found[1] else _FLAGS[found[2]], message)
+    return message.replace("diagnose()", "report.html")
+
+
 def _add_model(parser: argparse.ArgumentParser) -> None:
     add, size = parser.add_argument_group("model").add_argument, _count(1, auto=True)
     add("--latent-dim", type=size, metavar="N", help="number of factors (auto; images need a number; switching: none)")
@@ -181,6 +191,8 @@ def _mistake(arguments: argparse.Namespace) -> str | None:
     for flag, methods in _ONLY_FOR.items():
         if _value(arguments, flag) is not None and method not in methods:
             return f"{flag} does not apply to --method {method}; it is for {', '.join(methods)}. Leave it out."
+    if method in LABELLED and arguments.env in (arguments.covariates or ()):
+        return f"{arguments.env!r} is both --env and a covariate, which would remove the labels' effects. Keep one."
     for flag in ("--latent-dim", "--degree"):
         if method == "switching" and _value(arguments, flag) == "auto":
             return f"--method switching cannot choose {flag}. Give a number, or leave it out."

@@ -1,6 +1,5 @@
 """``pyrocrl fit`` and ``pyrocrl transform``."""
 
-import re
 import time
 from argparse import Namespace
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from pyrocrl.cli.arguments import LABELLED, METHODS, OPTIONS, estimator_options, reading_options
+from pyrocrl.cli.arguments import LABELLED, METHODS, estimator_options, in_flags, reading_options
 from pyrocrl.cli.console import Console
 from pyrocrl.cli.inputs import RowInput, SequenceInput
 from pyrocrl.cli.outputs import Outputs
@@ -18,10 +17,10 @@ from pyrocrl.estimators import SwitchingDynamics, load
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.files import Data, read, write_csv
 from pyrocrl.io.files.names import as_text, folded
+from pyrocrl.io.matrices import annotations
+from pyrocrl.io.side import SideColumns
 
-_FLAGS = {option: flag for flag, option in OPTIONS.items()}
-# An option is told from the plain word by an underscore or a following "=". In quotes it is some column's name.
-_OPTION = re.compile(rf"(?<![\w'-])(?:({'|'.join(_FLAGS)})=|({'|'.join(name for name in _FLAGS if '_' in name)})\b)")
+_CHOSEN = ("latent_dim", "degree", "stable_dim", "num_regimes")
 
 
 @dataclass
@@ -37,7 +36,7 @@ class _Fit:
 
     def write_report(self, path: Path) -> None:
         report = self.given.call(self.model.diagnose)
-        self.verdict = str(report)
+        self.verdict = in_flags(str(report))
         report.to_html(path)
 
     def write_posterior(self, path: Path) -> None:
@@ -59,9 +58,13 @@ def run_fit(arguments: Namespace, console: Console) -> int:
     try:
         given.call(model.fit)
     except ValueError as error:
-        raise ValueError(_OPTION.sub(lambda m: f"{_FLAGS[m[1]]} " if m[1] else _FLAGS[m[2]], str(error))) from error
+        raise ValueError(in_flags(str(error))) from error
+    if outputs is None:
+        return 0
+    if chosen := [name for name in _CHOSEN if getattr(model, name, None) == "auto"]:
+        console.say(in_flags("Chose " + " ".join(f"{name}={getattr(model, f'{name}_')}" for name in chosen) + "."))
     console.say(f"Fitted in {time.monotonic() - start:.0f} s. Writing the results...")
-    return _write_results(_Fit(model, given), outputs, console) if outputs else 0
+    return _write_results(_Fit(model, given), outputs, console)
 
 
 def run_transform(arguments: Namespace, console: Console) -> int:
@@ -85,11 +88,23 @@ def run_transform(arguments: Namespace, console: Console) -> int:
         options["sequence"] = name
         data = read(arguments.file, **options)
     console.describe(data)
+    if "covariates" in options:
+        _match_covariates(data, model._side)
     given = _sequences(arguments.file, data, options.get("sequence"), console) if switching else RowInput(data)
     factors = given.factors(model)
     outputs.write(target.name, lambda path: write_csv(factors, path, "\t" if ".tsv" in path.name.lower() else ","))
     console.say(f"Wrote {len(factors):,} rows to {outputs.folder / target.name}.")
     return 0
+
+
+def _match_covariates(data: Data, side: SideColumns) -> None:
+    """Give each covariate the type that it had in fitting, which text alone cannot show."""
+    columns: Any = annotations(data.X)
+    for name, levels in side.levels.items():
+        known = {as_text(level): level for level in levels}
+        columns[name] = pd.Series([known.get(text, text) for text in data.rows[name]], columns.index, object)
+    for name in side.units:
+        columns[name] = pd.to_numeric(columns[name], errors="coerce")
 
 
 def _prepare(arguments: Namespace, data: Data, options: dict[str, Any], console: Console) -> RowInput | SequenceInput:

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from pyrocrl.cli.arguments import in_flags
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.files import Data
 
@@ -62,7 +63,7 @@ class Console:
 
         def show(message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
             if not issubclass(category, DeprecationWarning | FutureWarning | ResourceWarning):
-                self.warn(" ".join(str(message).split()))
+                self.warn(in_flags(" ".join(str(message).split())))
 
         with warnings.catch_warnings():
             warnings.simplefilter("always", UserWarning)

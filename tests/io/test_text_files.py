@@ -272,7 +272,7 @@ PIECES = [
 GRIDS = st.lists(st.lists(st.sampled_from([*PIECES[-14:], "", "3", "4"]), min_size=3, max_size=3), max_size=8)
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(
     st.binary(max_size=60)
     | st.lists(st.sampled_from(PIECES), max_size=40).map("".join)

@@ -22,6 +22,7 @@ _LABELS |= {
     "plate",
     "site",
 }
+_LABELS |= {"donor", "lane"}
 _DATES = {"date", "datetime", "timestamp"}
 _TIMES = {"time", "t", "ts", "step", "frame", "epoch", "tick", "elapsed", "seconds", "day", "week", "month", "year"}
 _WORDS = re.compile(r"[A-Z]?[a-z]+\d*|[A-Z]+(?![a-z])\d*|\d+|#")
@@ -31,6 +32,10 @@ _ROWS = 5000
 def named_like_bookkeeping(name: str) -> bool:
     words = _words(name)
     return bool({*words} & (_IDS | _DATES)) or " ".join(words) in _WHOLE_IDS | _LABELS
+
+
+def named_like_label(name: str) -> bool:
+    return " ".join(word for word in _words(name) if word not in _IDS | _WHOLE_IDS) in _LABELS
 
 
 def bookkeeping(name: str, values: np.ndarray, cells: np.ndarray | None = None) -> str | None:
@@ -48,7 +53,7 @@ def bookkeeping(name: str, values: np.ndarray, cells: np.ndarray | None = None) 
         return "a date or time, by its name"
     if whole and (_IDS.intersection(words[:1] + words[-1:]) or " ".join(words) in _WHOLE_IDS):
         return "an id, by its name"
-    if whole and " ".join(word for word in words if word not in _WHOLE_IDS) in _LABELS:
+    if whole and named_like_label(name):
         return "a label, by its name"
     if (
         _TIMES.intersection(words)

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from pyrocrl.io.files.bookkeeping import bookkeeping, named_like_bookkeeping
+from pyrocrl.io.files.bookkeeping import bookkeeping, named_like_bookkeeping, named_like_label
 from pyrocrl.io.files.names import as_labels, as_text, as_texts, locate, same_name
-from pyrocrl.io.files.numbers import as_numbers, holds_numbers, is_padded, marks_in, sample
+from pyrocrl.io.files.numbers import as_numbers, holds_numbers, is_padded, marks_in, read_number, sample
 from pyrocrl.io.files.records import Data, Request, Table
 
 _INDEX = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
@@ -66,7 +66,7 @@ def arrange(table: Table, request: Request) -> Data:
     rows = _carried(table, {name: columns[name] for name in left_out}, indexes, request)
     X = pd.DataFrame(np.stack(list(features.values())).T, columns=list(features), copy=False)
     for name in request.covariates:
-        X[name] = _covariate(table, name, columns[name], request)
+        X[name] = as_covariate(table, name, columns[name], request)
     if depth := request.size_factors:
         X[depth] = as_numbers(table, depth, columns[depth], request.missing, request.decimal)
     ids = [request.id] if request.id else [name for name in rows if name not in request.roles][:1]
@@ -164,12 +164,14 @@ def _ones_and_zeros(column: np.ndarray) -> np.ndarray:
     return np.array([_TRUTH.get(text.lower(), text) for text in as_texts(column)], dtype=object)
 
 
-def _covariate(table: Table, name: str, column: np.ndarray, request: Request) -> np.ndarray:
-    cells = sample(column)
-    few = len(set(cells)) <= 20 and not all(holds_numbers(np.array([cell], dtype=object)) for cell in set(cells))
-    if few or any(map(is_padded, cells)) or not holds_numbers(column, request.missing):
+def as_covariate(table: Table, name: str, column: np.ndarray, request: Request) -> np.ndarray:
+    """Text for a covariate that names groups, and floats for one that is a quantity."""
+    cells = set(sample(column))
+    worded = len(cells) <= 20 and not all(read_number(cell).is_number for cell in cells)
+    coded = any(map(is_padded, cells)) or (named_like_label(name) and _could_be_labels(column))
+    if worded or coded or not holds_numbers(column, request.missing):
         return as_labels(table, name, column, request.similar_labels)
-    table.notes.append(f"The covariate {name!r} is read as a quantity. If it names groups, write them as text.")
+    table.notes.append(f"The covariate {name!r} is read as a quantity. If it names groups, write them as words.")
     return as_numbers(table, name, column, request.missing, request.decimal)
 
 

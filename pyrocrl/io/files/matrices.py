@@ -12,7 +12,7 @@ from scipy import sparse
 
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.files.bookkeeping import bookkeeping
-from pyrocrl.io.files.columns import arrange, beside, table_of
+from pyrocrl.io.files.columns import arrange, as_covariate, beside, table_of
 from pyrocrl.io.files.names import locate
 from pyrocrl.io.files.records import Data, Request, decoding, require
 from pyrocrl.io.memory import check_memory
@@ -132,7 +132,9 @@ def read_h5ad(path: Path, request: Request) -> Data:
         table.notes.append("Some variables share a name, so the later ones end in -1, -2 and so on.")
         X.var_names_make_unique()
     for name, position in locate([n for n in (*request.covariates, request.size_factors) if n], list(X.obs)).items():
-        X.obs[name] = X.obs.iloc[:, position]
+        column = X.obs.iloc[:, position]
+        unsure = name in request.covariates and pd.api.types.is_numeric_dtype(column)
+        X.obs[name] = as_covariate(table, name, column.to_numpy(), request) if unsure else column
     names = X.var_names.tolist()
     found = locate([*(request.features or ()), *request.exclude], names)
     if request.features:
