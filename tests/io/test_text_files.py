@@ -80,7 +80,7 @@ SPELLINGS = {
     "empty columns": "".join(f",{line},\n" for line in table().splitlines()),
     "separator after the data only": table().replace("\n", ",\n").replace("c,\n", "c\n"),
     "repeated header": with_line(5, ",".join(NAMES) + "\n"),
-    "totals and footnote": table() + "Total,,1,2,3\nSource: our lab\n",
+    "totals and footnote": table() + "Total,,1,2,3\nMax,,1,1,2\nSource: our lab\n",
     "capitals": table(names=["id", "ENV ", "a", "b", "c"]),
 }
 
@@ -189,6 +189,10 @@ def test_skips_and_guesses_are_noted(opened):
     ]:
         assert note in opened(SPELLINGS[spelling]).notes[0]
     assert opened("жар,b\n1,2\n".encode("cp1251"), encoding="cp1251").features == ["жар", "b"]
+
+
+def test_a_last_row_called_max_is_kept(opened):
+    assert list(opened("name,a\nAda,1.5\nBo,3\nMax,2\n").X.index) == ["Ada", "Bo", "Max"]
 
 
 def test_a_total_without_a_label_is_skipped(opened):

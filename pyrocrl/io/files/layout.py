@@ -13,7 +13,9 @@ from pyrocrl.io.files.numbers import is_missing, read_number
 from pyrocrl.io.files.records import Request
 
 HEAD_ROWS = 120
-_SUMMARY = re.compile(r"(grand |sub)?totals?|sum(me)?|gesamt|mean|average|median|std|sd|min|max|count", re.IGNORECASE)
+_SUMMARY = re.compile(r"(grand |sub)?totals?|sum(me)?|gesamt|mean|average|median|std|stdev", re.IGNORECASE)
+# These may as well be somebody's name or state, so they count only below one of the above.
+_FURTHER = ("min", "max", "sd", "sem", "n", "count")
 
 
 class Layout(NamedTuple):
@@ -66,13 +68,17 @@ def find_layout(rows: Sequence[Sequence[str]], lines: Sequence[int], unit: str, 
 def count_footer(rows: Sequence[Sequence[str]], lines: Sequence[int], unit: str, notes: list[str]) -> int:
     """How many of the table's last ``rows`` are totals or footnotes."""
     uses, width = Counter(cell for row in rows for cell in row), max(len(trimmed(row)) for row in rows)
-    for count, (row, line) in enumerate(zip(rows[:0:-1], lines[:0:-1], strict=True)):
+    count = 0
+    for depth, row in enumerate(rows[:0:-1], 1):
         first, *others = [cell for cell in row if cell] or [""]
         remark = width > 1 and not others and re.search(r"[^\W\d]{2}.*[ :]", first) and first == row[0]
-        if uses[first] > 1 or not (remark or _SUMMARY.fullmatch(first.rstrip(":"))):
-            return count
-        notes.append(f"Skipped {unit} {line}, a {'footnote' if remark else 'summary'} ({_shown(row)}).")
-    return len(rows) - 1
+        if uses[first] == 1 and (remark or _SUMMARY.fullmatch(first.rstrip(":"))):
+            count = depth
+        elif uses[first] > 1 or first.lower().rstrip(":") not in _FURTHER:
+            break
+    for index in range(len(rows) - count, len(rows)):
+        notes.append(f"Skipped {unit} {lines[index]}, a summary or footnote ({_shown(rows[index])}).")
+    return count
 
 
 def note_gaps(count: int, notes: list[str]) -> None:
