@@ -1,5 +1,8 @@
 """Likelihoods: modules from a decoder's output to a distribution over one row."""
 
+import math
+from typing import Any
+
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
@@ -32,6 +35,21 @@ class Likelihood(nn.Module):
         return (x - output) / self.scale**2, self.scale.pow(-2).expand_as(output)
 
 
+class _ColumnNormal(dist.Normal):
+    """A normal that takes the log and the inverse of each column's scale once, not once for every cell."""
+
+    def __init__(self, loc: Tensor, scale: Tensor) -> None:
+        super().__init__(loc, scale)
+        self.column_scale = scale
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "_ColumnNormal":
+        return _ColumnNormal(self.loc.expand(batch_shape), self.column_scale)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        constant = -(self.column_scale * math.sqrt(2 * math.pi)).log()
+        return torch.addcmul(constant, (value - self.loc).square(), -0.5 / self.column_scale.square())
+
+
 class NormalLikelihood(Likelihood):
     """Normal noise with a learned scale for each column. With ``num_columns=1`` any number of columns share one.
 
@@ -56,7 +74,7 @@ class NormalLikelihood(Likelihood):
         return residuals.square().mean(0).sqrt()
 
     def forward(self, output: Tensor) -> Distribution:
-        return dist.Normal(output, self.scale).to_event(1)
+        return _ColumnNormal(output, self.scale).to_event(1)
 
 
 class StudentTLikelihood(NormalLikelihood):
