@@ -227,7 +227,8 @@ class LatentEstimator(TransformerMixin, Estimator):
 
     @property
     def _rows_per_step(self) -> int:
-        return self.batch_size or (64 if self._scaling.image_shape else self._default_batch_size)
+        usual = min(self._default_batch_size, max(128, chunk_rows(self.n_features_in_)))
+        return self.batch_size or (64 if self._scaling.image_shape else usual)
 
     def _build(self) -> None:
         """Create untrained programs."""

@@ -82,7 +82,7 @@ def as_rows(X: Any, name: str = "X", columns: Sequence[str] | None = None) -> Ma
             check_names(names, columns, name)
             order, names = pd.Index(names).get_indexer(columns), list(columns)
         X = X.X
-    elif not sparse.issparse(X) and not (isinstance(X, np.memmap) and X.dtype.kind in "biuf"):
+    elif not sparse.issparse(X) and not (type(X) in (np.ndarray, np.memmap) and X.dtype.kind in "biuf"):
         return as_matrix(X, name, columns, allow_missing=True)
     check_shape(X.shape, name)
     if X.dtype.kind not in "biuf":

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import pandas as pd
@@ -10,7 +11,9 @@ from tqdm.auto import tqdm
 
 from pyrocrl.geometry.linear import covariance
 from pyrocrl.geometry.polynomial import num_monomials
+from pyrocrl.inference import ranks
 from pyrocrl.inference.guides import EmptyGuide
+from pyrocrl.inference.isolation import each_seeded
 from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.inference.regimes.em import Assignment, Priors, Regression
 from pyrocrl.inference.regimes.search import crowded_start, one_start, settle, split_and_merge
@@ -125,12 +128,14 @@ def _search(steps: Steps, prior: MarkovSwitching, plan: Plan) -> tuple[Regressio
         posterior = steps.posterior(prior)
         return Assignment(posterior.smoothed, posterior.counts, state.strengths, float(posterior.log_likelihood.sum()))
 
+    starts = []
+    for index in range(plan.num_restarts if num_regimes > 1 else 1):
+        start = one_start if index % 2 or num_regimes == 1 else crowded_start
+        starts.append(partial(start, problem, num_regimes, index, via=lines if index % 4 < 2 else None))
     best, best_bound = None, -math.inf
     try:
-        starts = range(plan.num_restarts if num_regimes > 1 else 1)
-        for index in tqdm(starts, f"{num_regimes} regimes", disable=not plan.progress, leave=False):
-            start = one_start if index % 2 or num_regimes == 1 else crowded_start
-            state = start(problem, num_regimes, index, via=lines if index % 4 < 2 else None)
+        states, hidden = each_seeded(starts, plan.n_jobs), not plan.progress or ranks.rank() > 0
+        for state in tqdm(states, f"{num_regimes} regimes", len(starts), disable=hidden, leave=False):
             if (bound := on_all_steps(state).bound) > best_bound or best is None:
                 best, best_bound = state, bound
         assert best is not None

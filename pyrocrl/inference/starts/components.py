@@ -65,4 +65,6 @@ def signal_rank(x: Tensor, least: float = 1.0) -> int:
     noise = rows / max(1, rows - columns) / second.inverse().diagonal()
     # A duplicated column looks free of noise, and would count as a signal of its own.
     noise = noise.clamp_min(0.01 * noise.median())
-    return int((torch.linalg.eigvalsh(second / (noise * noise[:, None]).sqrt()) > max(least, noise_edge(rows, columns))).sum())
+    return int(
+        (torch.linalg.eigvalsh(second / (noise * noise[:, None]).sqrt()) > max(least, noise_edge(rows, columns))).sum()
+    )

@@ -56,7 +56,9 @@ def usual_rows(x: Tensor) -> Tensor:
     return x[typical_rows(x, min(100, x.shape[1] - 1))] if x.shape[1] > 1 else x
 
 
-def choose_size(x: Tensor, latent_dim: int | None, degree: int | None, tolerance: float = EXPLAINED, max_dim: int = MAX_AUTO_DIM) -> Size:
+def choose_size(
+    x: Tensor, latent_dim: int | None, degree: int | None, tolerance: float = EXPLAINED, max_dim: int = MAX_AUTO_DIM
+) -> Size:
     """Decide whichever of the two is ``None``, from standardised rows ``x``."""
     x = usual_rows(x)
     width = int((x.std(0) > 0).sum())
