@@ -52,7 +52,7 @@ def published_seconds(x: Tensor, dim: int, steps: int = 300) -> float:
 
 
 def support_loss(fitted: crl.IndependentSupport, x: Tensor) -> Tensor:
-    """The penalised negative ELBO of a row, on the estimator's own weights, with no trace and no distribution object."""
+    """The penalised negative ELBO of a row, on the estimator's own weights, with no trace or distribution object."""
     model, guide, prior = fitted.model_, fitted.guide_, fitted.model_.prior
     mean = guide.encoder(x)
     scale_tril, noise = guide.scale_tril(mean), torch.randn_like(mean)

@@ -1,6 +1,7 @@
 import matplotlib.pyplot as plt
 import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
 
 import pyrocrl as crl
@@ -16,7 +17,7 @@ def ax():
 
 def test_support_pairs_has_a_panel_for_each_pair_and_factor(correlated, ax):
     assert crl.plots.support_pairs(correlated[1].Z, ax=ax) is ax
-    assert sorted(len(panel.lines) + len(panel.collections) > 0 for panel in ax.child_axes) == [True] * 6
+    assert sorted(len(panel.lines) + len(panel.patches) > 0 for panel in ax.child_axes) == [True] * 6
 
 
 def test_recovery_puts_matches_on_the_diagonal(correlated, ax):
@@ -49,3 +50,10 @@ def test_domain_ranges_mark_medians_and_the_stable_block(ax):
     panels = crl.plots.domain_ranges(Z, env, stable_dim=1, ax=ax).child_axes
     assert [panel.get_xlabel() for panel in panels] == ["z0 (stable)", "z1"]
     assert [panel.lines[0].get_xdata().tolist() for panel in panels] == [[1, 1], [1, 7]]
+
+
+def test_top_columns_draws_the_strongest_by_name(ax):
+    table = pd.DataFrame({"factor": "z0", "column": ["a$", "$b", "c"], "effect": [0.8, 0.4, 0.1], "slope": 0.4})
+    crl.plots.top_columns(table, top=2, ax=ax)
+    assert [bar.get_width() for bar in ax.patches] == [1, 0.5]
+    assert {text.get_text() for text in ax.texts} == {"z0", "a$", "$b", "0.80", "0.40"}

@@ -107,3 +107,22 @@ def test_mocap6(run, data_folder):
 def test_salsa(run, data_folder):
     output = run("examples/salsa.py", data_folder / "cmu_salsa.csv", "--joints", "Foot", "--steps", 200)
     assert figure("neural", output) > figure("linear", output)
+
+
+def test_guide_against_nuts(run):
+    output = run("inference/guide_against_nuts.py", "--rows", 3, "--draws", 60)
+    assert figure("largest gap between the means", output) < 1
+    assert figure("mean ratio of the spreads", output) == pytest.approx(1, abs=0.3)
+
+
+def test_diagnose_with_arviz(run, tmp_path):
+    assert "level 'factors'" in run("inference/diagnose_with_arviz.py", "--rows", 1500)
+    assert (tmp_path / "posterior.nc").exists()
+
+
+def test_papalexi(run, data_folder):
+    output = run("examples/papalexi.py", data_folder / "papalexi.h5ad", "--cells", 400, "--factors", 4, "--steps", 0)
+    moved = dict(re.findall(r"(\w+) moves (z\d+)", output))
+    assert moved["IFNGR1"] == moved["IFNGR2"] == moved["JAK2"] == moved["STAT1"] != moved["SMAD4"]
+    assert re.search("No visible effect: .*CAV1", output)
+    assert re.search(f"{moved['STAT1']}: .*PSMB9", output)

@@ -26,7 +26,10 @@ def pinned_directions(within: Tensor, control: Tensor, noise: Tensor) -> tuple[T
     blur = (directions * (noise @ directions)).sum(0)
     # An inexact polynomial errs by more than simulating it shows, so a ratio under 1% gets the benefit of the doubt.
     pinned = ratios < 2e-4 + torch.maximum(4 * blur, (200 * blur).clamp_max(0.01)).clamp_max(0.12)
-    pinned |= (ratios < 1.5 * blur) & (blur < 0.22)  # counts, say, blur a factor by much of its spread
+    # Counts, say, blur a factor by much of its spread. It must then stand well apart from the other directions.
+    blurred = ((ratios < 2 * blur) & (ratios < 0.35)).cumprod(0).bool()
+    if blurred.any() and (blurred.all() or ratios[~blurred][0] > 2 * ratios[blurred][-1]):
+        pinned |= blurred
     pinned &= ratios < 0.01 + 5 * ratios[0]
     return directions, ratios, int(pinned.cumprod(0).sum())
 

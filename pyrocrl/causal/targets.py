@@ -18,6 +18,7 @@ from pyrocrl.models.interventions import Kind
 
 _BLOCK_TOLERANCE = 0.05
 _NETWORK_ERROR = 0.15
+_MAX_SHARP_BLUR = 0.03
 
 
 class Declared(NamedTuple):
@@ -60,7 +61,11 @@ def discover(codes: Tensor, env: Tensor, errors: Tensor | None, declared: Declar
     stochastic = ~pinned & torch.where(declared.known, declared.targets.any(1), noise_axes.visible(moments))
     fixed = found.kinds.any(0)
     if fixed.all() and not stochastic.any():
-        found.frame = sharpen_pinned(codes, env, found.frame, found.kinds > 0, found.identified)
+        # The structural likelihood would take the blur of a noisy factor for its mechanism's own noise.
+        spreads = (found.frame * (group_moments(codes, env)[2] @ found.frame)).sum(1)
+        sharp = ((spreads / spreads[0]) * (found.kinds > 0)).amax(0) < _MAX_SHARP_BLUR
+        if errors is None or sharp.all():
+            found.frame = sharpen_pinned(codes, env, found.frame, found.kinds > 0, found.identified)
         return found
     replaced = found.kinds > 0
     replaced[:, found.named] |= declared.targets & stochastic[:, None]

@@ -1,6 +1,6 @@
 """Whether separate fits found the same factors."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from pyrocrl.metrics import match_factors
 _MIN_CORRELATION = 0.9
 
 
-def agreement(Z: Any, others: Mapping[Hashable, Any]) -> pd.DataFrame:
+def agreement(Z: Any, others: Mapping[Any, Any]) -> pd.DataFrame:
     """Align other fits' factors of the same rows with ``Z``, and tabulate how well each fit found each factor.
 
     ``correlation`` is with the matching factor, whatever its order and sign. ``r2`` is from the best affine map.

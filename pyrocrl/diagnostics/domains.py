@@ -82,17 +82,15 @@ def assess_modulation(z: Tensor, env: Tensor, names: Sequence[str]) -> Assessmen
     allowed = 0.01 + chi2.isf(1e-5, len(counts)) / len(z)
     contrasts = modulation_contrast(z, env).fill_diagonal_(torch.inf)
     for j in range(dim) if dim > 1 else ():
-        value, i = squared.fill_diagonal_(0)[j].max(0)
-        finding = f"{names[j]} and {names[i]} are correlated within labels."
+        i = int(squared.fill_diagonal_(0)[j].argmax())
+        finding, subject = f"{names[j]} and {names[i]} are correlated within labels.", f"{names[j]} with {names[i]}"
         advice = "If they cause each other, use Interventional. If the mixing is not polynomial, try decoder='mlp'."
         assumption = "The factors are independent given the label"
-        checks.append(
-            Check(assumption, f"{names[j]} with {names[i]}", float(value), allowed, True, finding, advice, [j])
-        )
-        value, i = contrasts[j].min(0)
+        checks.append(Check(assumption, subject, float(squared[j, i]), allowed, True, finding, advice, [j]))
+        i = int(contrasts[j].argmin())
         finding = f"The labels do not change the variances of {names[j]} and {names[i]} differently."
-        advice, assumption = "Add labels under which they differ.", "The labels vary enough"
-        checks.append(Check(assumption, f"{names[j]} with {names[i]}", float(value), 1, False, finding, advice, [j]))
+        advice, subject = "Add labels under which they differ.", f"{names[j]} with {names[i]}"
+        checks.append(Check("The labels vary enough", subject, float(contrasts[j, i]), 1, False, finding, advice, [j]))
     claim = Claim(
         IDENTIFIED, "It is uncorrelated with the others under each label, and its variance has its own pattern."
     )

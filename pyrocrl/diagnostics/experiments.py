@@ -1,6 +1,7 @@
 """Whether each experiment is visible, and changes the equation of its targets alone."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import networkx as nx
 import torch
@@ -46,7 +47,8 @@ def assess_experiments(
     """Test factors ``z`` under the fitted ``prior``. ``singled_out`` marks those that its targets identify singly."""
     scm, dim = prior.scm, z.shape[1]
     standard = scm.standardize(z)
-    noise, control, checks, evidence = standard - scm.mechanisms(standard), env == 0, [], {}
+    noise, control, checks = standard - scm.mechanisms(standard), env == 0, []
+    evidence: dict[int, list[tuple[Hashable, Check]]] = {}
     if control.sum() < min_rows(dim):
         raise ValueError(f"diagnose needs at least {min_rows(dim)} rows of the control {labels[0]!r}. Add some.")
     for code, label in enumerate(labels):
@@ -60,16 +62,15 @@ def assess_experiments(
         checks += own
         for j in hit.nonzero().flatten().tolist():
             if not (singled_out[j] and prior.kinds[code, j] == Kind.IMPERFECT):
-                evidence.setdefault(j, []).append((min(check.margin for check in own), label, own))
+                evidence.setdefault(j, []).append((label, min(own, key=lambda check: check.margin)))
     claims = []
     for j, name in enumerate(scm.names):
         if j not in evidence:
             claims.append(Claim(UNIDENTIFIED, "No experiment in these rows hits it.", "Add an experiment on it."))
             continue
-        _, label, own = max(evidence[j], key=lambda entry: entry[0])
-        worst = min(own, key=lambda check: check.margin)
-        changes = {"assumption": "An experiment isolates the factor", "subject": f"{name} by {label}", "factors": [j]}
-        checks.append(Check(**{**vars(worst), **changes}))
+        label, worst = max(evidence[j], key=lambda entry: entry[1].margin)
+        assumption = "An experiment isolates the factor"
+        checks.append(replace(worst, assumption=assumption, subject=f"{name} by {label}", factors=[j]))
         claims.append(
             Claim(IDENTIFIED, f"{label!r} changes its equation and no other's.")
             if singled_out[j]

@@ -17,6 +17,7 @@ PRIOR_DRAWS = 20
 _MIN_DRAWS = 10
 # The bytes that one variable may take, unless the user asks for more draws.
 _BUDGET = 100e6
+_MAX_WORK = 4e8
 
 # A variable is its values and the names of their dimensions.
 Variable = tuple[Sequence[str], np.ndarray]
@@ -24,10 +25,10 @@ Variable = tuple[Sequence[str], np.ndarray]
 Groups = dict[str, tuple[dict[str, Variable], dict[str, np.ndarray]]]
 
 
-def posterior_draws(num_draws: int | None, num_rows: int, width: int) -> int:
-    """How many draws of ``width`` numbers for each row to keep."""
+def posterior_draws(num_draws: int | None, num_rows: int, width: int, work: int) -> int:
+    """How many draws of ``width`` numbers for each row to keep. Scoring one takes as long as ``work`` cells."""
     if num_draws is None:
-        num_draws = int(np.clip(_BUDGET / (4 * num_rows * width), _MIN_DRAWS, DEFAULT_DRAWS))
+        num_draws = int(np.clip(min(_BUDGET / (4 * width), _MAX_WORK / work) / num_rows, _MIN_DRAWS, DEFAULT_DRAWS))
     check_count("num_draws", num_draws)
     what = f"to_arviz with {num_draws:,} draws of {num_rows:,} rows"
     check_memory(8 * num_draws * num_rows * (width + 1) + 2 * _BUDGET, what, "Lower num_draws, or pass fewer rows.")
@@ -64,7 +65,7 @@ def container(groups: Groups) -> Any:
     """
     import xarray
 
-    datasets = {}
+    datasets: dict[str, Any] = {}
     for name, (variables, coordinates) in groups.items():
         dataset = xarray.Dataset(
             variables, attrs={"inference_library": "pyrocrl", "inference_library_version": __version__}

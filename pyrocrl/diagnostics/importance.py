@@ -59,5 +59,13 @@ def pareto_k(log_weights: Any) -> np.ndarray:
         raise ValueError(f"Pareto k needs at least {MIN_DRAWS} draws, got {len(values)}. Raise num_draws.")
     count = math.ceil(min(len(values) / 5, 3 * math.sqrt(len(values))))
     tails = (values.topk(count + 1, 0).values - values.amax(0)).clamp_min(-700).exp().T
-    shapes = [fit_generalized_pareto(tail[:-1] - tail[-1])[0] if tail[0] > tail[-1] else -math.inf for tail in tails]
-    return np.nan_to_num(np.array(shapes), nan=math.inf, neginf=-math.inf)
+    return np.array([_shape(tail[:-1] - tail[-1]) for tail in tails])
+
+
+def _shape(excesses: Tensor) -> float:
+    if (
+        excesses[min(len(excesses) - 1, 3 * len(excesses) // 4 + 1)] < 1e-200
+    ):  # the weights are all alike, or a few hold everything
+        return math.inf if excesses[0] > 0.5 else -math.inf
+    shape = fit_generalized_pareto(excesses)[0]
+    return math.inf if math.isnan(shape) else shape

@@ -72,7 +72,7 @@ class Diagnosis(PosteriorQueries):
             if hasattr(self, "restart_agreement_"):
                 single = {j: names[j] for j, claim in enumerate(found.claims) if claim.verdict == IDENTIFIED}
                 found.checks += restarts_agree(self.restart_agreement_, single, 0.5 + 0.005 * self.n_features_in_)
-            first = data._replace(rows=rows.first_view())
+            first, images = data._replace(rows=rows.first_view()), self._scaling.image_shape
             sample = pd.DataFrame(self._factors(first.rows).numpy(), data.names, names)
             return Report(
                 type(self).__name__,
@@ -81,8 +81,8 @@ class Diagnosis(PosteriorQueries):
                 found.check_table(),
                 found.caveats,
                 basis,
-                self._pointwise(first.select(_among(held, self._rows_for(200, 250))), 250),
-                self._predictive(first.select(rows.having(env=data.env).some(self._rows_for(4000, 2)))),
+                self._pointwise(first.select(_among(held, self._rows_for(200, 250))), 100 if images else 250),
+                self._predictive(first.select(rows.having(env=data.env).some(max(200, self._rows_for(4000, 2))))),
                 self._top_columns(first.rows, 10),
                 sample,
                 getattr(self, "size_evidence_", None),
@@ -95,7 +95,7 @@ class Diagnosis(PosteriorQueries):
 
     def _rows_for(self, count: int, copies: int) -> int:
         """``count``, or fewer if that many copies of each would be slow to decode."""
-        return max(_MIN_ROWS, min(count, 10 * chunk_rows(copies * self.n_features_in_)))
+        return max(_MIN_ROWS, min(count, 10 * chunk_rows(copies * self._decoding_work)))
 
     def _sample(self, data: Examined) -> tuple[Examined, Tensor, str]:
         """Choose the rows to examine. Return them, a mask of those that training never saw, and that in words."""

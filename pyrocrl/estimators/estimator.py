@@ -1,5 +1,6 @@
 """What all estimators share: their options, and saving."""
 
+import inspect
 import math
 import os
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from sklearn.exceptions import NotFittedError
 from torch import nn
 
 from pyrocrl.inference import ranks
+from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.io.model_file import write_model
 from pyrocrl.io.scaling import Scaling
@@ -56,6 +58,21 @@ class Estimator(BaseEstimator):
         }
         write_model(path, metadata, self._weights().state_dict())
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "checkpoint" in state or "_fitted_options" not in state and "_scaling" in state:  # that is a StepCoder
+            return
+        # A pickle from the time of format 1 lacks the later options, and its programs are built anew.
+        defaults = {name: each.default for name, each in inspect.signature(type(self)).parameters.items()}
+        self.__dict__.update({name: value for name, value in defaults.items() if name not in state})
+        if "_fitted_options" in state:
+            self._fitted_options = options = {**defaults, **self._fitted_options}
+            self.latent_dim_, self.degree_ = options["latent_dim"], options["degree"]
+            weights = self._weights().state_dict()
+            with isolated():
+                self._build()
+            self._weights().eval().load_state_dict(weights)
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
@@ -76,6 +93,11 @@ class Estimator(BaseEstimator):
         self._scaling = Scaling.of(values, likelihood == "bernoulli", likelihood in COUNTS)
         if names is not None:
             self.feature_names_in_ = np.array(names, dtype=object)
+
+    @property
+    def _decoding_work(self) -> int:
+        """The cost of decoding a row, in cells of a table. A pixel goes through convolutions."""
+        return self.n_features_in_ * (100 if self._scaling.image_shape else 1)
 
     def _column_names(self) -> list[Any]:
         """The columns' names, or else their positions. A pixel is named by its place."""

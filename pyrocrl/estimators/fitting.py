@@ -25,7 +25,7 @@ from pyrocrl.inference.starts.working import working_values
 from pyrocrl.inference.training import DivergenceError, Run, Schedule, evaluate, train
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.images import as_images, holds_images
-from pyrocrl.io.matrices import as_rows, check_measured, feature_names, without_columns
+from pyrocrl.io.matrices import Matrix, as_rows, check_measured, feature_names, without_columns
 from pyrocrl.io.side import SideColumns
 from pyrocrl.io.stored import Observations, read
 from pyrocrl.models.likelihoods import COUNTS
@@ -42,7 +42,7 @@ def begin(estimator: LatentEstimator, X: Any, env: Any = None) -> tuple[Any, Row
     draft._side = SideColumns.of(X, env, draft.covariates, draft.size_factors)
     features = without_columns(X, draft._side.names)
     if holds_images(X):
-        values = as_images(X)
+        values: Matrix = as_images(X)
         if is_auto(draft.latent_dim) or draft.likelihood in COUNTS:
             raise ValueError(
                 f"X has shape {values.shape}, so it holds images. They need a number for latent_dim, and a likelihood "

@@ -110,7 +110,7 @@ def check_switching_data(
 
 def check_enough_data(x: Observations, latent_dim: int, degree: int) -> None:
     """Refuse standardised rows that are too few, or vary in too few directions, for this many factors."""
-    needed = max(20, 2 * num_monomials(latent_dim, degree))
+    needed = max(10, 2 * num_monomials(latent_dim, degree))
     if len(x) < needed:
         raise ValueError(
             f"X has too few rows: latent_dim={latent_dim} at degree={degree} needs at least {needed}, got {len(x)} "

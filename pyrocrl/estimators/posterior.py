@@ -39,7 +39,7 @@ class PosteriorQueries(LatentEstimator):
         """Return the installed ArviZ's container, with one chain of independent draws from the guide.
 
         ``posterior["z"]`` has the dimensions (chain, draw, row, factor), and ``log_likelihood["x"]`` is in the data's
-        units and free of penalties. ``num_draws`` is 200 by default, or fewer if that would take over 100 MB. The
+        units and free of penalties. ``num_draws`` is 200 by default, or down to 10 for large data. The
         other groups hold whole observations, so they keep only the draws and the evenly spaced rows that fit in 100 MB.
         """
         return export.container(self._groups(self._examine(X, env), num_draws, random_state))
@@ -106,7 +106,7 @@ class PosteriorQueries(LatentEstimator):
 
     def _groups(self, data: Examined, num_draws: int | None, random_state: int | None) -> export.Groups:
         rows, dim, scaling = data.rows, self.latent_dim_, self._scaling
-        num_draws = export.posterior_draws(num_draws, len(rows), dim)
+        num_draws = export.posterior_draws(num_draws, len(rows), dim, self._decoding_work)
         count, kept = export.predictive_plan(num_draws, len(rows), self.n_features_in_)
         z, likelihood = np.empty((num_draws, len(rows), dim), np.float32), np.empty((num_draws, len(rows)), np.float32)
         some, start = Rows(**rows[torch.from_numpy(kept)].read()), 0

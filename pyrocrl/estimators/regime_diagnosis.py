@@ -49,7 +49,7 @@ class RegimeDiagnosis(RegimeQueries):
         """
         data, prior, scaling = self._load(sequences, sequence), self._prior, self._scaling
         states, names = self._states(data), self._factor_names()
-        num_draws = export.posterior_draws(num_draws, len(states), len(names))
+        num_draws = export.posterior_draws(num_draws, len(states), len(names), self._decoding_work)
         count, kept = export.predictive_plan(num_draws, len(states), self.n_features_in_)
         with isolated(as_seed(random_state)):
             paths = draw_paths(states.posterior(prior).filtered, states.lengths, prior.chain()[0], num_draws)
@@ -71,7 +71,7 @@ class RegimeDiagnosis(RegimeQueries):
         def latents(z: Tensor, regimes: Tensor) -> dict[str, export.Variable]:
             return {"z": (["draw", "row", "factor"], z.numpy()), "regime": (["draw", "row"], regimes.int().numpy())}
 
-        places = {"sequence": (["row"], ids), "step": (["row"], positions(states.lengths).numpy())}
+        steps = positions(states.lengths).numpy()
         observed = scaling.restore(self._cells(data, torch.from_numpy(kept)), clip=False)
         return export.container(
             {
@@ -80,7 +80,7 @@ class RegimeDiagnosis(RegimeQueries):
                 "posterior_predictive": ({"x": (["draw", "row", *cells], after)}, thinned),
                 "prior": (latents(prior_z, new.regimes), {"factor": every["factor"]}),
                 "observed_data": ({"x": (["row", *cells], observed)}, thinned),
-                "constant_data": (places, every),
+                "constant_data": ({"sequence": (["row"], ids), "step": (["row"], steps)}, every),
             }
         )
 
@@ -143,7 +143,7 @@ class RegimeDiagnosis(RegimeQueries):
                 found.check_table(),
                 found.caveats,
                 f"Based on {len(states):,} of {len(whole.observed):,} steps, with an allowance for overfitting.",
-                self._pointwise(data, states, 200, 250),
+                self._pointwise(data, states, 200, 100 if self._scaling.image_shape else 250),
                 predictive_table(*pair, path[some].numpy(), regimes, self._column_names()),
                 self._top_columns(states, 10),
                 sample,
@@ -186,11 +186,9 @@ class RegimeDiagnosis(RegimeQueries):
         (matrix, law), lags = prior.chain(), prior.transitions.lags
         expected = torch.where(place[:, None] == 0, law, states.posterior(prior).filtered.roll(1, 0) @ matrix).log()
         rows = ((place >= lags) & data.observed.any(1)).nonzero()[:, 0]
-        rows = (
-            rows[torch.randperm(len(rows))[: count and min(count, 10 * chunk_rows(num_draws * self.n_features_in_))]]
-            .sort()
-            .values
-        )
+        if count is not None:
+            count = min(count, 20 + 10 * chunk_rows(num_draws * self._decoding_work))
+            rows = rows[torch.randperm(len(rows))[:count]].sort().values
         if not self.latent_dim:
             likelihood = (expected + states.evidence(prior)).logsumexp(1) - self._log_volumes(states)
             return pd.DataFrame({"log_likelihood": likelihood[rows], "pareto_k": np.nan}, rows.numpy())

@@ -102,7 +102,7 @@ def train(
     groups = [{"params": [p for p in group if p.requires_grad], "lr": rate} for group, rate in rates]
     optimizer, replica = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True), ranks.replicated(objective)
     # Every draw follows from this seed and the step, so a resumed run repeats those of an unbroken one.
-    seed, slot = int(torch.randint(2**40, ())) + (ranks.rank() << 40), Slot()
+    seed, slot = int(torch.randint(2**31, ())) + 1_000_003 * ranks.rank(), Slot()
     state, best = _resume(slot, objective, optimizer)
     batches, run = training.batches(schedule.batch_size, torch.Generator().manual_seed(seed), state.step), state.run
     hidden = progress is None or ranks.rank() > 0

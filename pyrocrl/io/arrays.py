@@ -65,16 +65,16 @@ def check_shape(shape: tuple[int, ...], name: str) -> None:
 
 def check_cells(values: Any, name: str, names: Sequence[str] | None, allow_missing: bool) -> None:
     """Refuse infinities, and NaN unless it is allowed. The rows are read a block at a time."""
-    first, count = None, 0
+    first, count = None, 0.0
     for start, block in blocks(values):
         if (bad := np.isinf(block) if allow_missing else ~np.isfinite(block)).any():
             row, column = np.argwhere(bad)[0].tolist()
-            first, count = first or (start + row, column, block[row, column]), count + np.count_nonzero(bad)
+            first, count = first or (start + row, column, block[row, column]), count + float(bad.sum())
     if first is not None:
         row, column, value = first
         raise ValueError(
             f"{name} has {'NaN (a missing value)' if np.isnan(value) else 'an infinite value'} at row {row}, column "
-            f"{names[column] if names else column!r}, and {count} non-finite cells in all. "
+            f"{names[column] if names else column!r}, and {count:.0f} non-finite cells in all. "
             + ("Replace them, with NaN if they are unknown." if allow_missing else "Drop those rows or fill them in.")
         )
 

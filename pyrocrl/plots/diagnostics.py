@@ -25,7 +25,7 @@ def top_columns(table: pd.DataFrame, *, top: int = 8, ax: "Axes | None" = None) 
     ax = axes(ax, (3.4 * across, 0.22 * size * down + 0.2))
     longest = max(float(table["effect"].max()), 1e-9)
     for index, (factor, group) in enumerate(groups):
-        left, first = 2.3 * (index % across), size * (index // across)
+        left, first = 2.3 * (index % across), float(size * (index // across))
         places, straight = first + 1 + np.arange(len(group)), group["slope"].abs() > group["effect"] / 2
         colours = np.where(straight, np.where(group["slope"] > 0, "#c9524b", "#4479b8"), "#9aa3ad")
         ax.barh(places, group["effect"] / longest, 0.75, left, color=colours)
@@ -42,7 +42,7 @@ def top_columns(table: pd.DataFrame, *, top: int = 8, ax: "Axes | None" = None) 
 def pareto_k(k: Any, *, ax: "Axes | None" = None) -> "Axes":
     """A histogram of the rows' Pareto k, with a line at 0.7. Values beyond -1 and 2 are drawn at those ends."""
     ax = axes(ax, (6, 2.6))
-    ax.hist(np.clip(np.asarray(k, float), -1, 2), np.linspace(-1, 2, 61), histtype="stepfilled")
+    ax.hist(np.clip(np.asarray(k, float), -1, 2), 60, range=(-1, 2), histtype="stepfilled")
     ax.axvline(0.7, color="#b3261e")
     ax.set(xlabel="Pareto k", ylabel="rows")
     return ax

@@ -116,7 +116,7 @@ def test_use_before_fit(case, tmp_path):
 
 @pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
 def test_a_failed_fit_leaves_the_previous_model(case, monkeypatch, failure):
-    def fail(*_):
+    def fail(*_, **__):
         raise failure
 
     model = pickle.loads(pickle.dumps(case.model))
@@ -151,3 +151,34 @@ def test_scaled_pipeline_input_gives_the_same_factors():
     model, X, _ = support()
     scaled = make_pipeline(StandardScaler(), clone(model)).fit_transform(X)
     np.testing.assert_allclose(scaled, model.fit_transform(torch.tensor(X)), atol=0.05)
+
+
+def test_arviz_groups_carry_the_users_names(case, tmp_path):
+    X = case.X.set_axis([f"cell {row}" for row in range(len(case.X))])
+    data = case.model.to_arviz(X, case.second, num_draws=12)
+    z = data["posterior"]["z"]
+    assert z.dims == ("chain", "draw", "row", "factor")
+    assert z["row"].values.tolist() == list(X.index)
+    assert z["factor"].values.tolist() == list(case.model.get_feature_names_out())
+    assert np.abs(z.mean(["chain", "draw"]) - case.model.transform(X)).mean() < 0.03
+    np.testing.assert_allclose(data["observed_data"]["x"].sel(column=list(X)), X, rtol=1e-4, atol=1e-3)
+    assert data["posterior_predictive"]["x"].shape == (1, 12, *X.shape)
+    assert data["prior"]["z"].std() > 10 * z.std("draw").mean()
+
+
+def test_diagnose_gives_a_verdict_for_each_factor_and_disturbs_nothing(case, tmp_path):
+    before, expected = global_state(), case.model.transform(case.X)
+    report = case.model.diagnose(case.X, case.second)
+    assert report.level in ("factors", "blocks")
+    assert list(report.factors.index) == list(case.model.get_feature_names_out())
+    assert report.factors["reason"].str.len().min() > 20
+    assert "of the training data" in report.basis
+    assert report.headline in report.to_html(tmp_path / "report.html").read_text()
+    assert global_state() == before
+    np.testing.assert_array_equal(case.model.transform(case.X), expected)
+
+
+def test_rows_with_gaps_are_encoded_from_the_cells_that_they_have(case):
+    X = case.X.mask(np.random.default_rng(0).random(case.X.shape) < 0.2)
+    assert np.median(np.abs(case.model.transform(X) - case.model.transform(case.X))) < 0.03
+    assert np.isfinite(case.model.score(X, case.second))

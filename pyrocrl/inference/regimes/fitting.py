@@ -129,9 +129,9 @@ def _search(steps: Steps, prior: MarkovSwitching, plan: Plan) -> tuple[Regressio
         return Assignment(posterior.smoothed, posterior.counts, state.strengths, float(posterior.log_likelihood.sum()))
 
     starts = []
-    for index in range(plan.num_restarts if num_regimes > 1 else 1):
-        start = one_start if index % 2 or num_regimes == 1 else crowded_start
-        starts.append(partial(start, problem, num_regimes, index, via=lines if index % 4 < 2 else None))
+    for turn in range(plan.num_restarts if num_regimes > 1 else 1):
+        start = one_start if turn % 2 or num_regimes == 1 else crowded_start
+        starts.append(partial(start, problem, num_regimes, turn, via=lines if turn % 4 < 2 else None))
     best, best_bound = None, -math.inf
     try:
         states, hidden = each_seeded(starts, plan.n_jobs), not plan.progress or ranks.rank() > 0

@@ -1,5 +1,7 @@
 """Fit a polynomial decoder to counts by their own likelihood, which working values only approximate."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from pyrocrl.geometry.linear import covariance, inverse_root, least_squares
 from pyrocrl.geometry.polynomial import monomials
 from pyrocrl.inference.newton import laplace
 from pyrocrl.inference.starts.working import overdispersion
+from pyrocrl.models.decoders import PolynomialDecoder
 from pyrocrl.models.gaps import WithGaps
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import NegativeBinomialLikelihood
@@ -27,8 +30,8 @@ def affordable_rows(num_terms: int, num_columns: int) -> int:
 @torch.no_grad()
 def fit_rates(model: LatentModel, codes: Tensor, x: Tensor, given: dict[str, Tensor]) -> Tensor:
     """Alternate Newton steps on the rows' codes and on the columns' coefficients. Return the codes, which are white."""
-    decoder, likelihood, seen = model.get_submodule("decoder"), model.likelihood, ~x.isnan()
-    coefficients, degree, previous = decoder.get_parameter("coefficients"), decoder.degree, -torch.inf
+    decoder, likelihood, seen = cast(PolynomialDecoder, model.decoder), model.likelihood, ~x.isnan()
+    coefficients, degree, previous = decoder.coefficients, decoder.degree, -torch.inf
     terms = len(coefficients)
     for _ in range(_MAX_ROUNDS):
         codes, scale_tril = laplace(model, codes, x, given, 1)

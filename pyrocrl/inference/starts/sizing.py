@@ -63,7 +63,7 @@ def choose_size(
     x = usual_rows(x)
     width = int((x.std(0) > 0).sum())
     rank = signal_rank(x) if width > 1 else width
-    clear = rank <= 0.58 * min(width, len(x) // 3)  # a floor of noise shows beyond the signal
+    clear = rank <= min(0.58 * min(width, len(x) // 3), width - 6)  # a floor of noise shows beyond the signal
     shares: dict[tuple[int, int], float] = {}
 
     def usable(dim: int, power: int) -> bool:
@@ -91,7 +91,7 @@ def choose_size(
                 return power if shares[dim, power] < 0.5 * shares[dim, best] else best
             if shares[dim, power] < 0.6 * shares[dim, best]:
                 best = power
-            if rank <= span(dim, power) and (clear or best < power):
+            if power > 1 and rank <= span(dim, power) and (clear or best < power):
                 break
         return best
 

@@ -1,0 +1,33 @@
+"""Which programmes of genes do the knock-outs of a CRISPR screen move? The data are from Papalexi et al. (2021)."""
+
+import anndata
+from data_path import parse_arguments
+
+import pyrocrl as crl
+
+arguments = parse_arguments(__doc__, "papalexi.h5ad", factors=0, cells=0, steps=3000)
+cells = anndata.read_h5ad(arguments.path)
+if arguments.cells:  # at most this many for each knock-out
+    cells = cells[cells.obs.groupby("target", observed=True).cumcount() < arguments.cells].copy()
+
+model = crl.Interventional(
+    arguments.factors or "auto",
+    control="non-targeting",
+    likelihood="negative_binomial",
+    covariates="replicate",
+    max_steps=arguments.steps,
+    random_state=0,
+).fit(cells, env="target")
+
+factors = model.set_output(transform="pandas").transform(cells)
+shifts = factors.groupby(cells.obs["target"].to_numpy()).mean()
+for gene, targets in model.targets_.items():
+    if targets:
+        strongest = shifts.loc[gene].abs().idxmax()
+        print(f"{gene} moves {strongest} by {shifts.loc[gene, strongest]:+.1f} sd; targets: {', '.join(targets)}")
+print("\nTop genes")
+for factor, genes in model.top_columns(cells, top=6).groupby("factor", sort=False):
+    print(f"{factor}: {', '.join(genes['column'])}")
+
+report = model.diagnose(cells)
+print(f"\n{report}\nSaved {report.to_html('papalexi.html')}")

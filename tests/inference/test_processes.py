@@ -1,0 +1,115 @@
+"""Fits that are killed, spread over ranks, or sent to workers."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from sklearn.base import clone
+
+import pyrocrl as crl
+from pyrocrl.inference.checkpoints import Slot
+
+pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_steps")
+OPTIONS = {"max_steps": 100, "batch_size": 128, "progress": False, "random_state": 0}
+SETUP = f"""
+import os, signal, sys, torch
+import pyrocrl as crl
+torch.set_num_threads(1)
+X = crl.datasets.make_factors(1500, 2, num_columns=12, noise=0.02, random_state=0).X
+model = crl.IndependentSupport(2, **{OPTIONS})
+"""
+KILLED = """
+model.set_params(max_steps=0).fit(X).save("model.pt")
+write, save = crl.inference.checkpoints.Slot.write, torch.save
+
+def die_while_saving(content, file):
+    file.write(b"half a file")
+    file.flush()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+def write_then_die(slot, state, tensors):
+    write(slot, state, tensors)
+    slot.next_write = 0
+    if state["step"]:
+        torch.save = die_while_saving
+        model.save("model.pt")
+
+crl.inference.checkpoints.Slot.write = write_then_die
+model.set_params(max_steps=100, checkpoint="kept").fit(X)
+"""
+RANK = """
+model.set_params(init="affine").fit(X).save(f"rank{os.environ['RANK']}.pt")
+torch.save([model.model_.state_dict(), model.guide_.state_dict()], f"weights{os.environ['RANK']}")
+"""
+
+
+@pytest.fixture(scope="module")
+def data():
+    return crl.datasets.make_factors(1500, 2, num_columns=12, noise=0.02, random_state=0)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+def test_a_killed_fit_resumes_to_the_same_result_and_a_killed_save_keeps_the_old_file(data, tmp_path, monkeypatch):
+    assert subprocess.run([sys.executable, "-c", SETUP + KILLED], cwd=tmp_path).returncode == -signal.SIGKILL
+    assert crl.load(tmp_path / "model.pt").max_steps == 0
+    unbroken, folder = crl.IndependentSupport(2, **OPTIONS).fit(data.X), tmp_path / "kept"
+    with pytest.raises(ValueError, match="unfinished fit with other data or options"):
+        clone(unbroken).set_params(checkpoint=folder).fit(data.X[1:])
+    (folder / "notes.txt").touch()
+    steps, step = [], torch.optim.Adam.step
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: steps.append(step(self)))
+    resumed = clone(unbroken).set_params(checkpoint=folder).fit(data.X)
+    assert len(steps) == 60
+    assert resumed.history_.equals(unbroken.history_)
+    np.testing.assert_array_equal(resumed.transform(data.X), unbroken.transform(data.X))
+    assert [path.name for path in folder.iterdir()] == ["notes.txt"]
+
+
+def test_a_fit_without_a_seed_resumes_through_several_training_runs(tmp_path, monkeypatch):
+    X = crl.datasets.make_switching(6, 40, emission="vector", num_columns=6, noise=0.05, random_state=0).X
+    options = {"decoder": "polynomial", "degree": 1, "num_restarts": 1, "max_steps": 10, "progress": False}
+    model, write = crl.SwitchingDynamics(2, latent_dim=2, checkpoint=tmp_path, **options), Slot.write
+
+    def fail_in_the_last_run(slot, state, tensors):
+        write(slot, state, tensors)
+        if "now/guide.context.0.weight" in tensors:
+            raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Slot, "write", fail_in_the_last_run)
+        with pytest.raises(MemoryError):
+            model.fit(X)
+    monkeypatch.setattr("pyrocrl.inference.checkpoints.clear", lambda _: None)
+    first = pickle.loads(pickle.dumps(model.fit(X)))
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda _: pytest.fail("a finished run was trained again"))
+    np.testing.assert_array_equal(model.fit(X).transform(X), first.transform(X))
+    assert model.diagnose(X).factors.index.tolist() == ["regime 0", "regime 1", "z0", "z1"]
+    assert model.to_arviz(X, num_draws=3)["posterior"]["z"].shape == (1, 3, 240, 2)
+
+
+def test_two_ranks_end_with_equal_weights_and_only_the_first_writes(data, tmp_path):
+    (tmp_path / "fit.py").write_text(SETUP + RANK)
+    launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, "fit.py"]
+    subprocess.run(command, cwd=tmp_path, env=loopback, check=True, timeout=300)
+    torch.testing.assert_close(*(torch.load(tmp_path / f"weights{rank}") for rank in (0, 1)), rtol=0, atol=0)
+    assert not (tmp_path / "rank1.pt").exists()
+    # From a rotated start, only training finds the factors.
+    alone, shared = crl.IndependentSupport(2, init="affine", **OPTIONS).fit(data.X), crl.load(tmp_path / "rank0.pt")
+    scores = [crl.metrics.mcc(data.Z, model.transform(data.X)) for model in (alone, shared)]
+    assert not alone.history_.equals(shared.history_)
+    assert min(scores) > 0.97
+    assert scores[0] == pytest.approx(scores[1], abs=0.01)
+
+
+def test_restarts_do_not_depend_on_the_number_of_workers(data):
+    model = crl.IndependentSupport(2, num_restarts=2, **{**OPTIONS, "max_steps": 5})
+    here, there = model.fit(data.X), clone(model).set_params(n_jobs=2).fit(data.X)
+    np.testing.assert_allclose(there.history_["loss"], here.history_["loss"], rtol=1e-3)
+    assert here.history_.groupby("restart")["loss"].first().nunique() == 2
