@@ -122,7 +122,8 @@ def _pinned(codes: Tensor, env: Tensor, errors: Tensor | None, declared: Declare
     kinds, identified = torch.zeros(len(counts), dim).long(), torch.zeros(dim).bool()
     frame = torch.eye(dim).double()
     if subspaces:
-        basis, single = adapted_basis(list(subspaces.values()), tolerance)
+        # A child with little noise of its own lies almost in the span of its parents.
+        basis, single = adapted_basis(list(subspaces.values()), tolerance, 1.0 if errors is None else 3e-4)
         frame, identified[: len(single)] = torch.cat([basis, complement(basis)], 1), single
         for code, subspace in subspaces.items():
             kinds[code, outside(basis, subspace).argsort()[: subspace.shape[1]]] = Kind.HARD
