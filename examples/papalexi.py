@@ -5,14 +5,13 @@ from data_path import parse_arguments
 
 import pyrocrl as crl
 
-arguments = parse_arguments(__doc__, "papalexi.h5ad", factors=0, cells=0, steps=3000)
+arguments = parse_arguments(__doc__, "papalexi.h5ad", factors=0, steps=3000)
 cells = anndata.read_h5ad(arguments.path)
-if arguments.cells:  # at most this many for each knock-out
-    cells = cells[cells.obs.groupby("target", observed=True).cumcount() < arguments.cells].copy()
 
 model = crl.Interventional(
     arguments.factors or "auto",
     control="non-targeting",
+    degree=1,  # log-linear, which is also what "auto" chooses here
     likelihood="negative_binomial",
     covariates="replicate",
     max_steps=arguments.steps,

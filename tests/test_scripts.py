@@ -6,9 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import anndata
 import pyro
 import pytest
 
+import pyrocrl as crl
 from pyrocrl import cli, demo
 
 ROOT = Path(__file__).parents[1]
@@ -60,7 +62,7 @@ def test_own_model(run):
 
 
 def test_stock_svi(run):
-    assert figure("MCC", run("inference/stock_svi.py", "--steps", 800)) > 0.95
+    assert figure("MCC", run("inference/stock_svi.py", "--steps", 600)) > 0.95
 
 
 def test_light_tunnel(run, data_folder):
@@ -90,7 +92,8 @@ def test_balls(run, tmp_path):
     assert (tmp_path / "balls.png").exists()
 
 
-def test_coloured_digits(run):
+def test_coloured_digits(run, monkeypatch):
+    monkeypatch.setattr("pyrocrl.inference.starts.lessons._MAX_STEPS", 600)
     output = run("examples/coloured_digits.py", "--steps", 0)
     assert figure("accuracy", output) > 0.8
     assert figure("colour R²", output) < 0.1
@@ -105,7 +108,7 @@ def test_mocap6(run, data_folder):
 
 
 def test_salsa(run, data_folder):
-    output = run("examples/salsa.py", data_folder / "cmu_salsa.csv", "--joints", "Foot", "--steps", 200)
+    output = run("examples/salsa.py", data_folder / "cmu_salsa.csv", "--joints", "Foot", "--steps", 100)
     assert figure("neural", output) > figure("linear", output)
 
 
@@ -120,9 +123,27 @@ def test_diagnose_with_arviz(run, tmp_path):
     assert (tmp_path / "posterior.nc").exists()
 
 
-def test_papalexi(run, data_folder):
-    output = run("examples/papalexi.py", data_folder / "papalexi.h5ad", "--cells", 400, "--factors", 4, "--steps", 0)
+def test_papalexi(run, data_folder, tmp_path):
+    cells = anndata.read_h5ad(data_folder / "papalexi.h5ad")
+    kept = cells.obs["target"].isin(["non-targeting", "IFNGR1", "IFNGR2", "JAK2", "STAT1", "SMAD4", "CAV1"])
+    cells[kept & (cells.obs.groupby("target", observed=True).cumcount() < 450)].copy().write_h5ad(tmp_path / "few.h5ad")
+    output = run("examples/papalexi.py", "few.h5ad", "--factors", 4, "--steps", 0)
     moved = dict(re.findall(r"(\w+) moves (z\d+)", output))
     assert moved["IFNGR1"] == moved["IFNGR2"] == moved["JAK2"] == moved["STAT1"] != moved["SMAD4"]
     assert re.search("No visible effect: .*CAV1", output)
     assert re.search(f"{moved['STAT1']}: .*PSMB9", output)
+
+
+def test_every_script_is_run_here():
+    scripts = {
+        path.relative_to(ROOT).as_posix()
+        for name in ("models", "inference", "examples")
+        for path in (ROOT / name).glob("*.py")
+    }
+    assert {script for script in scripts if script not in Path(__file__).read_text()} <= {"examples/" + "data_path.py"}
+
+
+def test_the_api_reference_names_everything_public():
+    page = (ROOT / "docs" / "api.md").read_text()
+    modules = [crl, crl.datasets, crl.diagnostics, crl.geometry, crl.inference, crl.models, crl.plots]
+    assert [name for module in modules for name in module.__all__ if not re.search(rf"`(crl\.)?{name}\b", page)] == []

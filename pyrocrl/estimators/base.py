@@ -9,23 +9,18 @@ import torch
 from sklearn.base import TransformerMixin
 from torch import Tensor, nn
 
-from pyrocrl.estimators.estimator import Estimator
+from pyrocrl.estimators.coding import RowCoder
 from pyrocrl.estimators.networks import make_backbone, make_decoder
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.inference.isolation import isolated
-from pyrocrl.inference.objective import PenalizedELBO
-from pyrocrl.inference.residuals import Decoded, Misfit, decoded, misfit
 from pyrocrl.inference.row_guide import Preparation, RowGuide
 from pyrocrl.inference.starts.codes import Codes
 from pyrocrl.inference.starts.lessons import Lesson
 from pyrocrl.inference.starts.unbending import unbend
-from pyrocrl.inference.training import evaluate
 from pyrocrl.io.arrays import as_matrix, as_tensor, listing
-from pyrocrl.io.images import as_images
-from pyrocrl.io.matrices import as_rows, without_columns
 from pyrocrl.io.options import as_seed, check_count, check_value
-from pyrocrl.io.stored import chunk_rows, read
+from pyrocrl.io.stored import chunk_rows
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import LIKELIHOODS
@@ -35,7 +30,7 @@ from pyrocrl.models.penalties import Penalty
 MAX_BENT_DIM = 12
 
 
-class LatentEstimator(TransformerMixin, Estimator):
+class LatentEstimator(TransformerMixin, RowCoder):
     """The base of the estimators that find factors in rows.
 
     Parameters
@@ -110,14 +105,13 @@ class LatentEstimator(TransformerMixin, Estimator):
     random_state: int | None
 
     latent_dim_: int
-    degree_: int
     size_evidence_: pd.DataFrame
     restart_agreement_: pd.DataFrame
     outliers_: np.ndarray
     _held_out: np.ndarray
     _refines = "gaps"
     _saved: ClassVar[tuple[str, ...]] = (
-        *Estimator._saved,
+        *RowCoder._saved,
         *("latent_dim_", "degree_", "size_evidence_", "restart_agreement_", "outliers_", "_held_out", "_refines"),
     )
     _default_batch_size: ClassVar[int] = 512
@@ -202,10 +196,6 @@ class LatentEstimator(TransformerMixin, Estimator):
         """Train the flow to straighten the white codes of the rows masked by ``fitting``."""
         unbend(flow, codes.having(x=codes.code, code=None)[fitting], self._entropy)
 
-    def _unusable_rows(self, codes: Tensor) -> Tensor:
-        """Mask the rows that the decoder explains but this setting cannot use."""
-        return torch.zeros(len(codes), dtype=torch.bool)
-
     def _sample_factors(self, n: int, held: Mapping[int, float]) -> Tensor:
         """Draw factors from the prior. With no causal links, holding one leaves the others as they were."""
         z = self.model_.prior(None).sample((n,))
@@ -214,11 +204,6 @@ class LatentEstimator(TransformerMixin, Estimator):
         return z
 
     # Shared machinery.
-
-    @property
-    def _is_polynomial(self) -> bool:
-        """Whether reconstruction alone keeps the codes an affine image of the factors."""
-        return self.decoder == "polynomial" and self.encoder is None
 
     @property
     def _start_degree(self) -> int:
@@ -251,64 +236,6 @@ class LatentEstimator(TransformerMixin, Estimator):
         """Give the model an untrained prior and penalties. A warm start that decides their shape calls this again."""
         self.model_.prior = self._make_prior(self.model_.frame)
         self.model_.penalties = nn.ModuleDict(self._make_penalties(self.model_.prior))
-
-    def _standardize(self, X: Any) -> Rows:
-        self._check_fitted()
-        return self._read(X, "X")
-
-    def _read(self, X: Any, name: str) -> Rows:
-        if self._scaling.image_shape:
-            return Rows(x=self._scaling.observations(as_images(X, name, self._scaling.image_shape), name))
-        given = self._side.read(X)
-        values = as_rows(without_columns(X, self._side.names), name, getattr(self, "feature_names_in_", None))
-        if values.shape[1] != self.n_features_in_:
-            raise ValueError(
-                f"{name} has {values.shape[1]} features, but {type(self).__name__} is expecting "
-                f"{self.n_features_in_} features as input. Pass the columns it was fitted on."
-            )
-        return Rows(x=self._scaling.observations(values, name), **given)
-
-    @torch.no_grad()
-    def _with_codes(self, rows: Rows) -> Rows:
-        """Encode the rows once, so that `_factors` can follow a changing frame cheaply."""
-        guide = self.guide_.eval()
-        return rows.having(code=rows.mapped(lambda part: guide.code(read(part.x), part.given)))
-
-    @torch.no_grad()
-    def _factors(self, rows: Rows) -> Tensor:
-        return self.model_.frame(rows.code)
-
-    def _encode(self, rows: Rows) -> Tensor:
-        return self._factors(self._with_codes(rows))
-
-    @torch.no_grad()
-    def _decode(self, z: Tensor) -> Tensor:
-        return torch.cat([self.model_.decode(chunk) for chunk in z.split(chunk_rows(self.n_features_in_))])
-
-    @torch.no_grad()
-    def _emit(self, z: Tensor) -> Tensor:
-        """Draw a standardised row for each row of factors."""
-        return torch.cat([self.model_.x_dist(chunk).sample() for chunk in z.split(chunk_rows(self.n_features_in_))])
-
-    def _decoded(self, rows: Rows) -> Decoded:
-        return decoded(self.model_, rows.code, read(rows.x), rows.given)
-
-    def _misfit(self, rows: Rows) -> Misfit:
-        """The structure that the decoder leaves in some of the rows."""
-        some = self._with_codes(rows[:: 1 + len(rows) // min(1500, 2 * chunk_rows(rows.x.shape[1:].numel()))].flat())
-        found = self._decoded(some)
-        return misfit(found.codes[found.usual], found.signal[found.usual], found.residuals[found.usual], self.degree_)
-
-    def _score(self, rows: Rows) -> float:
-        objective, total = PenalizedELBO(self.model_.without_penalties(), self.guide_), 0.0
-        with isolated():
-            for seed, part in enumerate(rows.chunks()):
-                part = Rows(**part.read())
-                total += (
-                    len(part) * evaluate(objective, part, seed)["elbo"]
-                    - self._scaling.log_volumes(read(part.x)).sum().item()
-                )
-        return total / rows.x.shape[:-1].numel()
 
     def _factor_index(self, name: Any, argument: str) -> int:
         names = list(self.get_feature_names_out())

@@ -17,7 +17,6 @@ from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.residuals import misfit
 from pyrocrl.inference.starts.affine import explains
-from pyrocrl.inference.starts.outliers import unexplained_rows
 from pyrocrl.inference.starts.working import working_values
 from pyrocrl.io.stored import chunk_rows, read
 
@@ -130,17 +129,7 @@ class Diagnosis(PosteriorQueries):
             explains(fit.codes[keep], values[keep], self._start_degree)
             and not explains(fit.codes[keep], values[keep], 1)
         )
-        if not keep.all():
-            usual = rows.mapped(lambda part: self._squared_sizes(part.flat()).unflatten(0, (-1, views))).flatten(0, 1)
-            usual = ~unexplained_rows(*usual.T).reshape(-1, views).any(1)
-        return checks, usual, straight
-
-    @torch.no_grad()
-    def _squared_sizes(self, rows: Rows) -> Tensor:
-        """The mean square of each row and of its residual."""
-        x = read(rows.x)
-        residuals = x - self.model_.decode(self._factors(rows), x, **rows.given)
-        return torch.stack([part.square().nanmean(1).nan_to_num() for part in (x, residuals)], 1)
+        return checks, usual if keep.all() else self._screen(rows), straight
 
     def _predictive(self, data: Examined) -> pd.DataFrame:
         """Rows are drawn from the prior under each row's label, since a row's own posterior would only copy it."""

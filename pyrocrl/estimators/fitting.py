@@ -15,7 +15,7 @@ from pyrocrl.estimators.base import MAX_BENT_DIM, LatentEstimator
 from pyrocrl.estimators.networks import make_backbone, make_decoder
 from pyrocrl.estimators.options import check_enough_data, check_options, is_auto
 from pyrocrl.estimators.session import Outcome, conduct
-from pyrocrl.estimators.warm_start import screen, start_networks
+from pyrocrl.estimators.warm_start import start_networks
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.checkpoints import kept_in
 from pyrocrl.inference.isolation import each_seeded, isolated
@@ -175,7 +175,7 @@ def _start_and_train(fit: LatentEstimator, rows: Rows, held: Tensor, progress: s
     some = torch.arange(len(rows)) if whole else rows.some(_start_rows(rows))
     started, inliers, refined = start_networks(fit, rows if whole else rows[some], held[some], progress)
     fit._start_factors(started[inliers & ~held[some]], fit._factors(started[inliers & ~held[some]]))
-    usable = inliers if whole else screen(fit, rows).index_put((some,), inliers)
+    usable = inliers if whole else fit._screen(rows).index_put((some,), inliers)
     fit.outliers_ = (~usable).nonzero().squeeze(1).numpy()
     holding = fit._holds_encoder and not fit._is_polynomial and fit.init == "geometric"
     rows = started if whole and (holding or refined) else rows

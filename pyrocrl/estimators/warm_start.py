@@ -13,7 +13,6 @@ from pyrocrl.inference.encoders import Flow
 from pyrocrl.inference.starts.affine import explains
 from pyrocrl.inference.starts.codes import affine_codes
 from pyrocrl.inference.starts.lessons import Reconstruction
-from pyrocrl.inference.starts.outliers import unexplained_rows
 from pyrocrl.inference.starts.rates import affordable_rows, fit_rates
 from pyrocrl.inference.starts.readout import smooth_readout
 from pyrocrl.inference.starts.sizing import span
@@ -21,7 +20,7 @@ from pyrocrl.inference.starts.weights import assign, nearest_linear, start_decod
 from pyrocrl.inference.starts.working import Working, start_preparation, working_values
 from pyrocrl.io.stored import read, some_rows
 from pyrocrl.models.gaps import has_gaps
-from pyrocrl.models.likelihoods import NegativeBinomialLikelihood, NormalLikelihood
+from pyrocrl.models.likelihoods import NegativeBinomialLikelihood
 
 
 class Started(NamedTuple):
@@ -58,24 +57,6 @@ def start_networks(fit: LatentEstimator, rows: Rows, held: Tensor, progress: str
         inputs = _invert(fit, inputs, work, usable & ~held, straight)
     refined = fit.guide_.refines == "all" or (work is not None and has_gaps(read(rows.x)))
     return Started(fit._with_codes(rows) if refined else rows.having(code=inputs.code), usable, refined)
-
-
-@torch.no_grad()
-def screen(fit: LatentEstimator, rows: Rows) -> Tensor:
-    """Mask the usable rows, in one pass over more of them than the warm start saw."""
-    model, guide = fit.model_, fit.guide_
-    if not (fit._is_polynomial and isinstance(model.likelihood, NormalLikelihood)) or fit.init == "random":
-        return torch.ones(len(rows), dtype=torch.bool)
-
-    def measure(part: Rows) -> Tensor:
-        x = read(part.x)
-        code = guide.guess(x, part.given)
-        squares = [values.square().nanmean(-1).nan_to_num() for values in (x, x - model.output(code, **part.given))]
-        return torch.cat([torch.stack(squares, -1), code], -1)
-
-    found = rows.mapped(measure).flatten(0, -2)
-    unusable = unexplained_rows(found[:, 0], found[:, 1]) | fit._unusable_rows(found[:, 2:])
-    return ~unusable.reshape(len(rows), -1).any(1)
 
 
 @torch.no_grad()

@@ -95,11 +95,11 @@ def as_rows(X: Any, name: str = "X", columns: Sequence[str] | None = None) -> Ma
     return values
 
 
-def check_measured(values: Matrix, names: Sequence[str] | None) -> None:
+def check_measured(values: Matrix, names: Sequence[str] | None, row: str = "row") -> None:
     """Refuse a column that is missing in every row."""
     empty = np.ones(values.shape[1], bool)
     for _, block in blocks(values):
         if not (empty := empty & np.isnan(block).all(0)).any():
             return
     labels = np.array(names or range(len(empty)), dtype=object)
-    raise ValueError(f"Columns {listing(labels[empty].tolist())} of X are missing (NaN) in every row. Leave them out.")
+    raise ValueError(f"Columns {listing(labels[empty].tolist())} are missing in every {row}. Leave them out.")

@@ -10,6 +10,7 @@ import pandas as pd
 from pyrocrl.io.arrays import as_array, as_matrix, column_names, listing
 from pyrocrl.io.images import as_images
 from pyrocrl.io.labels import plain
+from pyrocrl.io.matrices import check_measured
 
 
 class SequenceData(NamedTuple):
@@ -64,9 +65,8 @@ def check_columns(data: SequenceData) -> None:
         raise ValueError("Every step of sequences is missing. Check the input.")
     if data.values.ndim > 2:
         return
+    check_measured(data.values, data.columns, "step")
     labels = np.array(data.columns or range(data.values.shape[1]), dtype=object)
-    if empty := labels[np.isnan(data.values).all(0)].tolist():
-        raise ValueError(f"Columns {listing(empty)} are missing in every step. Leave them out.")
     changes = np.diff(data.values[: min(data.lengths[0], 200)], axis=0)
     if len(changes) > 5 and (
         clocks := labels[np.isclose(changes, changes[0], 1e-6, 0).all(0) & (changes[0] > 0)].tolist()

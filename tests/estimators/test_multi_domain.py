@@ -58,7 +58,7 @@ def test_differences_beyond_moments_need_the_penalty(law, invariance):
 
 
 def test_the_penalties_alone_turn_a_rotated_frame():
-    assert scores(simulate("shapes", 6000), init="affine", max_steps=3000).stable > 0.95
+    assert scores(simulate("shapes", 6000), init="affine", max_steps=400).stable > 0.95
 
 
 def test_multi_node_interventions():

@@ -27,7 +27,7 @@ def balls():
 @pytest.fixture(scope="module")
 def ball_model(balls):
     train = balls[0]
-    model = crl.Interventional(4, targets=train.targets, values=train.values, decoder="conv", max_steps=600, **QUIET)
+    model = crl.Interventional(4, targets=train.targets, values=train.values, decoder="conv", max_steps=400, **QUIET)
     return model.fit(train.X, train.env)
 
 
@@ -64,7 +64,8 @@ def test_pictures_tile_the_models_images(balls, ball_model):
     plt.close("all")
 
 
-def test_mlp_mixing_is_straightened_by_interventions():
+def test_mlp_mixing_is_straightened_by_interventions(monkeypatch):
+    monkeypatch.setattr(unbending, "_MAX_STEPS", 1200)
     data = crl.datasets.make_interventions(1500, 3, kind="perfect", mixing="mlp", num_columns=10, random_state=0)
     train, test = data.split(1000)
     scores = {

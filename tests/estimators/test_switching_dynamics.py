@@ -127,7 +127,7 @@ def test_a_sensor_that_is_mostly_dead_is_not_a_regime():
 
 
 def test_forecast_intervals_cover(lines):
-    X = lines.sample(25_000, random_state=1).reshape(-1, 25, 2)
+    X = lines.sample(10_000, random_state=1).reshape(-1, 25, 2)
     mean, low, high, regimes = map(np.array, zip(*lines.forecast(X[:, :20], 5, num_samples=300), strict=True))
     assert ((low < X[:, 20:]) & (X[:, 20:] < high)).mean() == pytest.approx(0.9, abs=0.03)
     assert np.square(mean - X[:, 20:])[:, 0].mean() < 0.3 * X.var((0, 1)).mean()

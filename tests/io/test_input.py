@@ -25,7 +25,7 @@ def with_cell(value):
 @pytest.mark.parametrize(
     ("X", "message"),
     [
-        (FRAME.assign(c=np.nan), "'c' of X are missing .* every row"),
+        (FRAME.assign(c=np.nan), "'c' are missing in every row"),
         (with_cell(np.inf), "infinite value at row 7, column 'c'"),
         (with_cell("1,5"), "column 'c' has '1,5' at row 7"),
         (FRAME.assign(when=pd.Timestamp("2020-01-01")), "column 'when'"),
