@@ -45,8 +45,8 @@ def auto(seed: int, dim: int) -> dict:
     return {"chosen": model.num_regimes_, "right": model.num_regimes_ == 3}
 
 
-def latent(seed: int, emission: str, **setting: Any) -> dict:
-    train, test = crl.datasets.make_switching(150, emission=emission, random_state=seed, **setting).split(50)
+def latent(seed: int, emission: str) -> dict:
+    train, test = crl.datasets.make_switching(150, emission=emission, random_state=seed).split(50)
     decoder = "conv" if emission == "video" else "mlp"
     model = crl.SwitchingDynamics(3, latent_dim=2, decoder=decoder, progress=False, random_state=seed).fit(train.X)
     return {

@@ -135,12 +135,9 @@ def test_papalexi(run, data_folder, tmp_path):
 
 
 def test_every_script_is_run_here():
-    scripts = {
-        path.relative_to(ROOT).as_posix()
-        for name in ("models", "inference", "examples")
-        for path in (ROOT / name).glob("*.py")
-    }
-    assert {script for script in scripts if script not in Path(__file__).read_text()} <= {"examples/" + "data_path.py"}
+    scripts = [path for name in ("models", "inference", "examples") for path in (ROOT / name).glob("*.py")]
+    source = Path(__file__).read_text()
+    assert [path.stem for path in scripts if f'run("{path.parent.name}/{path.name}"' not in source] == ["data_path"]
 
 
 def test_the_api_reference_names_everything_public():
