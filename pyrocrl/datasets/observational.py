@@ -51,8 +51,8 @@ def _simplex(num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def _triangle(num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
-    pairs = np.sort(rng.uniform(-5, 5, (num_rows, -(-dim // 2), 2)))
-    return pairs.reshape(num_rows, -1)[:, :dim]
+    groups = np.split(rng.uniform(-5, 5, (num_rows, dim)), range(2, dim - 1, 2), axis=1)  # an odd one joins a pair
+    return np.hstack([np.sort(group) for group in groups])
 
 
 def _from_scm(law: str, num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
