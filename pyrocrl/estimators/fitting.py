@@ -58,8 +58,8 @@ def begin(estimator: LatentEstimator, X: Any, env: Any = None) -> tuple[Any, Row
 def settle_size(draft: LatentEstimator, rows: Rows) -> None:
     """Decide the sizes that are "auto", and refuse those that the rows or the networks do not suit."""
     dim, degree = (None if is_auto(size) else int(size) for size in (draft.latent_dim, draft.degree))
-    if degree is None and (draft._scaling.image_shape or draft.encoder is not None):
-        degree = 2  # a backbone leaves the polynomial of the warm start unused
+    if degree is None and (draft._scaling.image_shape or draft._scaling.bounded or draft.encoder is not None):
+        degree = 2  # a backbone leaves the warm start's polynomial unused, and binary cells hide the degree of logits
     draft.latent_dim_, draft.degree_ = dim or 1, degree or 1
     if dim is None and isinstance(draft.decoder, nn.Module):
         raise ValueError("latent_dim='auto' cannot size a decoder of your own. Give the width of its input.")

@@ -64,7 +64,7 @@ def signal_rank(x: Tensor, least: float = 1.0) -> int:
     second = x.T @ x / rows + _MIN_NOISE * torch.eye(columns)
     noise = rows / max(1, rows - columns) / second.inverse().diagonal()
     # A duplicated column looks free of noise, and would count as a signal of its own.
-    noise = noise.clamp_min(0.01 * noise.median())
+    noise = torch.where(noise < 0.01 * noise.median(), 3 * noise.median(), noise)
     return int(
         (torch.linalg.eigvalsh(second / (noise * noise[:, None]).sqrt()) > max(least, noise_edge(rows, columns))).sum()
     )

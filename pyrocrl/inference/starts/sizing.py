@@ -106,7 +106,9 @@ def choose_size(
             # Where the rank is in doubt, more factors are tried for as long as each one helps much.
             hopeful = len(tried) < 2 or (not clear and tried[-1] < 0.75 * tried[-2])
             if (hopeful or power == 1) and explains(dim, power):
-                return dim, power
+                # Columns with a little noise in common add a direction or two that is no factor's.
+                lower = power - 1 in powers and rank <= span(dim, power - 1) + 2 and explains(dim, power - 1)
+                return dim, power - lower
         if 1 in powers:  # nothing fits, so take the components that are clearly more signal than noise
             dim = max(1, min(top, signal_rank(x, least=3.0) if width > 1 else 1))
             explains(dim, 1)

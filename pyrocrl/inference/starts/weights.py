@@ -15,6 +15,7 @@ from pyrocrl.models.decoders import PolynomialDecoder
 from pyrocrl.models.latent import LatentModel
 
 _MAX_COMPONENTS = 256
+_MAX_STEPS = 3000
 
 
 class _Regression(nn.Module):
@@ -90,7 +91,7 @@ def _regress(network: nn.Module, inputs: Tensor, targets: Tensor) -> None:
         return
     rows = Rows(x=inputs, target=targets)
     held = rows.hold_out()
-    schedule = Schedule(max_steps=3000, batch_size=256, check_every=100, tolerance=0.05)
+    schedule = Schedule(_MAX_STEPS, batch_size=256, check_every=100, tolerance=0.05)
     train(_Regression(network), [(parameters, 5e-3)], rows[~held], rows[held], schedule).raise_if_interrupted()
 
 
