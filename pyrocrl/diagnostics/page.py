@@ -23,9 +23,9 @@ def render(report: "Report") -> str:
     environment.filters["cell"] = _cell
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     pictures = list(report.pictures)
-    if len(report.columns):
+    if all(name != "traversals" for _, name, _ in pictures):
         shown = report.columns[report.columns["factor"].isin(report.columns["factor"].unique()[:_SHOWN])]
-        caption = f"The columns that each {report.noun} moves most. Red rises with it, blue falls, and grey is curved."
+        caption = "The columns that each one moves most. Red rises with it, blue falls, and grey is curved."
         pictures.append((caption, "top_columns", {"table": shown}))
     if report.pointwise["pareto_k"].notna().any():
         caption = "Pareto k of each row. To the left of the line, the guide is close to the row's posterior."

@@ -19,6 +19,7 @@ from pyrocrl.models.transitions import lagged
 _MIN_GAIN = 0.03
 _MAX_FORESEEN = 0.1
 _CANDIDATES = 3
+DISTINCT = "The regime is distinct"
 CAVEAT = (
     "A regime that these sequences never visit cannot be seen, and causes that act within a step look like correlated "
     "noise, not like edges."
@@ -37,6 +38,10 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
         )
     evidence, posterior = steps.evidence(prior), steps.posterior(prior)
     whole = steps.complete(transitions.lags)
+    if (count := int(whole.sum())) < (needed := 10 * size):
+        finding, advice = f"Only {count} steps are complete, too few to compare the regimes on.", "Add steps."
+        check = Check("There are enough steps", "complete steps", count, needed, False, finding, advice)
+        return Assessment(claims, [check], [CAVEAT])
     past, weights = lagged(steps.values, transitions.lags), posterior.smoothed.float()
     residuals, checks = steps.values - transitions(past), []
     features = _curves(past, whole, len(steps) // size) if transitions.hidden_dim else transitions.features(past)
@@ -62,13 +67,13 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
     near = alike.topk(min(_CANDIDATES, size - 1)).indices.tolist()
     losses = {(a, b): merging_loss(a, b) for a, b in combinations(range(size), 2) if b in near[a] or a in near[b]}
     for k, name in enumerate(names):
-        use, needed = float(weights[:, k].sum()), max(10.0, 0.005 * len(steps))
+        use, least = float(weights[:, k].sum()), max(10.0, 0.005 * len(steps))
         finding, advice = f"{name} holds only {use:.0f} steps.", "Lower num_regimes, or set it to 'auto'."
-        checks.append(Check("The regime is used", name, use, needed, False, finding, advice, [k]))
+        checks.append(Check("The regime is used", name, use, least, False, finding, advice, [k]))
         a, b = min((pair for pair in losses if k in pair), key=losses.__getitem__)
         finding = f"{names[a]} and {names[b]} have the same dynamics: one regime explains their steps as well."
         subject = f"{name} against {names[a + b - k]}"
-        checks.append(Check("The regime is distinct", subject, losses[a, b], _MIN_GAIN, False, finding, advice, [k]))
+        checks.append(Check(DISTINCT, subject, losses[a, b], _MIN_GAIN, False, finding, advice, [k]))
     if transitions.lags and whole.sum() > 50:
         checks.append(_markov(prior, posterior.filtered, past, whole))
     return Assessment(claims, checks, [CAVEAT])

@@ -86,8 +86,20 @@ class Diagnosis(PosteriorQueries):
                 sample,
                 getattr(self, "size_evidence_", None),
                 getattr(self, "restart_agreement_", None),
-                pictures=self._pictures(sample, np.fromiter(data.labels, object)[data.env.numpy()]),
+                pictures=self._pictures(sample, np.fromiter(data.labels, object)[data.env.numpy()])
+                + (self._image_pictures(first.rows) if images else []),
             )
+
+    def _image_pictures(self, rows: Rows) -> list[Picture]:
+        given = {"model": self, "X": self._scaling.restore(read(rows.x[:: 1 + len(rows) // 200]))}
+        return [
+            ("Images above their reconstructions.", "reconstructions", given),
+            (
+                "Each factor moved by itself.",
+                "traversals",
+                {**given, "factors": list(self.get_feature_names_out()[:8])},
+            ),
+        ]
 
     def _without_affine_codes(self, found: Assessment) -> None:
         """Weaken the claims that hold only if the codes are an affine image of the factors."""

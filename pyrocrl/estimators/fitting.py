@@ -17,7 +17,7 @@ from pyrocrl.estimators.options import check_enough_data, check_options, is_auto
 from pyrocrl.estimators.session import Outcome, conduct
 from pyrocrl.estimators.warm_start import start_networks
 from pyrocrl.inference.batches import Rows
-from pyrocrl.inference.checkpoints import kept_in
+from pyrocrl.inference.checkpoints import freeze, kept_in
 from pyrocrl.inference.isolation import each_seeded, isolated
 from pyrocrl.inference.residuals import EXPLAINED
 from pyrocrl.inference.starts.sizing import choose_size
@@ -156,6 +156,7 @@ def _restarts(draft: LatentEstimator, rows: Rows, held: Tensor) -> tuple[dict[in
     except KeyboardInterrupt:
         if not fits:
             raise
+        freeze()
         return fits, True
     return fits, False
 

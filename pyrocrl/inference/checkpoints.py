@@ -24,13 +24,14 @@ _SUFFIX = ".checkpoint"
 # Training goes on for this many times the duration of a write before the next one.
 _WORK_PER_WRITE = 20
 _paths: ContextVar[Iterator[Path] | None] = ContextVar("checkpoint paths", default=None)
+_frozen = ContextVar("checkpoints frozen", default=False)
 
 
 class Slot:
     """The file of the next training run, if checkpoints are being kept. Only rank 0 touches it."""
 
     def __init__(self) -> None:
-        paths = _paths.get()
+        paths = None if _frozen.get() else _paths.get()
         self.path, self.next_write = None if paths is None else next(paths), 0.0
 
     def read(self) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
@@ -56,6 +57,12 @@ def kept_in(folder: Folder, name: str) -> Iterator[None]:
         yield
     finally:
         _paths.reset(token)
+        _frozen.set(_frozen.get() and _paths.get() is not None)
+
+
+def freeze() -> None:
+    """Keep no more of this fit. What follows a Ctrl-C builds on unfinished work, and must not be resumed from."""
+    _frozen.set(_paths.get() is not None)
 
 
 def claim(folder: Folder, identity: str, seed: int) -> int:

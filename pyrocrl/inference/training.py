@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from pyrocrl.inference import ranks
 from pyrocrl.inference.batches import Rows
-from pyrocrl.inference.checkpoints import Slot
+from pyrocrl.inference.checkpoints import Slot, freeze
 from pyrocrl.inference.isolation import seeded
 
 Weights = dict[str, Tensor]
@@ -136,6 +136,7 @@ def train(
                 bar.update(count)
     except KeyboardInterrupt:
         run.status = "interrupted"
+        freeze()
     finally:
         objective.load_state_dict(best)
         objective.zero_grad()

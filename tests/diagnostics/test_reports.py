@@ -149,7 +149,7 @@ def test_top_columns_name_what_each_factor_moves():
 
 
 @pytest.mark.parametrize(("true_regimes", "level"), [(2, "factors"), (1, "none")])
-def test_regimes_must_be_distinct(true_regimes, level, tmp_path):
+def test_regimes_must_be_distinct(true_regimes, level, tmp_path, recwarn):
     rng, regimes = np.random.default_rng(0), np.arange(2000) // 20 % true_regimes
     X = np.zeros((2000, 2))
     for step in range(1, 2000):
@@ -157,6 +157,7 @@ def test_regimes_must_be_distinct(true_regimes, level, tmp_path):
     model, sequences = crl.SwitchingDynamics(2, dynamics="linear", **QUICK).fit(X), {"a": X[:1200], "b": X[1200:]}
     report, data = model.diagnose(sequences), model.to_arviz(sequences, num_draws=50)
     assert report.level == level
+    assert any("regime" in str(warning.message).lower() for warning in recwarn) == (level == "none")
     assert report.headline in report.to_html(tmp_path / "report.html").read_text()
     assert model.pointwise(sequences)["log_likelihood"].sum() == pytest.approx(model.log_likelihood(sequences))
     assert (

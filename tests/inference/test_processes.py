@@ -92,6 +92,24 @@ def test_a_fit_without_a_seed_resumes_through_several_training_runs(tmp_path, mo
     assert model.to_arviz(X, num_draws=3)["posterior"]["z"].shape == (1, 3, 240, 2)
 
 
+def test_what_follows_a_ctrl_c_is_not_resumed_from(tmp_path, monkeypatch):
+    data = crl.datasets.make_interventions(100, 2, kind="perfect", num_columns=12, noise=0.02, random_state=0)
+    model = crl.Interventional(2, mechanisms="neural", checkpoint=tmp_path, **{**OPTIONS, "max_steps": 20})
+    expected, forward = clone(model).fit(data.X, data.env).score(data.X, data.env), crl.inference.PenalizedELBO.forward
+
+    def interrupt(objective, **batch):
+        if objective.training:
+            raise KeyboardInterrupt
+        return forward(objective, **batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(crl.inference.PenalizedELBO, "forward", interrupt)
+        with pytest.warns(UserWarning, match="interrupted"):
+            model.fit(data.X, data.env)
+    assert list(tmp_path.iterdir())
+    assert model.fit(data.X, data.env).score(data.X, data.env) == expected
+
+
 def test_two_ranks_end_with_equal_weights_and_only_the_first_writes(data, tmp_path):
     (tmp_path / "fit.py").write_text(SETUP + RANK)
     launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
