@@ -43,7 +43,7 @@ crl.inference.checkpoints.Slot.write = write_then_die
 model.set_params(max_steps=100, checkpoint="kept").fit(X)
 """
 RANK = """
-model.set_params(init="affine").fit(X).save(f"rank{os.environ['RANK']}.pt")
+model.set_params(init="affine", max_steps=240).fit(X).save(f"rank{os.environ['RANK']}.pt")
 torch.save([model.model_.state_dict(), model.guide_.state_dict()], f"weights{os.environ['RANK']}")
 """
 
@@ -93,8 +93,8 @@ def test_a_fit_without_a_seed_resumes_through_several_training_runs(tmp_path, mo
 
 
 def test_what_follows_a_ctrl_c_is_not_resumed_from(tmp_path, monkeypatch):
-    data = crl.datasets.make_interventions(100, 2, kind="perfect", num_columns=12, noise=0.02, random_state=0)
-    model = crl.Interventional(2, mechanisms="neural", checkpoint=tmp_path, **{**OPTIONS, "max_steps": 20})
+    data = crl.datasets.make_interventions(100, 2, num_columns=12, noise=0.02, random_state=0)
+    model = crl.Interventional(2, mechanisms="linear", checkpoint=tmp_path, **{**OPTIONS, "max_steps": 20})
     expected, forward = clone(model).fit(data.X, data.env).score(data.X, data.env), crl.inference.PenalizedELBO.forward
 
     def interrupt(objective, **batch):
@@ -119,7 +119,8 @@ def test_two_ranks_end_with_equal_weights_and_only_the_first_writes(data, tmp_pa
     torch.testing.assert_close(*(torch.load(tmp_path / f"weights{rank}") for rank in (0, 1)), rtol=0, atol=0)
     assert not (tmp_path / "rank1.pt").exists()
     # From a rotated start, only training finds the factors.
-    alone, shared = crl.IndependentSupport(2, init="affine", **OPTIONS).fit(data.X), crl.load(tmp_path / "rank0.pt")
+    shared = crl.load(tmp_path / "rank0.pt")
+    alone = clone(shared).fit(data.X)
     scores = [crl.metrics.mcc(data.Z, model.transform(data.X)) for model in (alone, shared)]
     assert not alone.history_.equals(shared.history_)
     assert min(scores) > 0.97

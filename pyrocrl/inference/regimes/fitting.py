@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from pyrocrl.geometry.linear import covariance
 from pyrocrl.geometry.polynomial import num_monomials
 from pyrocrl.inference import ranks
+from pyrocrl.inference.checkpoints import freeze
 from pyrocrl.inference.guides import EmptyGuide
 from pyrocrl.inference.isolation import each_seeded
 from pyrocrl.inference.objective import PenalizedELBO
@@ -146,6 +147,7 @@ def _search(steps: Steps, prior: MarkovSwitching, plan: Plan) -> tuple[Regressio
         if best is None:
             raise
         run.status = "interrupted"
+        freeze()
     losses = [-bound / problem.size for bound in best.trace]
     run.history = [{"step": step, "loss": loss, "elbo": -loss} for step, loss in enumerate(losses)]
     if some is steps:
