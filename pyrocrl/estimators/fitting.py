@@ -70,7 +70,7 @@ def settle_size(draft: LatentEstimator, rows: Rows) -> None:
             values = working_values(read(sample.x), sample.given, counts, 60 if counts else 100).values
             # Log-rates are only approximate, and each label needs a few rows for each factor.
             fewest = int(rows.env.bincount().min()) if "env" in rows.tensors else len(rows)
-            size = choose_size(values, dim, degree, (10 if counts else 1) * EXPLAINED, fewest // 4)
+            size = choose_size(values, dim, degree, (15 if counts else 1) * EXPLAINED, fewest // 4)
             draft.latent_dim_, draft.degree_, draft.size_evidence_ = size
         check_networks(draft, rows.x)
 

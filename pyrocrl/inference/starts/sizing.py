@@ -87,7 +87,8 @@ def choose_size(
             # Under the limit a share may still be most of what shows a faint factor, so the rank has a say too.
             # With few columns a straight fit hides curvature in the codes, so it must be nearly exact.
             fits = explains(dim, power) and (clear or power > 1 or shares[dim, power] < 0.01 * tolerance)
-            if fits and (rank <= span(dim, power) or power == powers[-1]):
+            stray = 0.15 * (span(dim, power + 1) - span(dim, power)) * clear  # directions that no polynomial owns
+            if fits and (rank <= span(dim, power) + stray or power == powers[-1]):
                 return power if shares[dim, power] < 0.5 * shares[dim, best] else best
             if shares[dim, power] < 0.6 * shares[dim, best]:
                 best = power
