@@ -15,10 +15,13 @@ from pyrocrl.inference.starts.box import smallest_box
 BOUNDED = 2.8
 
 
-def pinned_directions(within: Tensor, control: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, int]:
+def pinned_directions(
+    within: Tensor, control: Tensor, noise: Tensor, trusted: bool = False
+) -> tuple[Tensor, Tensor, int]:
     """Rank directions by their variance in an environment over that in the control, given both covariances.
 
     Returns the directions, the ratios, and how many of the first vary no more than the encoder's ``noise`` explains.
+    Much noise is believed only if it is ``trusted``, since with few columns a decoder's misfit passes for it.
     """
     whitener = inverse_root(control)
     ratios, axes = torch.linalg.eigh(whitener @ within @ whitener)
@@ -28,7 +31,7 @@ def pinned_directions(within: Tensor, control: Tensor, noise: Tensor) -> tuple[T
     pinned = ratios < 2e-4 + torch.maximum(4 * blur, (200 * blur).clamp_max(0.01)).clamp_max(0.12)
     # Counts, say, blur a factor by much of its spread. It must then stand well apart from the other directions.
     blurred = ((ratios < 2 * blur) & (ratios < 0.35)).cumprod(0).bool()
-    if blurred.any() and (blurred.all() or ratios[~blurred][0] > 2 * ratios[blurred][-1]):
+    if trusted and blurred.any() and (blurred.all() or ratios[~blurred][0] > 2 * ratios[blurred][-1]):
         pinned |= blurred
     pinned &= ratios < 0.01 + 5 * ratios[0]
     return directions, ratios, int(pinned.cumprod(0).sum())

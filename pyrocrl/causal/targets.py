@@ -8,7 +8,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from pyrocrl.causal.blocks import moved_columns, pinned_directions, still_depends, support_blocks
+from pyrocrl.causal.blocks import pinned_directions, still_depends, support_blocks
 from pyrocrl.causal.search import refit, search, sharpen_pinned
 from pyrocrl.causal.structure import Structure
 from pyrocrl.geometry.linear import group_moments
@@ -47,15 +47,16 @@ class Discovery:
     named: Tensor
 
 
-def discover(codes: Tensor, env: Tensor, errors: Tensor | None, declared: Declared) -> Discovery:
+def discover(codes: Tensor, env: Tensor, errors: Tensor | None, declared: Declared, many_columns: bool) -> Discovery:
     """Find the frame and targets from white ``codes``, given a simulated draw of the encoder's error for each.
 
     Hard interventions come first, since they need no model of the other factors. The rest are fitted as perfect ones.
     Where a target then still depends on its causes the intervention is imperfect, and only its support is used.
     Without ``errors`` the codes come from a network, and are allowed to be somewhat blurred and bent.
+    With ``many_columns`` the errors are known to be noise, however large they are.
     """
     codes = codes.double()
-    found = _pinned(codes, env, errors, declared)
+    found = _pinned(codes, env, errors, declared, many_columns)
     moments = noise_axes.control_moments(codes, env)
     pinned = found.kinds.any(1)
     stochastic = ~pinned & torch.where(declared.known, declared.targets.any(1), noise_axes.visible(moments))
@@ -64,7 +65,7 @@ def discover(codes: Tensor, env: Tensor, errors: Tensor | None, declared: Declar
         # The structural likelihood would take the blur of a noisy factor for its mechanism's own noise.
         spreads = (found.frame * (group_moments(codes, env)[2] @ found.frame)).sum(1)
         sharp = ((spreads / spreads[0]) * (found.kinds > 0)).amax(0) < _MAX_SHARP_BLUR
-        if errors is None or sharp.all():
+        if not many_columns or sharp.all():
             found.frame = sharpen_pinned(codes, env, found.frame, found.kinds > 0, found.identified)
         return found
     replaced = found.kinds > 0
@@ -102,13 +103,13 @@ def assume(frame: Tensor, declared: Declared) -> Discovery:
     return Discovery(frame, kinds, alone.any(0), torch.arange(count))
 
 
-def _pinned(codes: Tensor, env: Tensor, errors: Tensor | None, declared: Declared) -> Discovery:
+def _pinned(codes: Tensor, env: Tensor, errors: Tensor | None, declared: Declared, many_columns: bool) -> Discovery:
     """Give the first factors to the hard interventions. The other columns of the frame are placeholders."""
     counts, _, covariances = group_moments(codes, env)
     noises = group_moments(_NETWORK_ERROR * torch.randn_like(codes) if errors is None else errors.double(), env)[2]
     dim, subspaces, tolerance = codes.shape[1], {}, 0.2 if errors is None else 0.005
     for code in range(1, len(counts)) if declared.kind in (None, Kind.HARD) else ():
-        directions, ratios, count = pinned_directions(covariances[code], covariances[0], noises[code])
+        directions, ratios, count = pinned_directions(covariances[code], covariances[0], noises[code], many_columns)
         if declared.hard[code]:
             count = max(count, int((ratios < min(0.5, 3 * float(ratios[0]))).sum()))
         if declared.known[code] and (count or declared.hard[code]):
@@ -144,10 +145,11 @@ def _imperfect(structure: Structure, stochastic: Tensor) -> Tensor:
         rows = structure.z[structure.env == code]
         result[code] |= still_depends(rows[:, j], rows[:, sorted(nx.ancestors(graph, j))])
         if not result[code] and not structure.replaced.any(0).all():
-            # Factors that are never hit have a doubtful order, in which a parent can pass for a child. A child moves.
-            control = structure.z[structure.env == 0]
-            unmoved = ~moved_columns(rows, control) & ~structure.replaced[code]
-            result[code] = still_depends(rows[:, j], rows[:, unmoved]) and support_blocks(rows, control) is not None
+            # Factors that are never hit have a doubtful frame and order, in which a parent can pass for a child.
+            others, control = ~structure.replaced[code], structure.z[structure.env == 0]
+            if still_depends(rows[:, j], rows[:, others]) and (blocks := support_blocks(rows, control)) is not None:
+                changed, partners = (rows @ block for block in blocks)
+                result[code] = any(still_depends(face, partners, 0.05) for face in changed.T)
     return result
 
 

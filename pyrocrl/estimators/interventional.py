@@ -142,7 +142,8 @@ class Interventional(CausalQueries):
             nonlinear=None if self.mechanisms == "auto" else self.mechanisms == "neural",
         )
         if self.init == "geometric":
-            found = discover(codes, rows.env, self._encoder_errors(rows), declared)
+            many_columns = self._is_polynomial and self.n_features_in_ >= 5 * dim
+            found = discover(codes, rows.env, self._encoder_errors(rows), declared, many_columns)
         else:
             found = assume(random_rotation(dim), declared)
         order = self._order(found, names)
