@@ -106,7 +106,7 @@ def seeds(seed: int) -> dict:
 
 SECTIONS = {
     "recipe": Section(recipe, num_seeds=3),
-    "step": Section(step, num_seeds=1),
+    "step": Section(step),
     "rows": Section(rows, num_seeds=1),
     "mapped": Section(mapped, num_seeds=1),
     "large": Section(
