@@ -62,7 +62,7 @@ def test_own_model(run):
 
 
 def test_stock_svi(run):
-    assert figure("MCC", run("inference/stock_svi.py", "--steps", 800)) > 0.95
+    assert figure("MCC", run("inference/stock_svi.py", "--steps", 450)) > 0.95
 
 
 def test_light_tunnel(run, data_folder):
