@@ -17,8 +17,10 @@ from pyrocrl.models.likelihoods import NegativeBinomialLikelihood
 # Each column solves a system in all the coefficients, which costs rows times columns times their square.
 _MAX_WORK = 4e9
 _MAX_ROWS = 6000
-_MAX_ROUNDS = 20
-_MIN_GAIN = 0.04
+_MAX_ROUNDS = 40
+# The rounds are random, so one of them may gain nothing while a bent code is still straightening.
+_WINDOW = 5
+_MIN_GAIN = 0.05
 
 
 def affordable_rows(num_terms: int, num_columns: int) -> int:
@@ -31,14 +33,13 @@ def affordable_rows(num_terms: int, num_columns: int) -> int:
 def fit_rates(model: LatentModel, codes: Tensor, x: Tensor, given: dict[str, Tensor]) -> Tensor:
     """Alternate Newton steps on the rows' codes and on the columns' coefficients. Return the codes, which are white."""
     decoder, likelihood, seen = cast(PolynomialDecoder, model.decoder), model.likelihood, ~x.isnan()
-    coefficients, degree, previous = decoder.coefficients, decoder.degree, -torch.inf
+    coefficients, degree, levels = decoder.coefficients, decoder.degree, []
     terms = len(coefficients)
     for _ in range(_MAX_ROUNDS):
         codes, scale_tril = laplace(model, codes, x, given, 1)
-        level = float(WithGaps(likelihood(model.output(codes, x, **given))).log_prob(x).mean())
-        if level < previous + _MIN_GAIN:
+        levels.append(float(WithGaps(likelihood(model.output(codes, x, **given))).log_prob(x).mean()))
+        if len(levels) > _WINDOW and levels[-1] < levels[-1 - _WINDOW] + _MIN_GAIN:
             break
-        previous = level
         # Coefficients fitted to the modes alone would take the codes' errors for signal.
         drawn = codes + (scale_tril @ torch.randn(*codes.shape, 1))[..., 0]
         centre, whitener = drawn.mean(0), inverse_root(covariance(drawn))
