@@ -135,7 +135,7 @@ SECTIONS = {
     "auto": Section(auto, grid(dim=[2, 5, 10])),
     "latent": Section(latent, [{"emission": "vector"}, {"emission": "video"}]),
     "fedfunds": Section(fedfunds),
-    "mocap": Section(mocap, [{}, {"expected_duration": 50}]),
+    "mocap": Section(mocap, [{}, {"expected_duration": 50}], num_seeds=20),
     "salsa": Section(salsa),
 }
 
