@@ -17,7 +17,7 @@ _MIN_SIGNAL = 0.5
 
 def explains_data(found: Misfit, degree: int | None) -> Check:
     """``degree`` is that of a polynomial decoder, and ``None`` for a network."""
-    advice = "Raise latent_dim, or set it to 'auto'; if a batch effect is to blame, name it in covariates."
+    advice = "Raise latent_dim. If a batch effect is to blame, name it in covariates."
     if found.curved > 0.5 * found.shared:
         advice = "Raise max_steps." if degree is None else f"Try degree={degree + 1}, or decoder='mlp'."
         advice += " If that does not help, raise latent_dim."

@@ -26,6 +26,8 @@ def render(report: "Report") -> str:
     if all(name != "traversals" for _, name, _ in pictures):
         shown = report.columns[report.columns["factor"].isin(report.columns["factor"].unique()[:_SHOWN])]
         caption = "The columns that each one moves most. Red rises with it, blue falls, and grey is curved."
+        if len(shown) < len(report.columns):
+            caption += f" Only the first {_SHOWN} factors are drawn; report.columns has them all."
         pictures.append((caption, "top_columns", {"table": shown}))
     if report.pointwise["pareto_k"].notna().any():
         caption = "Pareto k of each row. To the left of the line, the guide is close to the row's posterior."
