@@ -13,7 +13,7 @@ from pyrocrl.plots.canvas import detached
 if TYPE_CHECKING:
     from pyrocrl.diagnostics.report import Report
 
-_SHOWN = 8
+FACTORS_DRAWN = 8
 
 
 def render(report: "Report") -> str:
@@ -24,10 +24,10 @@ def render(report: "Report") -> str:
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     pictures = list(report.pictures)
     if all(name != "traversals" for _, name, _ in pictures):
-        shown = report.columns[report.columns["factor"].isin(report.columns["factor"].unique()[:_SHOWN])]
+        shown = report.columns[report.columns["factor"].isin(report.columns["factor"].unique()[:FACTORS_DRAWN])]
         caption = "The columns that each one moves most. Red rises with it, blue falls, and grey is curved."
         if len(shown) < len(report.columns):
-            caption += f" Only the first {_SHOWN} factors are drawn; report.columns has them all."
+            caption += f" Only the first {FACTORS_DRAWN} factors are drawn; report.columns has them all."
         pictures.append((caption, "top_columns", {"table": shown}))
     if report.pointwise["pareto_k"].notna().any():
         caption = "Pareto k of each row. To the left of the line, the guide is close to the row's posterior."

@@ -23,8 +23,9 @@ def predictive_table(
     standard deviations. A cell is ``flagged`` if either is off by more than sampling and a small allowance explain.
     """
     real, drawn = pd.DataFrame(observed), pd.DataFrame(np.where(np.isnan(observed), np.nan, simulated))
+    deviation = real.std()
     # A column that hardly varies, such as a pixel of the background, would make any error look large.
-    unit = real.std().where(real.std() > 0).clip(lower=0.3 * real.std().mean())
+    unit = deviation.where(deviation > 0).clip(lower=0.3 * deviation.mean())
     real, drawn = (((part - real.mean()) / unit).groupby(env) for part in (real, drawn))
     count, variances = real.count(), real.var() + drawn.var()
     shift = drawn.mean() - real.mean()

@@ -36,12 +36,13 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
         return Assessment(
             claims, [Check("There are several regimes", "regimes", 1, 2, False, finding, advice)], [CAVEAT]
         )
-    evidence, posterior = steps.evidence(prior), steps.posterior(prior)
     whole = steps.complete(transitions.lags)
     if (count := int(whole.sum())) < (needed := 10 * size):
         finding, advice = f"Only {count} steps are complete, too few to compare the regimes on.", "Add steps."
         check = Check("There are enough steps", "complete steps", count, needed, False, finding, advice)
         return Assessment(claims, [check], [CAVEAT])
+    evidence = steps.evidence(prior)
+    posterior = smooth(evidence, steps.lengths, *prior.chain())
     past, weights = lagged(steps.values, transitions.lags), posterior.smoothed.float()
     residuals, checks = steps.values - transitions(past), []
     features = _curves(past, whole, len(steps) // size) if transitions.hidden_dim else transitions.features(past)

@@ -10,6 +10,7 @@ from torch import Tensor
 from pyrocrl.diagnostics import decoder
 from pyrocrl.diagnostics.agreement import restarts_agree
 from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check
+from pyrocrl.diagnostics.page import FACTORS_DRAWN
 from pyrocrl.diagnostics.predictive import predictive_table
 from pyrocrl.diagnostics.report import Picture, Report
 from pyrocrl.estimators.posterior import Examined, PosteriorQueries
@@ -97,7 +98,7 @@ class Diagnosis(PosteriorQueries):
             (
                 "Each factor moved by itself.",
                 "traversals",
-                {**given, "factors": list(self.get_feature_names_out()[:8])},
+                {**given, "factors": list(self.get_feature_names_out()[:FACTORS_DRAWN])},
             ),
         ]
 

@@ -9,24 +9,25 @@ import torch
 from torch import Tensor
 
 from pyrocrl.diagnostics import decoder, export
-from pyrocrl.diagnostics.checks import BLOCK, Check, Claim
+from pyrocrl.diagnostics.checks import BLOCK, Assessment, Check, Claim
 from pyrocrl.diagnostics.effects import column_effects, regime_effects
 from pyrocrl.diagnostics.importance import MIN_DRAWS, log_mean_weight, pareto_k
 from pyrocrl.diagnostics.predictive import predictive_table
-from pyrocrl.diagnostics.regimes import assess_regimes
+from pyrocrl.diagnostics.regimes import DISTINCT, assess_regimes
 from pyrocrl.diagnostics.report import Report
 from pyrocrl.estimators.regime_queries import RegimeQueries
 from pyrocrl.estimators.sequence_base import Loaded
 from pyrocrl.geometry.chains import draw_paths
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.isolation import isolated
-from pyrocrl.inference.regimes.steps import Steps, positions
+from pyrocrl.inference.regimes.steps import Steps, positions, windows
 from pyrocrl.inference.residuals import misfit
 from pyrocrl.io.options import as_seed, check_count
 from pyrocrl.io.stored import chunk_rows, read
 from pyrocrl.models.transitions import lagged
 
 _MAX_STEPS = 30_000
+_MAX_STEPS_AT_FIT = 20_000
 _PRIOR_STEPS = 500
 
 
@@ -111,7 +112,7 @@ class RegimeDiagnosis(RegimeQueries):
         """
         whole, prior = self._load(sequences, sequence), self._prior
         data = whole.first(_MAX_STEPS // (10 if self._scaling.image_shape else 1), prior.transitions.lags)
-        states, regimes = self._states(data), [f"regime {index}" for index in range(self.num_regimes_)]
+        states, regimes = self._states(data), self._regime_names()
         with isolated():
             found, names = assess_regimes(prior, states, regimes), regimes
             sound = all(check.passed for check in found.checks)
@@ -152,10 +153,19 @@ class RegimeDiagnosis(RegimeQueries):
                 pictures=[("The regimes at the start of the first sequence.", "regime_probabilities", first)],
             )
 
+    def _findings(self, states: Steps) -> list[str]:
+        """What `fit` warns of: regimes with the same dynamics."""
+        if len(states) > _MAX_STEPS_AT_FIT:
+            index = windows(states.lengths, 200, self._prior.transitions.lags)
+            states = states.select(index[:: -(-index.numel() // _MAX_STEPS_AT_FIT)])
+        found = assess_regimes(self._prior, states, self._regime_names())
+        return Assessment([], [check for check in found.checks if check.assumption == DISTINCT]).warnings()
+
+    def _regime_names(self) -> list[str]:
+        return [f"regime {k}" for k in range(self.num_regimes_)]
+
     def _factor_names(self) -> list[str]:
-        return (
-            list(self.get_feature_names_out()) if self.latent_dim else [f"regime {k}" for k in range(self.num_regimes_)]
-        )
+        return list(self.get_feature_names_out()) if self.latent_dim else self._regime_names()
 
     def _cells(self, data: Loaded, rows: Tensor) -> Tensor:
         return read(data.x[rows]).masked_fill(~data.observed[rows], torch.nan)

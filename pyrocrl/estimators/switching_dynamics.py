@@ -11,8 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from pyrocrl.causal.regime_graphs import edge_strengths
-from pyrocrl.diagnostics.checks import Assessment
-from pyrocrl.diagnostics.regimes import DISTINCT, assess_regimes
 from pyrocrl.estimators import fitting
 from pyrocrl.estimators.options import check_switching_data, check_switching_options
 from pyrocrl.estimators.regime_diagnosis import RegimeDiagnosis
@@ -22,7 +20,7 @@ from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Flow
 from pyrocrl.inference.regimes.fitting import WINDOW, fit_regimes, per_step
 from pyrocrl.inference.regimes.selection import choose_num_regimes
-from pyrocrl.inference.regimes.steps import Steps, split_windows, windows
+from pyrocrl.inference.regimes.steps import Steps, split_windows
 from pyrocrl.inference.regimes.straightening import straighten
 from pyrocrl.inference.training import Run, Schedule, train
 from pyrocrl.io.arrays import listing
@@ -212,9 +210,4 @@ class SwitchingDynamics(RegimeDiagnosis):
             f"Regimes {listing(unused)} hold almost no steps. Lower num_regimes or, if they fit a glitch in the data, "
             "mark those cells as NaN."
         )
-        if unused:
-            return [message]
-        index = windows(states.lengths, 200, self._prior.transitions.lags)
-        some = states if len(states) <= 20_000 else states.select(index[:: -(-index.numel() // 20_000)])
-        found = assess_regimes(self._prior, some, [f"regime {index}" for index in range(self.num_regimes_)])
-        return Assessment([], [check for check in found.checks if check.assumption == DISTINCT]).warnings()
+        return [message] if unused else self._findings(states)
