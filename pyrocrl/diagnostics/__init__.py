@@ -2,7 +2,7 @@
 
 from pyrocrl.diagnostics.agreement import agreement
 from pyrocrl.diagnostics.comparison import compare
-from pyrocrl.diagnostics.importance import pareto_k
 from pyrocrl.diagnostics.report import Report
+from pyrocrl.inference.importance import pareto_k
 
 __all__ = ["Report", "agreement", "compare", "pareto_k"]

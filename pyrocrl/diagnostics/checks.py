@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 IDENTIFIED, BLOCK, UNIDENTIFIED = "identified", "identified as a block", "not identified"
+VISIBLE = "The experiment is visible"
 _MAX_MARGIN = 10.0
 
 
@@ -46,6 +47,9 @@ class Claim(NamedTuple):
     verdict: str
     reason: str
     advice: str = ""
+
+
+COMPLETES_BLOCK = Claim(UNIDENTIFIED, "It only completes the block, and the method says nothing of it.")
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from pyrocrl.diagnostics.importance import RELIABLE_K
+from pyrocrl.inference.importance import RELIABLE_K
 
 
 def compare(models: Mapping[Hashable, Any], X: Any, env: Any = None, *, num_draws: int = 200) -> pd.DataFrame:

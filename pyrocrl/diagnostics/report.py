@@ -8,11 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from pyrocrl.diagnostics.checks import BLOCK, IDENTIFIED, UNIDENTIFIED
-from pyrocrl.diagnostics.experiments import VISIBLE
-from pyrocrl.diagnostics.importance import RELIABLE_K
+from pyrocrl.diagnostics.checks import BLOCK, IDENTIFIED, UNIDENTIFIED, VISIBLE
 from pyrocrl.diagnostics.page import render
 from pyrocrl.inference import ranks
+from pyrocrl.inference.importance import RELIABLE_K
 from pyrocrl.io.atomic import replacing
 
 # A caption, the name of a function in `pyrocrl.plots`, and its arguments.

@@ -1,5 +1,6 @@
 """One estimator for each setting."""
 
+from pyrocrl.estimators import moved  # noqa: F401
 from pyrocrl.estimators.auxiliary_ica import AuxiliaryICA
 from pyrocrl.estimators.independent_support import IndependentSupport
 from pyrocrl.estimators.interventional import Interventional

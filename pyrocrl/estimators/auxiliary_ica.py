@@ -8,17 +8,18 @@ import pandas as pd
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import Assessment
-from pyrocrl.diagnostics.domains import assess_modulation, populous
+from pyrocrl.diagnostics.groups import populous
 from pyrocrl.diagnostics.report import Picture
-from pyrocrl.estimators.canonical import canonical_form
 from pyrocrl.estimators.labelled import LabelledEstimator
 from pyrocrl.geometry.linear import random_rotation
 from pyrocrl.inference.batches import Rows
-from pyrocrl.inference.starts.lessons import Labels, Lesson
-from pyrocrl.inference.starts.modulation import diagonalizing_frame, unmodulated_blocks
-from pyrocrl.inference.starts.unbending import labelled_entropy
+from pyrocrl.mixing.flows import labelled_entropy
+from pyrocrl.mixing.pretraining import Labels, Lesson
 from pyrocrl.models.domains import DomainPrior
 from pyrocrl.models.frame import Frame
+from pyrocrl.signatures.auxiliary.checks import assess_modulation
+from pyrocrl.signatures.auxiliary.modulation import diagonalizing_frame, unmodulated_blocks
+from pyrocrl.signatures.canonical import canonical_form
 
 
 class AuxiliaryICA(LabelledEstimator):

@@ -10,17 +10,17 @@ from sklearn.base import TransformerMixin
 from torch import Tensor, nn
 
 from pyrocrl.estimators.coding import RowCoder
-from pyrocrl.estimators.networks import make_backbone, make_decoder
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.row_guide import Preparation, RowGuide
-from pyrocrl.inference.starts.codes import Codes
-from pyrocrl.inference.starts.lessons import Lesson
-from pyrocrl.inference.starts.unbending import unbend
 from pyrocrl.io.arrays import as_matrix, as_tensor, listing
 from pyrocrl.io.options import as_seed, check_count, check_value
 from pyrocrl.io.stored import chunk_rows
+from pyrocrl.mixing.codes import Codes
+from pyrocrl.mixing.flows import unbend
+from pyrocrl.mixing.networks import make_backbone, make_decoder
+from pyrocrl.mixing.pretraining import Lesson
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import LIKELIHOODS

@@ -10,9 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrocrl.causal.effects import Effect, adjusted_effect
 from pyrocrl.diagnostics.checks import Assessment
-from pyrocrl.diagnostics.experiments import assess_experiments
 from pyrocrl.diagnostics.report import Picture
 from pyrocrl.estimators.labelled import LabelledEstimator
 from pyrocrl.inference.batches import Rows
@@ -23,6 +21,8 @@ from pyrocrl.io.options import check_level
 from pyrocrl.io.stored import chunk_rows, chunks, read
 from pyrocrl.models.interventions import InterventionalPrior, Kind
 from pyrocrl.models.scm import LatentSCM
+from pyrocrl.signatures.interventions.checks import assess_experiments
+from pyrocrl.signatures.interventions.effects import Effect, adjusted_effect
 
 
 class CausalQueries(LabelledEstimator):

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from pyrocrl.estimators.estimator import Estimator
+from pyrocrl.geometry.outliers import unexplained_rows
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.inference.residuals import Decoded, Misfit, decoded, misfit
-from pyrocrl.inference.starts.outliers import unexplained_rows
 from pyrocrl.inference.training import evaluate
 from pyrocrl.io.images import as_images
 from pyrocrl.io.matrices import as_rows, without_columns

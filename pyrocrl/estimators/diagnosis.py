@@ -7,7 +7,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrocrl.diagnostics import decoder
 from pyrocrl.diagnostics.agreement import restarts_agree
 from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check
 from pyrocrl.diagnostics.page import FACTORS_DRAWN
@@ -17,9 +16,10 @@ from pyrocrl.estimators.posterior import Examined, PosteriorQueries
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.residuals import misfit
-from pyrocrl.inference.starts.affine import explains
-from pyrocrl.inference.starts.working import working_values
 from pyrocrl.io.stored import chunk_rows, read
+from pyrocrl.mixing import checks as decoder
+from pyrocrl.mixing.affine import explains
+from pyrocrl.mixing.working import working_values
 
 _MAX_ROWS = 20_000
 _MIN_ROWS = 20

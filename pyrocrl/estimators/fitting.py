@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from pyrocrl.diagnostics.agreement import agreement
 from pyrocrl.estimators.base import MAX_BENT_DIM, LatentEstimator
-from pyrocrl.estimators.networks import make_backbone, make_decoder
 from pyrocrl.estimators.options import check_enough_data, check_options, is_auto
 from pyrocrl.estimators.session import Outcome, conduct
 from pyrocrl.estimators.warm_start import start_networks
@@ -20,14 +19,15 @@ from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.checkpoints import freeze, kept_in
 from pyrocrl.inference.isolation import each_seeded, isolated
 from pyrocrl.inference.residuals import EXPLAINED
-from pyrocrl.inference.starts.sizing import choose_size
-from pyrocrl.inference.starts.working import working_values
 from pyrocrl.inference.training import DivergenceError, Run, Schedule, evaluate, train
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.images import as_images, holds_images
 from pyrocrl.io.matrices import Matrix, as_rows, check_measured, feature_names, without_columns
 from pyrocrl.io.side import SideColumns
 from pyrocrl.io.stored import Observations, read
+from pyrocrl.mixing.networks import make_backbone, make_decoder
+from pyrocrl.mixing.sizing import choose_size
+from pyrocrl.mixing.working import working_values
 from pyrocrl.models.likelihoods import COUNTS
 
 # The warm start and the final description see this many rows, or cells. SVI draws on all of them.

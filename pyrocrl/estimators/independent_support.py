@@ -10,17 +10,17 @@ from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import UNIDENTIFIED, Assessment, Claim
 from pyrocrl.diagnostics.report import Picture
-from pyrocrl.diagnostics.support import assess_support
 from pyrocrl.estimators import fitting
-from pyrocrl.estimators.canonical import canonical_form
 from pyrocrl.estimators.diagnosis import Diagnosis
+from pyrocrl.geometry.box import smallest_box
 from pyrocrl.geometry.linear import random_rotation
+from pyrocrl.geometry.outliers import remote_rows
 from pyrocrl.inference.batches import Rows
-from pyrocrl.inference.starts.box import smallest_box
-from pyrocrl.inference.starts.outliers import remote_rows
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.penalties import Penalty, SupportPenalty
 from pyrocrl.models.priors import MixturePrior
+from pyrocrl.signatures.canonical import canonical_form
+from pyrocrl.signatures.support.checks import assess_support
 
 
 class IndependentSupport(Diagnosis):

@@ -7,26 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyrocrl.causal.equations import fit_equations
-from pyrocrl.causal.graph import is_curved, learn_graph
-from pyrocrl.causal.structure import structure_of
-from pyrocrl.causal.targets import Declared, Discovery, assume, discover
-from pyrocrl.estimators.canonical import canonical_form
 from pyrocrl.estimators.causal_queries import CausalQueries
-from pyrocrl.estimators.declared import factor_names, read_targets, read_values, target_names, value_units
 from pyrocrl.geometry.linear import group_moments, random_rotation
 from pyrocrl.inference.batches import Rows
-from pyrocrl.inference.starts.codes import Codes
-from pyrocrl.inference.starts.lessons import Labels, Lesson, PinnedValues
-from pyrocrl.inference.starts.widening import codes_from_experiments
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.labels import plain
 from pyrocrl.io.options import check_choice
 from pyrocrl.io.stored import read
+from pyrocrl.mixing.codes import Codes
+from pyrocrl.mixing.pretraining import Labels, Lesson, PinnedValues
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.interventions import CutSupportPenalty, InterventionalPrior, Kind, PinPenalty
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.models.scm import LatentSCM
+from pyrocrl.signatures.canonical import canonical_form
+from pyrocrl.signatures.interventions.declared import factor_names, read_targets, read_values, target_names, value_units
+from pyrocrl.signatures.interventions.equations import fit_equations
+from pyrocrl.signatures.interventions.graph import is_curved, learn_graph
+from pyrocrl.signatures.interventions.structure import structure_of
+from pyrocrl.signatures.interventions.subspace_search import codes_from_experiments
+from pyrocrl.signatures.interventions.targets import Declared, Discovery, assume, discover
 
 
 class Interventional(CausalQueries):

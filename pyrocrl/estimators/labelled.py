@@ -10,10 +10,10 @@ from pyrocrl.estimators import fitting
 from pyrocrl.estimators.diagnosis import Diagnosis
 from pyrocrl.estimators.posterior import Examined
 from pyrocrl.inference.batches import Rows
-from pyrocrl.inference.starts.unbending import labelled_entropy
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.labels import check_sizes, code_labels, labels_in, ordered, read_labels
 from pyrocrl.io.matrices import row_names, without_columns
+from pyrocrl.mixing.flows import labelled_entropy
 
 
 class LabelledEstimator(Diagnosis):

@@ -10,18 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import Assessment
-from pyrocrl.diagnostics.domains import assess_domains, populous
+from pyrocrl.diagnostics.groups import populous
 from pyrocrl.diagnostics.report import Picture
-from pyrocrl.estimators.canonical import canonical_blocks
 from pyrocrl.estimators.labelled import LabelledEstimator
 from pyrocrl.estimators.options import block_evidence, check_block_size
-from pyrocrl.geometry.linear import random_rotation
+from pyrocrl.geometry.linear import block_frame, random_rotation
 from pyrocrl.inference.batches import Rows
-from pyrocrl.inference.starts.stable import Ranking, block_frame, rank_by_distribution, rank_by_range
 from pyrocrl.io.options import check_choice
 from pyrocrl.models.domains import DomainPrior, MMDPenalty, RangePenalty
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.penalties import Penalty
+from pyrocrl.signatures.canonical import canonical_blocks
+from pyrocrl.signatures.domains.checks import assess_domains
+from pyrocrl.signatures.domains.stable import Ranking, rank_by_distribution, rank_by_range
 
 _PENALTIES = {"support": RangePenalty, "distribution": MMDPenalty}
 

@@ -10,9 +10,9 @@ import pandas as pd
 import torch
 from torch import nn
 
+from pyrocrl.dynamics.steps import positions
+from pyrocrl.geometry.components import principal_components
 from pyrocrl.geometry.polynomial import num_monomials
-from pyrocrl.inference.regimes.steps import positions
-from pyrocrl.inference.starts.components import principal_components
 from pyrocrl.io.memory import check_memory
 from pyrocrl.io.options import check_choice, check_count, check_number, check_random_state, check_value
 from pyrocrl.io.stored import Observations, some_rows

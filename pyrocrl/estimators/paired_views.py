@@ -10,22 +10,22 @@ from torch import Tensor, nn
 
 from pyrocrl.diagnostics import export
 from pyrocrl.diagnostics.checks import Assessment
-from pyrocrl.diagnostics.domains import assess_pairs
 from pyrocrl.diagnostics.report import Report
 from pyrocrl.estimators import fitting
-from pyrocrl.estimators.canonical import canonical_blocks, canonical_form
 from pyrocrl.estimators.diagnosis import Diagnosis
 from pyrocrl.estimators.options import block_evidence, check_block_size
 from pyrocrl.geometry.linear import random_rotation
 from pyrocrl.inference.batches import Rows
-from pyrocrl.inference.starts.pairs import SHARED, causal_directions, change_axes, rank_by_agreement
-from pyrocrl.inference.starts.unbending import paired_entropy
 from pyrocrl.io.options import as_seed, check_choice
 from pyrocrl.io.stored import paired
+from pyrocrl.mixing.flows import paired_entropy
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.pairs import AgreementPenalty, OneChangePenalty
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.models.priors import MixturePrior
+from pyrocrl.signatures.canonical import canonical_blocks, canonical_form
+from pyrocrl.signatures.pairs.changes import SHARED, causal_directions, change_axes, rank_by_agreement
+from pyrocrl.signatures.pairs.checks import assess_pairs
 
 
 class PairedViews(Diagnosis):

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from pyrocrl.diagnostics import export
 from pyrocrl.diagnostics.effects import column_effects
-from pyrocrl.diagnostics.importance import MIN_DRAWS, draw, log_mean_weight, pareto_k
 from pyrocrl.estimators.base import LatentEstimator
 from pyrocrl.inference.batches import Rows
+from pyrocrl.inference.importance import MIN_DRAWS, draw, log_mean_weight, pareto_k
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.labels import code_labels, labels_in, ordered, read_labels
 from pyrocrl.io.matrices import row_names, without_columns

@@ -8,22 +8,23 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrocrl.diagnostics import decoder, export
+from pyrocrl.diagnostics import export
 from pyrocrl.diagnostics.checks import BLOCK, Assessment, Check, Claim
 from pyrocrl.diagnostics.effects import column_effects, regime_effects
-from pyrocrl.diagnostics.importance import MIN_DRAWS, log_mean_weight, pareto_k
 from pyrocrl.diagnostics.predictive import predictive_table
-from pyrocrl.diagnostics.regimes import DISTINCT, assess_regimes
 from pyrocrl.diagnostics.report import Report
+from pyrocrl.dynamics.checks import DISTINCT, assess_regimes
+from pyrocrl.dynamics.steps import Steps, positions, windows
 from pyrocrl.estimators.regime_queries import RegimeQueries
 from pyrocrl.estimators.sequence_base import Loaded
 from pyrocrl.geometry.chains import draw_paths
 from pyrocrl.inference.batches import Rows
+from pyrocrl.inference.importance import MIN_DRAWS, log_mean_weight, pareto_k
 from pyrocrl.inference.isolation import isolated
-from pyrocrl.inference.regimes.steps import Steps, positions, windows
 from pyrocrl.inference.residuals import misfit
 from pyrocrl.io.options import as_seed, check_count
 from pyrocrl.io.stored import chunk_rows, read
+from pyrocrl.mixing import checks as decoder
 from pyrocrl.models.transitions import lagged
 
 _MAX_STEPS = 30_000

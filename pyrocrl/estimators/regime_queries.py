@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pyrocrl.dynamics.steps import Steps
 from pyrocrl.estimators.sequence_base import SequenceEstimator
 from pyrocrl.geometry.chains import viterbi
 from pyrocrl.inference.isolation import isolated
-from pyrocrl.inference.regimes.steps import Steps
 from pyrocrl.inference.training import evaluate
 from pyrocrl.io.arrays import as_matrix, as_tensor
 from pyrocrl.io.options import as_seed, check_choice, check_count, check_level

@@ -9,14 +9,14 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from pyrocrl.dynamics.em import Priors
+from pyrocrl.dynamics.fitting import Plan
+from pyrocrl.dynamics.gaps import GapFiller
+from pyrocrl.dynamics.steps import Steps
 from pyrocrl.estimators.estimator import Estimator
 from pyrocrl.estimators.step_coder import StepCoder
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.guides import EmptyGuide, SequenceGuide
-from pyrocrl.inference.regimes.em import Priors
-from pyrocrl.inference.regimes.fitting import Plan
-from pyrocrl.inference.regimes.gaps import GapFiller
-from pyrocrl.inference.regimes.steps import Steps
 from pyrocrl.io.sequences import SequenceData, read_sequences
 from pyrocrl.io.stored import Observations, read
 from pyrocrl.models.switching import LatentSwitchingModel, MarkovSwitching, SwitchingModel

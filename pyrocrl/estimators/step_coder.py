@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from pyrocrl.estimators.base import LatentEstimator
-from pyrocrl.estimators.canonical import canonical_blocks
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Flow
 from pyrocrl.io.scaling import Scaling
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.priors import MixturePrior
+from pyrocrl.signatures.canonical import canonical_blocks
 
 
 class StepCoder(LatentEstimator):

@@ -10,7 +10,11 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from pyrocrl.causal.regime_graphs import edge_strengths
+from pyrocrl.dynamics.fitting import WINDOW, fit_regimes, per_step
+from pyrocrl.dynamics.flows import straighten
+from pyrocrl.dynamics.graphs import edge_strengths
+from pyrocrl.dynamics.selection import choose_num_regimes
+from pyrocrl.dynamics.steps import Steps, split_windows
 from pyrocrl.estimators import fitting
 from pyrocrl.estimators.options import check_switching_data, check_switching_options
 from pyrocrl.estimators.regime_diagnosis import RegimeDiagnosis
@@ -18,10 +22,6 @@ from pyrocrl.estimators.sequence_base import Loaded
 from pyrocrl.estimators.session import Outcome, conduct
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Flow
-from pyrocrl.inference.regimes.fitting import WINDOW, fit_regimes, per_step
-from pyrocrl.inference.regimes.selection import choose_num_regimes
-from pyrocrl.inference.regimes.steps import Steps, split_windows
-from pyrocrl.inference.regimes.straightening import straighten
 from pyrocrl.inference.training import Run, Schedule, train
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.sequences import check_columns, read_sequences

@@ -10,15 +10,15 @@ from pyrocrl.geometry.linear import covariance, inverse_root
 from pyrocrl.inference.backbones import Backbone
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Flow
-from pyrocrl.inference.starts.affine import explains
-from pyrocrl.inference.starts.codes import affine_codes
-from pyrocrl.inference.starts.lessons import Reconstruction
-from pyrocrl.inference.starts.rates import affordable_rows, fit_rates
-from pyrocrl.inference.starts.readout import smooth_readout
-from pyrocrl.inference.starts.sizing import span
-from pyrocrl.inference.starts.weights import assign, nearest_linear, start_decoder, start_encoder, start_noise
-from pyrocrl.inference.starts.working import Working, start_preparation, working_values
 from pyrocrl.io.stored import read, some_rows
+from pyrocrl.mixing.affine import explains
+from pyrocrl.mixing.codes import affine_codes
+from pyrocrl.mixing.pretraining import Reconstruction
+from pyrocrl.mixing.rates import affordable_rows, fit_rates
+from pyrocrl.mixing.readout import smooth_readout
+from pyrocrl.mixing.sizing import span
+from pyrocrl.mixing.weights import assign, nearest_linear, start_decoder, start_encoder, start_noise
+from pyrocrl.mixing.working import Working, start_preparation, working_values
 from pyrocrl.models.gaps import has_gaps
 from pyrocrl.models.likelihoods import NegativeBinomialLikelihood
 

@@ -54,3 +54,9 @@ def group_moments(rows: Tensor, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]
 def each_particle(statistic: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
     """Apply a scalar statistic of ``(rows, dim)`` across any leading axes, such as vectorised ELBO particles."""
     return torch.stack([statistic(rows) for rows in z.reshape(-1, *z.shape[-2:])]).reshape(z.shape[:-2])
+
+
+def block_frame(codes: Tensor, directions: Tensor, size: int) -> Tensor:
+    """A frame that makes the codes white, and whose first ``size`` columns span the first ``size`` directions."""
+    whitener = inverse_root(covariance(codes))
+    return whitener @ torch.linalg.qr(whitener.inverse() @ directions[:, :size], mode="complete").Q

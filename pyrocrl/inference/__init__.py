@@ -1,4 +1,4 @@
-"""Guides, the training loop and warm starts."""
+"""Guides, and the one training loop."""
 
 from pyrocrl.inference.backbones import ConvBackbone
 from pyrocrl.inference.batches import Rows

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyrocrl.geometry.components import noise_edge, principal_components
 from pyrocrl.geometry.linear import least_squares, whiten
+from pyrocrl.geometry.outliers import unexplained_rows
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.inference.newton import laplace
-from pyrocrl.inference.starts.components import noise_edge, principal_components
-from pyrocrl.inference.starts.outliers import unexplained_rows
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import NormalLikelihood
 

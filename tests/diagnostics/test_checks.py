@@ -5,12 +5,14 @@ import pytest
 import torch
 
 import pyrocrl as crl
-from pyrocrl.diagnostics.domains import assess_domains, assess_modulation, assess_pairs
-from pyrocrl.diagnostics.support import assess_support
+from pyrocrl.geometry.box import smallest_box
 from pyrocrl.geometry.linear import whiten
 from pyrocrl.inference.residuals import EXPLAINED, misfit
-from pyrocrl.inference.starts.box import smallest_box
-from pyrocrl.inference.starts.sizing import choose_size
+from pyrocrl.mixing.sizing import choose_size
+from pyrocrl.signatures.auxiliary.checks import assess_modulation
+from pyrocrl.signatures.domains.checks import assess_domains
+from pyrocrl.signatures.pairs.checks import assess_pairs
+from pyrocrl.signatures.support.checks import assess_support
 
 NAMES = ["a", "b", "c"]
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import pyrocrl as crl
-from pyrocrl.inference.starts import lessons, unbending, weights
+from pyrocrl.mixing import flows, pretraining, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_steps")
 QUIET = {"progress": False, "random_state": 0}
@@ -15,8 +15,8 @@ QUIET = {"progress": False, "random_state": 0}
 
 @pytest.fixture
 def short_lessons(monkeypatch):
-    monkeypatch.setattr(lessons, "_MAX_STEPS", 10)
-    monkeypatch.setattr(unbending, "_MAX_STEPS", 10)
+    monkeypatch.setattr(pretraining, "_MAX_STEPS", 10)
+    monkeypatch.setattr(flows, "_MAX_STEPS", 10)
     monkeypatch.setattr(weights, "_MAX_STEPS", 10)
 
 
@@ -66,7 +66,7 @@ def test_pictures_tile_the_models_images(balls, ball_model):
 
 
 def test_mlp_mixing_is_straightened_by_interventions(monkeypatch):
-    monkeypatch.setattr(unbending, "_MAX_STEPS", 1200)
+    monkeypatch.setattr(flows, "_MAX_STEPS", 1200)
     monkeypatch.setattr(weights, "_MAX_STEPS", 10)  # of the decoder, which is not used
     data = crl.datasets.make_interventions(1500, 3, kind="perfect", mixing="mlp", num_columns=10, random_state=0)
     train, test = data.split(1000)

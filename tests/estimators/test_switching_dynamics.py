@@ -10,8 +10,8 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 import pyrocrl as crl
-from pyrocrl.inference.regimes import fitting
-from pyrocrl.inference.starts import lessons
+from pyrocrl.dynamics import fitting
+from pyrocrl.mixing import pretraining
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_steps")
 QUIET = {"progress": False, "random_state": 0}
@@ -195,7 +195,7 @@ def small_case(kind):
 
 @pytest.mark.parametrize("kind", ["observed", "polynomial", "conv"])
 def test_fits_repeat_disturb_nothing_and_reload(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(lessons, "_MAX_STEPS", 5)
+    monkeypatch.setattr(pretraining, "_MAX_STEPS", 5)
     (model, X), state = small_case(kind), torch.get_rng_state()
     model.fit(X).save(tmp_path / "model.pt")
     for other in (clone(model).fit(X), crl.load(tmp_path / "model.pt"), pickle.loads(pickle.dumps(model))):

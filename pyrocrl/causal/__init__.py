@@ -1,1 +1,0 @@
-"""Targets, graphs and causal queries."""

@@ -1,0 +1,1 @@
+"""Regimes: their EM, search, graphs and checks."""

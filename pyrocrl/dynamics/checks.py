@@ -1,0 +1,101 @@
+"""Whether regimes are used and distinct, and switch as a Markov chain."""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations
+
+import torch
+from scipy.stats import chi2
+from torch import Tensor
+
+from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim
+from pyrocrl.dynamics.steps import Steps
+from pyrocrl.geometry.chains import smooth
+from pyrocrl.geometry.linear import covariance, inverse_root, least_squares
+from pyrocrl.geometry.polynomial import monomials, num_monomials
+from pyrocrl.models.switching import MarkovSwitching
+from pyrocrl.models.transitions import lagged
+
+_MIN_GAIN = 0.03
+_MAX_FORESEEN = 0.1
+_CANDIDATES = 3
+DISTINCT = "The regime is distinct"
+CAVEAT = (
+    "A regime that these sequences never visit cannot be seen, and causes that act within a step look like correlated "
+    "noise, not like edges."
+)
+
+
+@torch.no_grad()
+def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -> Assessment:
+    """Every regime must pass: two that are alike could be split, or merged with a third, in many ways."""
+    transitions, size = prior.transitions, len(names)
+    claims = [Claim(IDENTIFIED, "It is used, and its dynamics differ from those of every other regime.")] * size
+    if size == 1:
+        finding, advice = "There is only one regime, so nothing switches.", "Try more regimes, lags or other dynamics."
+        return Assessment(
+            claims, [Check("There are several regimes", "regimes", 1, 2, False, finding, advice)], [CAVEAT]
+        )
+    whole = steps.complete(transitions.lags)
+    if (count := int(whole.sum())) < (needed := 10 * size):
+        finding, advice = f"Only {count} steps are complete, too few to compare the regimes on.", "Add steps."
+        check = Check("There are enough steps", "complete steps", count, needed, False, finding, advice)
+        return Assessment(claims, [check], [CAVEAT])
+    evidence = steps.evidence(prior)
+    posterior = smooth(evidence, steps.lengths, *prior.chain())
+    past, weights = lagged(steps.values, transitions.lags), posterior.smoothed.float()
+    residuals, checks = steps.values - transitions(past), []
+    features = _curves(past, whole, len(steps) // size) if transitions.hidden_dim else transitions.features(past)
+    terms = transitions.base.shape[1] * (2 if transitions.hidden_dim else 1)
+    parameters = transitions.dim * (terms + (transitions.dim + 1) / 2)
+
+    def merging_loss(a: int, b: int) -> float:
+        """The likelihood lost for each of their steps if two regimes become one, beyond what overfitting earns."""
+        use = weights[whole][:, [a, b]].sum(0) + 1e-6
+        merged = torch.tensordot(use / use.sum(), residuals[[a, b]], 1)
+        weight = weights[:, [a, b]].sum(1, keepdim=True) * whole[:, None]
+        # Two regimes can share out a misfit that one, trained for longer, would remove.
+        merged = merged - features @ least_squares(features * weight.sqrt(), merged * weight.sqrt(), ridge=1e-4)
+        spread = ((merged * weight).T @ merged / use.sum()).double() + 1e-8 * torch.eye(transitions.dim)
+        density = -((merged.double() @ spread.inverse() * merged).sum(1) + (2 * math.pi * spread).logdet()) / 2
+        changed = evidence.double().clone()
+        changed[:, [a, b]] = torch.where(whole[:, None], density[:, None], changed[:, [a, b]])
+        loss = posterior.log_likelihood.sum() - smooth(changed, steps.lengths, *prior.chain()).log_likelihood.sum()
+        return float((loss - parameters) / use.sum())
+
+    # A regime's likeliest twins are those that explain its steps best.
+    alike = (weights.T @ (evidence - evidence.amax(1, keepdim=True)).clamp_min(-50).float()).fill_diagonal_(-math.inf)
+    near = alike.topk(min(_CANDIDATES, size - 1)).indices.tolist()
+    losses = {(a, b): merging_loss(a, b) for a, b in combinations(range(size), 2) if b in near[a] or a in near[b]}
+    for k, name in enumerate(names):
+        use, least = float(weights[:, k].sum()), max(10.0, 0.005 * len(steps))
+        finding, advice = f"{name} holds only {use:.0f} steps.", "Lower num_regimes, or set it to 'auto'."
+        checks.append(Check("The regime is used", name, use, least, False, finding, advice, [k]))
+        a, b = min((pair for pair in losses if k in pair), key=losses.__getitem__)
+        finding = f"{names[a]} and {names[b]} have the same dynamics: one regime explains their steps as well."
+        subject = f"{name} against {names[a + b - k]}"
+        checks.append(Check(DISTINCT, subject, losses[a, b], _MIN_GAIN, False, finding, advice, [k]))
+    if transitions.lags and whole.sum() > 50:
+        checks.append(_markov(prior, posterior.filtered, past, whole))
+    return Assessment(claims, checks, [CAVEAT])
+
+
+def _curves(past: Tensor, whole: Tensor, num_rows: int) -> Tensor:
+    """The monomials of the whitened past, to as high a degree as so many rows can determine."""
+    white = ((past - past[whole].mean(0)) @ inverse_root(covariance(past[whole]))).clamp(-4, 4)
+    degrees = [degree for degree in (2, 3, 4) if num_monomials(past.shape[1], degree) < min(300, num_rows / 20)]
+    return monomials(white, max(degrees, default=1))
+
+
+def _markov(prior: MarkovSwitching, filtered: Tensor, past: Tensor, whole: Tensor) -> Check:
+    """Under the model, the past state foretells nothing of the surprise in a step's regime.
+
+    It does if the regimes are only pieces of one curved law, each serving its own part of the space.
+    """
+    surprise = (filtered - filtered.roll(1, 0) @ prior.chain()[0])[whole].double()
+    features = _curves(past, whole, len(surprise))[whole].double()
+    explained = (features @ least_squares(features, surprise)).square().sum() / surprise.square().sum().clamp_min(1e-12)
+    limit = _MAX_FORESEEN + chi2.isf(1e-4, features.shape[1]) / len(surprise)
+    finding = "The state foretells the switches, so the regimes may be pieces of one curved law."
+    advice = "Try dynamics='neural', more lags or fewer regimes."
+    return Check("Switches do not depend on the state", "all regimes", float(explained), limit, True, finding, advice)

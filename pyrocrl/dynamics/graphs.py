@@ -1,0 +1,95 @@
+"""Which variables drive which, in each regime."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from pyrocrl.dynamics.steps import Steps
+from pyrocrl.geometry.linear import covariance, least_squares
+from pyrocrl.inference.batches import Rows
+from pyrocrl.inference.training import Schedule, train
+from pyrocrl.models.transitions import Transitions, lagged
+
+_SLOPE_ROWS = 2000
+_HIDDEN_DIM = 16
+_LASSO = 1.0
+# A network's slopes are wrong by about this share of the noise and of an effect's whole sensitivity.
+_NETWORK_ERROR = 0.045
+
+
+def edge_strengths(transitions: Transitions, steps: Steps, weights: Tensor, max_steps: int) -> Tensor:
+    """The strength of each edge, ``(regimes, lags, causes, effects)``, and 0 where it is not clearly present.
+
+    Strength is the root mean square slope, times the spread of the cause that the other inputs leave free, over the
+    effect's noise. It has no units, and its square times the regime's steps is a likelihood-ratio statistic.
+    """
+    lags, dim = transitions.lags, transitions.dim
+    strengths = torch.zeros(transitions.num_regimes, lags * dim, dim)
+    past, noise = lagged(steps.values, lags), transitions.scale_tril.detach().norm(dim=2)
+    usable = steps.complete(lags)
+    usable = usable if usable.float().mean() > 0.2 else steps.scored(lags).any(1)
+    curved = bool(transitions.output_weight.any()) and max_steps > 0
+    freedom = (transitions.base.shape[1] - 1) * transitions.degree / max(1, lags * dim) + 3 * curved
+    for regime in range(transitions.num_regimes if lags else 0):
+        rows = (usable & (weights[:, regime] > torch.rand(len(steps)))).nonzero().squeeze(1)
+        if len(rows) < 2 * (lags * dim + 10):
+            continue
+        rows = rows[torch.randperm(len(rows))]
+        slopes = (
+            _sparse_slopes(past[rows], steps.values[rows], max_steps)
+            if curved
+            else partial(_own_slopes, transitions, regime)
+        )
+        with torch.no_grad():
+            sample = past[rows[:_SLOPE_ROWS]]
+            squares = torch.stack([slopes(part).square().sum(0) for part in sample.split(100)]).sum(0) / len(sample)
+        free = (covariance(sample.double()) + 1e-10 * torch.eye(lags * dim)).inverse().diagonal().rsqrt().float()
+        strength, price = squares.sqrt() * free[:, None] / noise[regime], math.log(len(rows))
+        clear = len(rows) * strength.square() > freedom + (2 * freedom * price) ** 0.5 + price / 2
+        strengths[regime] = strength * (clear & (strength > curved * _NETWORK_ERROR * (1 + strength.norm(dim=0))))
+    return strengths.unflatten(1, (lags, dim))
+
+
+def _own_slopes(transitions: Transitions, regime: int, past: Tensor) -> Tensor:
+    return transitions.slopes(past)[regime]
+
+
+class _SparseNetworks(nn.Module):
+    """A network for each effect, with a group lasso on each cause.
+
+    The model's hidden units serve all effects, so each effect leans a little on causes that only others need.
+    """
+
+    def __init__(self, slope: Tensor, num_rows: int) -> None:
+        super().__init__()
+        width, dim = slope.shape
+        self.lasso = _LASSO / num_rows**0.5
+        self.slope, self.level = nn.Parameter(slope), nn.Parameter(torch.zeros(dim))
+        self.inner = nn.Parameter(torch.randn(width, dim, _HIDDEN_DIM) / (2 * width) ** 0.5)
+        self.bias = nn.Parameter(0.7 * torch.randn(dim, _HIDDEN_DIM))
+        self.outer = nn.Parameter(torch.zeros(dim, _HIDDEN_DIM))
+
+    def hidden(self, x: Tensor) -> Tensor:
+        return torch.addmm(self.bias.flatten(), x, self.inner.flatten(1)).tanh().unflatten(1, self.bias.shape)
+
+    def forward(self, x: Tensor, target: Tensor) -> dict[str, Tensor]:
+        errors = self.level + x @ self.slope + (self.hidden(x) * self.outer).sum(2) - target
+        use = ((self.inner * self.outer).square().sum(2) + self.slope.square() + 1e-8).sqrt().sum(0)
+        noise = (errors.square().mean(0) + 1e-8).sqrt()
+        return {"loss": (noise + self.lasso * use).log().mean()}
+
+    def slopes(self, x: Tensor) -> Tensor:
+        return self.slope + torch.einsum("njh,ijh->nij", (1 - self.hidden(x).square()) * self.outer, self.inner)
+
+
+def _sparse_slopes(past: Tensor, targets: Tensor, max_steps: int) -> Callable[[Tensor], Tensor]:
+    centre, spread, size = past.mean(0), past.std(0).clamp_min(1e-6), targets.std(0).clamp_min(1e-6)
+    x, target = (past - centre) / spread, (targets - targets.mean(0)) / size
+    rows = Rows(x=x, target=target)
+    networks, held = _SparseNetworks(least_squares(x, target, ridge=1e-3), len(rows)), rows.hold_out()
+    schedule = Schedule(max_steps, batch_size=256, check_every=100, patience=1, tolerance=0.004)
+    train(networks, [(list(networks.parameters()), 0.02)], rows[~held], rows[held], schedule).raise_if_interrupted()
+    return lambda part: networks.slopes((part - centre) / spread) * size / spread[:, None]

@@ -1,0 +1,34 @@
+"""The number of regimes, by held-out likelihood."""
+
+from dataclasses import replace
+
+import pandas as pd
+import torch
+
+from pyrocrl.dynamics.fitting import Plan, fit_regimes
+from pyrocrl.dynamics.steps import Steps, split_windows
+
+MAX_REGIMES = 20
+_MAX_STEPS = 40_000
+# A gain below this many nats, for each dimension of a step, is what a spare regime earns by patching another's misfit.
+_MIN_GAIN = 0.005
+
+
+def choose_num_regimes(steps: Steps, plan: Plan) -> tuple[int, pd.DataFrame]:
+    """Add regimes until two in a row bring no clear gain on held-out windows. Return the choice and its evidence."""
+    training, held = split_windows(steps.lengths, 100, plan.lags, 0.25, _MAX_STEPS // 2)
+    fitting, scoring = steps.select(training[: _MAX_STEPS // training.shape[1]]), steps.select(held)
+    size, plan = held.shape[1] - plan.lags, replace(plan, num_restarts=min(3, plan.num_restarts))
+    scores, evidence, chosen = {}, {}, 1
+    for count in range(1, max(1, min(MAX_REGIMES, len(fitting) // 20)) + 1):
+        prior, run = fit_regimes(fitting, count, plan)
+        run.raise_if_interrupted()
+        scores[count] = scoring.posterior(prior).log_likelihood / size
+        gains = scores[count] - scores[chosen]
+        error = float(torch.std(gains) / len(gains) ** 0.5) if len(gains) > 1 else 0.0
+        evidence[count] = {"log_likelihood": float(scores[count].mean()), "gain": float(gains.mean()), "error": error}
+        if gains.mean() > max(2 * error, _MIN_GAIN * plan.dim):
+            chosen = count
+        elif count - chosen == 2:
+            break
+    return chosen, pd.DataFrame.from_dict(evidence, "index").rename_axis("num_regimes")

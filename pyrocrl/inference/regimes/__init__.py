@@ -1,1 +1,0 @@
-"""Fitting regimes to sequences of states, whether those were measured or encoded."""

@@ -1,1 +1,0 @@
-"""Warm starts: solve the geometry directly, then hand the result to the model and guide as starting weights."""

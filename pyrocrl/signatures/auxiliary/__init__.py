@@ -1,0 +1,1 @@
+"""A label given which the factors are independent."""

@@ -1,0 +1,36 @@
+"""Whether the factors are independent given the label, and modulated by it."""
+
+from collections.abc import Sequence
+
+import torch
+from scipy.stats import chi2
+from torch import Tensor
+
+from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim
+from pyrocrl.geometry.linear import group_moments
+from pyrocrl.signatures.auxiliary.modulation import modulation_contrast
+
+
+def assess_modulation(z: Tensor, env: Tensor, names: Sequence[str]) -> Assessment:
+    """Test that each factor is uncorrelated with the others under every label, and has its own pattern of variances."""
+    (counts, _, covariances), dim, checks = group_moments(z, env), z.shape[1], []
+    spreads = covariances.diagonal(dim1=1, dim2=2).clamp_min(1e-12).sqrt()
+    squared = torch.tensordot(counts / counts.sum(), (covariances / spreads[:, None] / spreads[..., None]) ** 2, 1)
+    allowed = 0.01 + chi2.isf(1e-5, len(counts)) / len(z)
+    contrasts = modulation_contrast(z, env).fill_diagonal_(torch.inf)
+    for j in range(dim) if dim > 1 else ():
+        i = int(squared.fill_diagonal_(0)[j].argmax())
+        finding, subject = f"{names[j]} and {names[i]} are correlated within labels.", f"{names[j]} with {names[i]}"
+        advice = "If they cause each other, use Interventional. If the mixing is not polynomial, try decoder='mlp'."
+        assumption = "The factors are independent given the label"
+        checks.append(Check(assumption, subject, float(squared[j, i]), allowed, True, finding, advice, [j]))
+        i = int(contrasts[j].argmin())
+        finding = f"The labels do not change the variances of {names[j]} and {names[i]} differently."
+        advice, subject = "Add labels under which they differ.", f"{names[j]} with {names[i]}"
+        checks.append(Check("The labels vary enough", subject, float(contrasts[j, i]), 1, False, finding, advice, [j]))
+    claim = Claim(
+        IDENTIFIED, "It is uncorrelated with the others under each label, and its variance has its own pattern."
+    )
+    return Assessment(
+        [claim] * dim, checks, ["Dependence that leaves factors uncorrelated under every label is not tested."]
+    )

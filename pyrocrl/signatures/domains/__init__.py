@@ -1,0 +1,1 @@
+"""Domains, in which a block of factors is stable."""

@@ -1,0 +1,157 @@
+"""Directions in which domains do not differ."""
+
+import warnings
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from sklearn.decomposition import FastICA
+from sklearn.exceptions import ConvergenceWarning
+from torch import Tensor
+
+from pyrocrl.geometry.box import smallest_box
+from pyrocrl.geometry.invariance import range_gaps
+from pyrocrl.geometry.linear import group_moments, inverse_root, random_rotation
+from pyrocrl.geometry.optimize import minimize
+from pyrocrl.geometry.subspaces import complement, orthonormal
+from pyrocrl.signatures.domains.pursuit import differing_shapes
+
+# A share of a direction's variance that the encoder's errors can account for.
+_FLOOR = 0.004
+# Ends that differ by this many standard deviations, beyond sampling, are the same.
+_SAME_RANGE = 0.2
+
+
+class Ranking(NamedTuple):
+    """Directions as columns, the most stable first, and how much each varies: at most 1 means no more than chance."""
+
+    directions: Tensor
+    variation: Tensor
+
+
+def rank_by_distribution(codes: Tensor, env: Tensor, stable_dim: int | None, beyond_moments: bool) -> Ranking:
+    """Rank directions by how much their law differs between domains. ``stable_dim=None`` looks for all there are.
+
+    The sharpest test comes first: a stable direction usually keeps its mean and its covariance with every other.
+    Where too few do, mechanisms must have changed, and only the block's own moments are compared. Where too many
+    do, domains differ only in shape.
+    """
+    counts, means, covariances = group_moments(codes.double(), env)
+    dim, shares = codes.shape[1], (counts / counts.sum()).double()
+    whitener = inverse_root(torch.tensordot(shares, covariances, 1))
+    means, covariances = (means - shares @ means) @ whitener, whitener @ covariances @ whitener
+    # Generalised least squares for a covariance with everything that is the same in all domains.
+    slack = (0.02 + dim / counts)[:, None, None]
+    precisions = (covariances + slack * torch.eye(dim)).inverse()
+    centre = torch.tensordot(shares, precisions, 1).inverse() @ torch.tensordot(shares, precisions @ covariances, 1)
+    deviations = covariances - centre
+    joint = torch.tensordot(shares, deviations.mT @ precisions @ deviations, 1) + means.T * shares @ means
+    values, axes = torch.linalg.eigh(joint)
+    chance = 1.25 * (((len(counts) - 1) * (dim + 1)) ** 0.5 + dim**0.5) ** 2 / len(codes) + _FLOOR
+    variation = values / chance
+    count = int((variation <= 1).sum())
+
+    # With few domains, the block's own moments can be matched by chance.
+    well_posed = [size for size in range(dim) if 2 * (len(counts) - 1) > dim - size + 2]
+    enough = [size for size in well_posed if size > count]
+    for size in enough if stable_dim is None else [stable_dim] * (stable_dim > count):
+        block, misfit = _marginal_block(means, covariances, counts, joint, axes[:, :size])
+        if misfit > 1 and (stable_dim is None or size not in enough):
+            break
+        rest = complement(block)
+        values, turn = torch.linalg.eigh(rest.T @ joint @ rest)
+        axes, count = torch.cat([block, rest @ turn], 1), size
+        variation = torch.cat([torch.full((size,), misfit), (values / chance).clamp_min(1.001)])
+
+    if beyond_moments and count > (stable_dim or 0):
+        turn, contrast = differing_shapes(codes @ (whitener @ axes[:, :count]).to(codes), env)
+        differing = contrast > 1
+        if differing.any():
+            axes = torch.cat([axes[:, :count] @ turn.double(), axes[:, count:]], 1)
+            variation = torch.cat([contrast.double(), variation[count:]])
+        count -= int(differing.sum())
+    if beyond_moments and stable_dim:
+        within = (codes.double() @ whitener - means[env])[:: -(-len(codes) // 20_000)]
+        if stable_dim < count < dim:
+            axes[:, :count] = _prefer_sources(within, joint, axes[:, :count], stable_dim)
+        elif count <= stable_dim and stable_dim not in well_posed:
+            axes = _purer_sources(within, joint, axes, stable_dim)
+    return Ranking((whitener @ axes).float(), variation.float())
+
+
+def rank_by_range(codes: Tensor, env: Tensor) -> Ranking:
+    """Rank the faces of the domains' smallest boxes, which share one frame, by how much their ends differ."""
+    directions = smallest_box(codes, groups=env)
+    faces = codes @ directions
+    faces = faces / group_moments(faces, env)[2].diagonal(dim1=1, dim2=2).mean(0).sqrt()
+    sampling = range_gaps(faces, env[torch.randperm(len(env))]).sqrt()
+    variation = range_gaps(faces, env).sqrt() / (_SAME_RANGE + 2 * sampling.clamp_max(sampling.median()))
+    return Ranking(directions[:, variation.argsort()], variation.sort().values)
+
+
+def _sources(white: Tensor) -> Tensor:
+    """The independent components of white rows, as unit columns."""
+    ica = FastICA(fun="cube", max_iter=100, random_state=int(torch.randint(2**31, ())))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # normal factors have no sources; callers check
+        return torch.nn.functional.normalize(torch.from_numpy(ica.fit(white.numpy()).components_)).T
+
+
+def _stablest_sources(within: Tensor, joint: Tensor, size: int) -> Tensor:
+    sources = _sources(within)
+    return sources[:, (sources * (joint @ sources)).sum(0).argsort()[:size]]
+
+
+def _prefer_sources(within: Tensor, joint: Tensor, invariant: Tensor, size: int) -> Tensor:
+    """Break a tie among ``invariant`` directions in favour of independent components of the within-domain rows.
+
+    With few domains, shifts of two unstable factors can cancel in a mixture that looks stable. Unlike a stable
+    factor, that mixture is not a source of its own.
+    """
+    overlap = invariant.T @ _stablest_sources(within, joint, size)
+    if overlap.square().sum(0).min() < 0.9:
+        return invariant
+    return invariant @ torch.linalg.qr(overlap, mode="complete").Q
+
+
+def _purer_sources(within: Tensor, joint: Tensor, axes: Tensor, size: int) -> Tensor:
+    """Move the block onto nearby independent components, if they are clearly less normal than any within it.
+
+    With few domains, a little of an unstable factor can cancel the slight shift of a nearly stable one.
+    """
+    block, sources = axes[:, :size], _stablest_sources(within, joint, size)
+
+    def purity(directions: Tensor) -> float:
+        return float(((within @ directions).pow(4).mean(0) - 3).abs().mean())
+
+    own, found = purity(block @ _sources(within @ block)), purity(sources)
+    if found < max(1.03 * own, 0.3) or torch.linalg.svdvals(block.T @ sources).square().min() < 0.5:
+        return axes
+    return torch.linalg.qr(sources, mode="complete").Q
+
+
+def _marginal_block(
+    means: Tensor, covariances: Tensor, counts: Tensor, joint: Tensor, start: Tensor
+) -> tuple[Tensor, float]:
+    """Find a block whose own mean and covariance are the same in all domains. Return it and its misfit over chance."""
+    dim, size = start.shape
+    shares, terms = counts / counts.sum(), (len(counts) - 1) * size * (size + 3) / 2
+    chance = (terms + 5 * (2 * terms) ** 0.5) / int(counts.sum()) + _FLOOR
+
+    def misfit(block: Tensor) -> Tensor:
+        change = block.T @ covariances @ block - torch.eye(size)
+        return shares.double() @ ((means @ block).square().sum(1) + change.square().sum((1, 2)) / 2)
+
+    def loss(trust: float, raw: Tensor) -> Tensor:
+        block = orthonormal(raw)
+        return (misfit(block) + trust * (block * (joint @ block)).sum()).log()
+
+    # The block's own moments barely feel a small leak, so the joint test keeps as much say as they allow.
+    trials = []
+    for block in (start, *(random_rotation(dim)[:, :size].double() for _ in range(3))):
+        for trust in (0.3, 0.03, 0.003):
+            block = orthonormal(minimize(partial(loss, trust), block, 60, tolerance=1e-3)[0])
+            trials.append((block, float(misfit(block)) / chance))
+            if trials[-1][1] < 0.8:
+                return trials[-1]
+    return min(trials, key=lambda trial: trial[1])

@@ -1,0 +1,1 @@
+"""Experiments: their targets, the graph, and causal queries."""

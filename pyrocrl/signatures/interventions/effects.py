@@ -1,0 +1,65 @@
+"""A factor's effect on a measured outcome, by back-door adjustment."""
+
+from typing import NamedTuple
+
+import torch
+from scipy.stats import norm
+from torch import Tensor
+
+from pyrocrl.geometry.linear import least_squares
+from pyrocrl.signatures.interventions.regressions import features
+
+_NUM_FRAMES = 64
+_ROWS_PER_TERM = 20
+
+
+class Effect(NamedTuple):
+    """The change in the outcome for one unit of the factor, with an interval from ``low`` to ``high`` at ``level``."""
+
+    estimate: float
+    low: float
+    high: float
+    level: float
+    standard_error: float
+    adjusted_for: tuple[str, ...]
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.low, self.high
+
+
+def adjusted_effect(
+    z: Tensor, outcome: Tensor, factor: int, adjust: dict[int, str], shear_covariance: Tensor, level: float
+) -> Effect:
+    """Regress the outcome on one of the standardised factors ``z``, adjusting flexibly for those in ``adjust``.
+
+    The interval adds the regression's robust variance and the variance over frames drawn from ``shear_covariance``.
+    """
+    dim, columns = z.shape[1], list(adjust)
+    curved = len(z) >= _ROWS_PER_TERM * features(z[:1, columns], nonlinear=True).shape[1]
+
+    def slope(z: Tensor, outcome: Tensor) -> tuple[Tensor, Tensor]:
+        controls, both = features(z[:, columns], curved), torch.stack([z[:, factor], outcome], 1)
+        cause, response = (both - controls @ least_squares(controls, both)).T
+        if cause.var() < 1e-3 * z[:, factor].var() or cause.var() < 1e-4:
+            raise ValueError(
+                "In these rows the factor barely varies apart from its causes, so its effect cannot be estimated. "
+                "Pass rows in which it varies, such as the control's."
+            )
+        estimate = cause @ response / (cause @ cause)
+        variance = (cause * (response - estimate * cause)).square().sum() / (cause @ cause) ** 2
+        return estimate, variance * len(z) / (len(z) - controls.shape[1] - 1)
+
+    estimate, variance = slope(z, outcome)
+    if shear_covariance.any():
+        variances, axes = torch.linalg.eigh(shear_covariance)
+        shears = (torch.randn(_NUM_FRAMES, dim * dim).double() * variances.clamp_min(0).sqrt() @ axes.T).reshape(
+            -1, dim, dim
+        )
+        some = torch.randperm(len(z))[:5000]
+        variance = (
+            variance + torch.stack([slope(z[some] + z[some] @ shear, outcome[some])[0] for shear in shears]).var()
+        )
+    centre, error = float(estimate), float(variance.sqrt())
+    margin = error * float(norm.ppf((1 + level) / 2))
+    return Effect(centre, centre - margin, centre + margin, level, error, tuple(adjust.values()))

@@ -1,0 +1,103 @@
+"""Whether factors fill a box: each has ends, every corner is reached, and no turned box fits as well."""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations, product
+
+import numpy as np
+import torch
+from scipy.stats import norm
+from torch import Tensor
+
+from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim
+from pyrocrl.geometry.outliers import remote_rows
+
+_MIN_ROWS = 300
+_MAX_ROWS = 6000
+_MAX_TAIL = 0.72
+_MIN_CORNER = 0.02
+_MIN_CONTRAST = 0.1
+_MAX_PARTNER_SETS = 45
+
+_LABELS = "With labels, Interventional, MultiDomain and AuxiliaryICA need no box."
+CAVEAT = (
+    "A linear causal model with bounded noises looks exactly like independent support. If the factors cause each "
+    "other linearly, those found here are their noises."
+)
+
+
+def assess_support(z: Tensor, names: Sequence[str]) -> Assessment:
+    """Test factors ``z``. The limits are set against what independent copies, or a normal law, would show."""
+    if z.shape[1] == 1:
+        return Assessment([Claim(IDENTIFIED, "A single factor has nothing to be mixed with.")])
+    claims = [Claim(IDENTIFIED, "It is bounded, and its range does not depend on the other factors.")] * z.shape[1]
+    z = z[torch.randperm(len(z))[:_MAX_ROWS]]
+    if len(z) < _MIN_ROWS:
+        finding, advice = f"{len(z)} rows are too few to show the edges of the support.", "Add rows."
+        check = Check("There are enough rows", "rows", len(z), _MIN_ROWS, False, finding, advice, range(z.shape[1]))
+        return Assessment(claims, [check], [CAVEAT])
+    z = z[~remote_rows(z)]
+    columns = ((z - z.mean(0)) / z.std(0).clamp_min(1e-12)).T.contiguous().numpy()
+    checks = [_ends(columns, j, names) for j in range(len(columns))]
+    return Assessment(claims, checks + _corners(columns, names) + _frames(columns, names), [CAVEAT])
+
+
+def _ends(columns: np.ndarray, j: int, names: Sequence[str]) -> Check:
+    """How far the longer tail reaches beyond the middle 90%, over how far a normal's would."""
+    ordered, skipped = np.sort(columns[j]), max(2, columns.shape[1] // 1000 - 1)
+    low, high = np.quantile(ordered, [0.05, 0.95])
+    reach = max(low - ordered[skipped], ordered[-1 - skipped] - high) / max(high - low, 1e-6)
+    tail = float(reach / ((norm.isf((skipped + 0.7) / len(ordered)) / norm.isf(0.05) - 1) / 2))
+    finding = f"{names[j]} shows no edge: its tail is {tail:.2f} times as long as a normal's."
+    advice = f"It is unbounded or too noisy. {_LABELS}"
+    return Check("The support is bounded", names[j], tail, _MAX_TAIL, True, finding, advice, [j])
+
+
+def _corners(columns: np.ndarray, names: Sequence[str]) -> list[Check]:
+    """For each factor, the rows in its emptiest corner with one or two others, over those there if it is shuffled.
+
+    Triples matter because every pairwise projection of a tetrahedron can be a full square.
+    """
+    dim, size = columns.shape
+    low, high = np.quantile(columns, [0.002, 0.998], axis=1, keepdims=True)
+    unit = ((2 * columns - low - high) / np.maximum(high - low, 1e-6)).astype(np.float32)
+    expected, rng, checks = max(40, size // 50), np.random.default_rng(0), []
+    for j in range(dim):
+        others = [i for i in range(dim) if i != j]
+        pairs = list(combinations(others, 2))
+        sets = [(i,) for i in others] + [pairs[i] for i in rng.permutation(len(pairs))[:_MAX_PARTNER_SETS]]
+        shuffled, shares = rng.permutation(unit[j]), []
+        for partners in sets:
+            rest = np.array(list(product([1, -1], repeat=len(partners))), np.float32) @ unit[list(partners)]
+            real, free = (np.concatenate([rest + own, rest - own]) for own in (unit[j], shuffled))
+            # The slack keeps a slightly tilted cluster of a discrete factor inside its corner.
+            edge = np.partition(free, -expected, axis=1)[:, [-expected]] - 0.02
+            shares.append(((real >= edge).sum(1) / (free >= edge).sum(1)).min())
+        worst = int(np.argmin(shares))
+        partners_named = " and ".join(names[i] for i in sets[worst])
+        finding = f"The range of {names[j]} depends on {partners_named}: a corner of their box is empty."
+        advice = f"If that combination is only rare, add rows. {_LABELS}"
+        assumption, subject = "The support is a product", f"{names[j]} with {partners_named}"
+        checks.append(Check(assumption, subject, float(shares[worst]), _MIN_CORNER, False, finding, advice, [j], True))
+    return checks
+
+
+def _frames(columns: np.ndarray, names: Sequence[str]) -> list[Check]:
+    """For each factor, the least growth in the log area of a pair's box when the box is turned. A ball's has none."""
+    dim, size = columns.shape
+    count, contrast = max(8, size // 250), np.full((dim, dim), np.inf)
+    for i, j in combinations(range(dim), 2):
+        correlation = float(np.clip(columns[i] @ columns[j] / size, -0.999, 0.999))
+        white = np.stack([columns[i], (columns[j] - correlation * columns[i]) / math.sqrt(1 - correlation**2)])
+        angles = np.radians([0, 30, 45, 60])[:, None] + [0, math.acos(correlation)]
+        along = np.partition(np.stack([np.cos(angles), np.sin(angles)], -1) @ white, [count, size - count - 1])
+        areas = np.log(along[..., -count:].mean(-1) - along[..., :count].mean(-1) + 1e-9).sum(1)
+        contrast[i, j] = contrast[j, i] = areas[1:].min() - areas[0]
+    checks = []
+    for j, i in enumerate(contrast.argmin(1)):
+        finding = f"{names[j]} and {names[i]} could be turned into each other: a turned box fits them as well."
+        assumption, subject = "The box has one orientation", f"{names[j]} with {names[i]}"
+        checks.append(
+            Check(assumption, subject, float(contrast[j, i]), _MIN_CONTRAST, False, finding, _LABELS, [j], True)
+        )
+    return checks
