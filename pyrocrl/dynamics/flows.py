@@ -1,4 +1,4 @@
-"""Straighten codes until regimes with constant, normal noise explain them, which fixes a state up to an affine map."""
+"""A flow under which regimes with constant, normal noise explain the codes. That fixes a state up to an affine map."""
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ class _FlowLikelihood(nn.Module):
         return {"loss": -(log_prob.sum() + (log_volume * scored).sum()) / scored.sum().clamp_min(1)}
 
 
-def straighten(flow: Flow, prior: MarkovSwitching, codes: Steps, max_steps: int, progress: bool) -> None:
+def fit_flow(flow: Flow, prior: MarkovSwitching, codes: Steps, max_steps: int, progress: bool) -> None:
     """Train ``flow`` and ``prior`` together, by maximum likelihood. The prior starts as a fit to the bent codes."""
     lags = prior.transitions.lags
     scored = codes.complete(lags)
@@ -32,5 +32,5 @@ def straighten(flow: Flow, prior: MarkovSwitching, codes: Steps, max_steps: int,
     )
     schedule = Schedule(max_steps, batch_size=32, check_every=100, patience=2, tolerance=0.005)
     rates = [(list(flow.parameters()), 5e-3), (list(prior.parameters()), 2e-2)]
-    run = train(_FlowLikelihood(flow, prior), rates, training, held, schedule, "straightening" if progress else None)
+    run = train(_FlowLikelihood(flow, prior), rates, training, held, schedule, "Flow" if progress else None)
     run.raise_if_interrupted()

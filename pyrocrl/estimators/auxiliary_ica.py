@@ -14,7 +14,7 @@ from pyrocrl.estimators.labelled import LabelledEstimator
 from pyrocrl.geometry.linear import random_rotation
 from pyrocrl.inference.batches import Rows
 from pyrocrl.mixing.flows import labelled_entropy
-from pyrocrl.mixing.pretraining import Labels, Lesson
+from pyrocrl.mixing.pretraining import Labels, PretrainingLoss
 from pyrocrl.models.domains import DomainPrior
 from pyrocrl.models.frame import Frame
 from pyrocrl.signatures.auxiliary.checks import assess_modulation
@@ -68,7 +68,7 @@ class AuxiliaryICA(LabelledEstimator):
     def _entropy(self, z: Tensor, env: Tensor) -> Tensor:
         return labelled_entropy(z, env, independent=True)
 
-    def _lesson(self, rows: Rows) -> tuple[Lesson, Rows] | None:
+    def _lesson(self, rows: Rows) -> tuple[PretrainingLoss, Rows] | None:
         return Labels(self.guide_.encoder, len(self.environments_)), rows
 
     def _start_factors(self, rows: Rows, codes: Tensor) -> None:

@@ -18,9 +18,9 @@ from pyrocrl.io.arrays import as_matrix, as_tensor, listing
 from pyrocrl.io.options import as_seed, check_count, check_value
 from pyrocrl.io.stored import chunk_rows
 from pyrocrl.mixing.codes import Codes
-from pyrocrl.mixing.flows import unbend
+from pyrocrl.mixing.flows import fit_flow
 from pyrocrl.mixing.networks import make_backbone, make_decoder
-from pyrocrl.mixing.pretraining import Lesson
+from pyrocrl.mixing.pretraining import PretrainingLoss
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import LIKELIHOODS
@@ -188,13 +188,13 @@ class LatentEstimator(TransformerMixin, RowCoder):
         """Improve on the codes that reconstruction alone gave, using the rows masked by ``fitting``."""
         return codes
 
-    def _lesson(self, rows: Rows) -> tuple[Lesson, Rows] | None:
+    def _lesson(self, rows: Rows) -> tuple[PretrainingLoss, Rows] | None:
         """How the labels can train a backbone, and on which rows, if they suffice to find every factor."""
         return None
 
     def _unbend(self, flow: Flow, codes: Rows, fitting: Tensor) -> None:
         """Train the flow to straighten the white codes of the rows masked by ``fitting``."""
-        unbend(flow, codes.having(x=codes.code, code=None)[fitting], self._entropy)
+        fit_flow(flow, codes.having(x=codes.code, code=None)[fitting], self._entropy)
 
     def _sample_factors(self, n: int, held: Mapping[int, float]) -> Tensor:
         """Draw factors from the prior. With no causal links, holding one leaves the others as they were."""

@@ -10,7 +10,7 @@ from pyrocrl.geometry.outliers import unexplained_rows
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.objective import PenalizedELBO
-from pyrocrl.inference.residuals import Decoded, Misfit, decoded, misfit
+from pyrocrl.inference.residuals import Decoded, LackOfFit, decoded, lack_of_fit
 from pyrocrl.inference.training import evaluate
 from pyrocrl.io.images import as_images
 from pyrocrl.io.matrices import as_rows, without_columns
@@ -76,11 +76,13 @@ class RowCoder(Estimator):
     def _decoded(self, rows: Rows) -> Decoded:
         return decoded(self.model_, rows.code, read(rows.x), rows.given)
 
-    def _misfit(self, rows: Rows) -> Misfit:
+    def _misfit(self, rows: Rows) -> LackOfFit:
         """The structure that the decoder leaves in some of the rows."""
         some = self._with_codes(rows[:: 1 + len(rows) // min(1500, 2 * chunk_rows(rows.x.shape[1:].numel()))].flat())
         found = self._decoded(some)
-        return misfit(found.codes[found.usual], found.signal[found.usual], found.residuals[found.usual], self.degree_)
+        return lack_of_fit(
+            found.codes[found.usual], found.signal[found.usual], found.residuals[found.usual], self.degree_
+        )
 
     def _score(self, rows: Rows) -> float:
         objective, total = PenalizedELBO(self.model_.without_penalties(), self.guide_), 0.0

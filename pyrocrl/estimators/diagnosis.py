@@ -15,7 +15,7 @@ from pyrocrl.diagnostics.report import Picture, Report
 from pyrocrl.estimators.posterior import Examined, PosteriorQueries
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.isolation import isolated
-from pyrocrl.inference.residuals import misfit
+from pyrocrl.inference.residuals import lack_of_fit
 from pyrocrl.io.stored import chunk_rows, read
 from pyrocrl.mixing import checks as decoder
 from pyrocrl.mixing.affine import explains
@@ -133,7 +133,7 @@ class Diagnosis(PosteriorQueries):
         some = rows[_among(usual if polynomial else held, self._rows_for(3000, 2) // views)].flat()
         fit = self._decoded(some)
         keep, degree = fit.usual, self.degree_ if polynomial else None
-        found = misfit(fit.codes[keep], fit.signal[keep], fit.residuals[keep], self.degree_)
+        found = lack_of_fit(fit.codes[keep], fit.signal[keep], fit.residuals[keep], self.degree_)
         checks = [decoder.explains_data(found, degree), decoder.above_noise(fit)]
         values = working_values(read(some.x), some.given, self._scaling.counts, 100).values
         if degree and checks[0].passed:

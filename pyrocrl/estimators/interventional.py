@@ -15,7 +15,7 @@ from pyrocrl.io.labels import plain
 from pyrocrl.io.options import check_choice
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.codes import Codes
-from pyrocrl.mixing.pretraining import Labels, Lesson, PinnedValues
+from pyrocrl.mixing.pretraining import Labels, PinnedValues, PretrainingLoss
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.interventions import CutSupportPenalty, InterventionalPrior, Kind, PinPenalty
 from pyrocrl.models.penalties import Penalty
@@ -23,7 +23,7 @@ from pyrocrl.models.scm import LatentSCM
 from pyrocrl.signatures.canonical import canonical_form
 from pyrocrl.signatures.interventions.declared import factor_names, read_targets, read_values, target_names, value_units
 from pyrocrl.signatures.interventions.equations import fit_equations
-from pyrocrl.signatures.interventions.graph import is_curved, learn_graph
+from pyrocrl.signatures.interventions.graph import is_nonlinear, learn_graph
 from pyrocrl.signatures.interventions.structure import structure_of
 from pyrocrl.signatures.interventions.subspace_search import codes_from_experiments
 from pyrocrl.signatures.interventions.targets import Declared, Discovery, assume, discover
@@ -119,7 +119,7 @@ class Interventional(CausalQueries):
     def _revise_codes(self, rows: Rows, codes: Codes, fitting: Tensor) -> Codes:
         return codes_from_experiments(read(rows.x), rows.env, codes, fitting)
 
-    def _lesson(self, rows: Rows) -> tuple[Lesson, Rows] | None:
+    def _lesson(self, rows: Rows) -> tuple[PretrainingLoss, Rows] | None:
         targets = self._given_targets()
         declared = torch.tensor(
             [[name in targets.get(label, []) for name in self._names] for label in self.environments_]
@@ -201,7 +201,7 @@ class Interventional(CausalQueries):
         z, identity = self._factors(rows), torch.eye(self.latent_dim_)
         setting = (z, rows.env, identity, kinds > 0, (kinds == Kind.HARD).any(0), ~(kinds == Kind.IMPERFECT).any(1))
         if self.mechanisms == "auto" and not resume:
-            self.mechanisms_ = "neural" if is_curved(structure_of(*setting, nonlinear=True)) else "linear"
+            self.mechanisms_ = "neural" if is_nonlinear(structure_of(*setting, nonlinear=True)) else "linear"
         structure = structure_of(*setting, nonlinear=self.mechanisms_ == "neural")
         mixed = torch.from_numpy(~self._identified)
         structure = structure.with_loose_pins(kinds == Kind.HARD, ~mixed)

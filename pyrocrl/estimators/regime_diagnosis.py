@@ -21,7 +21,7 @@ from pyrocrl.geometry.chains import draw_paths
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.importance import MIN_DRAWS, log_mean_weight, pareto_k
 from pyrocrl.inference.isolation import isolated
-from pyrocrl.inference.residuals import misfit
+from pyrocrl.inference.residuals import lack_of_fit
 from pyrocrl.io.options import as_seed, check_count
 from pyrocrl.io.stored import chunk_rows, read
 from pyrocrl.mixing import checks as decoder
@@ -231,7 +231,7 @@ class RegimeDiagnosis(RegimeQueries):
         if self._scaling.image_shape:
             return [decoder.explains_images(x, coder._decode(states.values[rows]))]
         fit = coder._decoded(Rows(x=x, code=self.model_.frame.inverse(states.values[rows])))
-        found = misfit(fit.codes[fit.usual], fit.signal[fit.usual], fit.residuals[fit.usual], coder.degree_)
+        found = lack_of_fit(fit.codes[fit.usual], fit.signal[fit.usual], fit.residuals[fit.usual], coder.degree_)
         return [
             decoder.explains_data(found, coder.degree_ if coder.decoder == "polynomial" else None),
             decoder.above_noise(fit),

@@ -18,7 +18,7 @@ class StepCoder(LatentEstimator):
     """Knows nothing of time. ``straighten`` is given the flow and every step's code, in order, and trains the flow."""
 
     _trusts_readout = _stands_alone = False
-    straighten: Callable[[Flow, Tensor], None]
+    fit_flow: Callable[[Flow, Tensor], None]
 
     def __init__(self, options: dict[str, Any], scaling: Scaling, num_columns: int) -> None:
         self._keep_options({**options, "num_restarts": 1})
@@ -32,7 +32,7 @@ class StepCoder(LatentEstimator):
         return MixturePrior(self.latent_dim_, frame=frame)
 
     def _unbend(self, flow: Flow, codes: Rows, fitting: Tensor) -> None:
-        self.straighten(flow, codes.code)
+        self.fit_flow(flow, codes.code)
 
     def _start_factors(self, rows: Rows, codes: Tensor) -> None:
         self.model_.prior.start_from(codes)

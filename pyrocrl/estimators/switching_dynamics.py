@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pyrocrl.dynamics.fitting import WINDOW, fit_regimes, per_step
-from pyrocrl.dynamics.flows import straighten
+from pyrocrl.dynamics.flows import fit_flow
 from pyrocrl.dynamics.graphs import edge_strengths
 from pyrocrl.dynamics.selection import choose_num_regimes
 from pyrocrl.dynamics.steps import Steps, split_windows
@@ -161,9 +161,9 @@ class SwitchingDynamics(RegimeDiagnosis):
         x, present = self._encoder_input(data), data.observed.any(1)
         rows, coder = Rows(x=x if present.all() else x[present]), self._coder
         fitting.check_networks(coder, rows.x)
-        coder.straighten = partial(self._straighten, data)
+        coder.fit_flow = partial(self._straighten, data)
         self._coder, status, _ = fitting.best_fit(coder, rows)
-        del self._coder.straighten
+        del self._coder.fit_flow
         return status == "interrupted"
 
     def _straighten(self, data: Loaded, flow: Flow, codes: Tensor) -> None:
@@ -173,7 +173,7 @@ class SwitchingDynamics(RegimeDiagnosis):
             steps, 5 if self.num_regimes == "auto" else int(self.num_regimes), replace(plan, max_steps=0)
         )
         run.raise_if_interrupted()
-        straighten(flow, prior, steps, plan.max_steps, plan.progress)
+        fit_flow(flow, prior, steps, plan.max_steps, plan.progress)
 
     def _train_jointly(self, data: Loaded, states: Steps) -> Run:
         """SVI on windows. The encoder of single steps is held, or reconstruction would bend the state again."""

@@ -104,7 +104,7 @@ def _from_polynomial(
         # Data that a linear map explains may be any bend of the factors; a true polynomial leaves no such freedom.
         return usable, not explains(values, work.values, 1)
     start_decoder(model, model.likelihood.target(x), values)
-    Reconstruction(guide.encoder, model, noise=0.02).teach(Rows(x=x), 256, progress, fit.device)
+    Reconstruction(guide.encoder, model, noise=0.02).pretrain(Rows(x=x), 256, progress, fit.device)
     return usable, False
 
 
@@ -140,9 +140,9 @@ def _from_backbone(fit: LatentEstimator, backbone: Backbone, rows: Rows, progres
         assign(encoder.linear, *readout)
         return fit._trusts_readout
     if lesson := fit._lesson(rows):
-        lesson[0].teach(lesson[1], fit._rows_per_step, progress, fit.device)
+        lesson[0].pretrain(lesson[1], fit._rows_per_step, progress, fit.device)
         return True
-    Reconstruction(encoder, fit.model_, noise=0.2).teach(Rows(x=rows.x), fit._rows_per_step, progress, fit.device)
+    Reconstruction(encoder, fit.model_, noise=0.2).pretrain(Rows(x=rows.x), fit._rows_per_step, progress, fit.device)
     return False
 
 

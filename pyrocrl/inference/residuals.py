@@ -18,7 +18,7 @@ EXPLAINED = 0.003
 _MAX_TERMS = 300
 
 
-class Misfit(NamedTuple):
+class LackOfFit(NamedTuple):
     """Residual variance, over the signal's, that columns have ``shared`` and that a ``curved`` decoder would remove."""
 
     shared: float
@@ -57,13 +57,13 @@ def decoded(model: LatentModel, code: Tensor, x: Tensor, given: dict[str, Tensor
     return Decoded(code, scale_tril, signal, residuals, usual)
 
 
-def misfit(codes: Tensor, signal: Tensor, residuals: Tensor, degree: int) -> Misfit:
+def lack_of_fit(codes: Tensor, signal: Tensor, residuals: Tensor, degree: int) -> LackOfFit:
     """Measure the structure in ``residuals``, beyond chance. ``degree`` is that of the decoder which left them."""
     total = max(float(signal.var(0).sum()), 1e-12)
     residuals = residuals[:, residuals.std(0) > 0]
     (rows, columns), dim, spread = residuals.shape, codes.shape[1], residuals.std(0)
     if not columns:
-        return Misfit(0.0, 0.0)
+        return LackOfFit(0.0, 0.0)
     components = principal_components(residuals / spread, 40)
     # Each code absorbs one direction of its row's noise, which concentrates the correlations on the others.
     edge = noise_edge(rows, columns) * columns / max(1, columns - dim)
@@ -76,5 +76,5 @@ def misfit(codes: Tensor, signal: Tensor, residuals: Tensor, degree: int) -> Mis
         features = torch.cat([monomials(white, 1), ridges ** (degree + 1)], 1)
     centred = residuals - residuals.mean(0)
     left = float((centred - features @ least_squares(features, centred, ridge=1e-5)).square().sum())
-    chance = 2 * left * features.shape[1] / max(1, rows - features.shape[1])
-    return Misfit(float(shared) / total, max(0.0, float(centred.square().sum()) - left - chance) / rows / total)
+    null_bound = 2 * left * features.shape[1] / max(1, rows - features.shape[1])
+    return LackOfFit(float(shared) / total, max(0.0, float(centred.square().sum()) - left - null_bound) / rows / total)

@@ -6,7 +6,7 @@ from torch import Tensor
 from pyrocrl.diagnostics.checks import Check
 from pyrocrl.geometry.components import signal_rank
 from pyrocrl.geometry.linear import covariance, inverse_root
-from pyrocrl.inference.residuals import EXPLAINED, Decoded, Misfit
+from pyrocrl.inference.residuals import EXPLAINED, Decoded, LackOfFit
 from pyrocrl.mixing.sizing import span, unexplained, usual_rows
 
 # A network only approximates, and an image's residuals are always alike in neighbouring pixels.
@@ -15,7 +15,7 @@ _LEFT_IN_IMAGES = 0.2
 _MIN_SIGNAL = 0.5
 
 
-def explains_data(found: Misfit, degree: int | None) -> Check:
+def explains_data(found: LackOfFit, degree: int | None) -> Check:
     """``degree`` is that of a polynomial decoder, and ``None`` for a network."""
     advice = "Raise latent_dim. If a batch effect is to blame, name it in covariates."
     if found.curved > 0.5 * found.shared:
@@ -36,9 +36,9 @@ def explains_images(x: Tensor, reconstructions: Tensor) -> Check:
 def above_noise(rows: Decoded) -> Check:
     """The share of signal in the direction of the codes that has least. A spare factor only fits noise."""
     spread = rows.scale_tril[rows.usual].double()
-    blur = (spread @ spread.mT).median(0).values
-    whitener = inverse_root(covariance(rows.codes[rows.usual].double()) + blur)
-    share = 1 - float(torch.linalg.eigvalsh(whitener @ blur @ whitener)[-1])
+    posterior_variance = (spread @ spread.mT).median(0).values
+    whitener = inverse_root(covariance(rows.codes[rows.usual].double()) + posterior_variance)
+    share = 1 - float(torch.linalg.eigvalsh(whitener @ posterior_variance @ whitener)[-1])
     finding = f"One direction of the factors is mostly noise: only {max(share, 0):.0%} of its variance is signal."
     advice = "Lower latent_dim, or set it to 'auto'."
     return Check("No factor is spare", "signal in the faintest direction", share, _MIN_SIGNAL, False, finding, advice)
@@ -54,4 +54,4 @@ def none_to_spare(values: Tensor, latent_dim: int, degree: int, share: float) ->
     finding = f"{latent_dim - 1} factors explain the data as well as {latent_dim} do, so at least one is spare."
     advice, limit = "Lower latent_dim, or set it to 'auto'.", 2 * share + 1e-4
     smaller = min(1.0, unexplained(values, latent_dim - 1, degree))
-    return [Check("No factor is spare", "misfit with one factor fewer", smaller, limit, False, finding, advice)]
+    return [Check("No factor is spare", "lack of fit with one factor fewer", smaller, limit, False, finding, advice)]

@@ -61,7 +61,7 @@ def _solve(x: Tensor, fitting: Tensor, latent_dim: int, degree: int, trusted: Te
         # An extreme but genuine row may be on the polynomial where the linear encoder misses it.
         doubtful = unexplained_rows(sizes, errors)
         if doubtful.any():
-            errors[doubtful] = polish(x[doubtful], x[doubtful] @ weight + bias, coefficients, degree)[1]
+            errors[doubtful] = gauss_newton(x[doubtful], x[doubtful] @ weight + bias, coefficients, degree)[1]
         return weight, bias, coefficients, errors
 
     core = sample[typical_rows(x[sample], terms - 1) | trusted[sample]]
@@ -84,17 +84,17 @@ def _solve(x: Tensor, fitting: Tensor, latent_dim: int, degree: int, trusted: Te
     if is_linear:
         # With noise and few spare columns, a linear encoder is right on average but much noisier than it need be.
         rows = core[:300]
-        if polish(x[rows], values[rows], coefficients, degree)[1].median() < 0.7 * errors[rows].median() - EXACT:
+        if gauss_newton(x[rows], values[rows], coefficients, degree)[1].median() < 0.7 * errors[rows].median() - EXACT:
             if needs_relaxing(width, terms):
                 rows = sample[inliers[sample]]
                 relaxed = relax(x[rows], values[rows], degree)
                 coefficients = least_squares(monomials(relaxed, degree), x[rows], ridge=1e-6)
                 weight, bias = affine_regression(x[rows].double(), relaxed.double(), ridge=1e-6)
                 values = (x.double() @ weight + bias).float()
-            codes = curved_codes(polish(x, values, coefficients, degree)[0], inliers, fitting)
+            codes = nonlinear_codes(gauss_newton(x, values, coefficients, degree)[0], inliers, fitting)
             return codes._replace(nearly_linear=width >= terms - 1)
     if not is_linear:
-        return curved_codes(values, inliers, fitting)
+        return nonlinear_codes(values, inliers, fitting)
     return linear_codes(x, weight, inliers, fitting)
 
 
@@ -105,7 +105,7 @@ def linear_codes(x: Tensor, weight: Tensor, inliers: Tensor, fitting: Tensor) ->
     return Codes((values - centre) @ whitener, inliers, (weight @ whitener, -centre @ whitener))
 
 
-def curved_codes(values: Tensor, inliers: Tensor, fitting: Tensor) -> Codes:
+def nonlinear_codes(values: Tensor, inliers: Tensor, fitting: Tensor) -> Codes:
     """Whiten codes that are not linear in the data."""
     centre, whitener = _whitening(values[fitting & inliers])
     return Codes((values - centre) @ whitener, inliers, None)
@@ -117,7 +117,7 @@ def _whitening(values: Tensor) -> tuple[Tensor, Tensor]:
     return bulk.mean(0), inverse_root(covariance(bulk))
 
 
-def polish(x: Tensor, codes: Tensor, coefficients: Tensor, degree: int, steps: int = 4) -> tuple[Tensor, Tensor]:
+def gauss_newton(x: Tensor, codes: Tensor, coefficients: Tensor, degree: int, steps: int = 4) -> tuple[Tensor, Tensor]:
     """Move each row's code to where the polynomial is nearest to the row. Return the codes and their errors."""
     size = max(1, min(512, 2**20 // x.shape[1]))
     parts = zip(x.split(size), codes.split(size), strict=True)

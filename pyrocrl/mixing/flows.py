@@ -1,4 +1,4 @@
-"""Straighten codes that are a smooth, invertible but not affine image of the factors.
+"""Make codes affine in the factors, when they are a smooth and invertible but nonlinear image of them.
 
 A flow is fitted by maximum likelihood, with the factors normal in each environment or pair. The normals are profiled
 out, which leaves an entropy to minimise. SVI has a like optimum, but would need encoder and decoder to bend together.
@@ -44,7 +44,7 @@ class _FlowLoss(nn.Module):
         return {"loss": self.entropy(z, **labels) - log_volume.mean()}
 
 
-def unbend(flow: Flow, codes: Rows, entropy: Entropy) -> None:
+def fit_flow(flow: Flow, codes: Rows, entropy: Entropy) -> None:
     """Train ``flow`` on rows whose ``x`` holds white codes."""
     held = codes.hold_out(0.15)
     schedule = Schedule(_MAX_STEPS, batch_size=768, check_every=100, patience=3, tolerance=0.005)

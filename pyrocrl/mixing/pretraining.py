@@ -12,7 +12,7 @@ from pyrocrl.models.likelihoods import PoissonLikelihood
 _MAX_STEPS = 1500
 
 
-class Lesson(nn.Module):
+class PretrainingLoss(nn.Module):
     """A loss on an encoder's codes, in logarithmic units, so that the schedule's tolerance is a relative gain."""
 
     rate = 4e-3
@@ -21,7 +21,7 @@ class Lesson(nn.Module):
         super().__init__()
         self.encoder = encoder
 
-    def teach(self, rows: Rows, batch_size: int, progress: str | None, device: str) -> None:
+    def pretrain(self, rows: Rows, batch_size: int, progress: str | None, device: str) -> None:
         held = rows.hold_out(limit=8 * batch_size)
         own = {id(parameter) for parameter in self.encoder.parameters()}
         others = [parameter for parameter in self.parameters() if id(parameter) not in own]
@@ -30,7 +30,7 @@ class Lesson(nn.Module):
         train(self, rates, rows[~held], rows[held], schedule, progress, device=device).raise_if_interrupted()
 
 
-class Reconstruction(Lesson):
+class Reconstruction(PretrainingLoss):
     """Train the model's decoder too, on standardised codes. Noise on them keeps similar rows close.
 
     Counts are given as their logarithms.
@@ -50,7 +50,7 @@ class Reconstruction(Lesson):
         return {"loss": (nn.functional.mse_loss(self.mean(self.decoder(code)), x) + 1e-6).log()}
 
 
-class PinnedValues(Lesson):
+class PinnedValues(PretrainingLoss):
     """Regress each code on the do-values in ``table``, environments by factors, which is NaN where there is none."""
 
     def __init__(self, encoder: Encoder, table: Tensor) -> None:
@@ -65,7 +65,7 @@ class PinnedValues(Lesson):
         return {"loss": (nn.functional.smooth_l1_loss(self.encoder(x)[given], values[given], beta=0.3) + 1e-3).log()}
 
 
-class Labels(Lesson):
+class Labels(PretrainingLoss):
     """Tell the environments apart, as if the codes were normal in each. It finds only factors that they change."""
 
     def __init__(self, encoder: Encoder, num_environments: int) -> None:

@@ -15,8 +15,8 @@ from pyrocrl.geometry.components import principal_components, signal_rank
 from pyrocrl.geometry.linear import least_squares
 from pyrocrl.geometry.outliers import typical_rows
 from pyrocrl.geometry.polynomial import monomials, num_monomials
-from pyrocrl.inference.residuals import EXPLAINED, misfit
-from pyrocrl.mixing.codes import affine_codes, polish
+from pyrocrl.inference.residuals import EXPLAINED, lack_of_fit
+from pyrocrl.mixing.codes import affine_codes, gauss_newton
 
 MAX_AUTO_DEGREE = 3
 MAX_AUTO_DIM = 32
@@ -44,10 +44,10 @@ def unexplained(x: Tensor, latent_dim: int, degree: int) -> float:
         return math.inf
     x, values = x[codes.inliers], codes.values[codes.inliers]
     if codes.linear is not None and degree > 1:
-        values = polish(x, values, least_squares(monomials(values, degree), x), degree, 2)[0]
+        values = gauss_newton(x, values, least_squares(monomials(values, degree), x), degree, 2)[0]
     features = monomials(values.double(), degree)
     signal = (features @ least_squares(features, x.double())).float()
-    return misfit(values, signal, x - signal, degree).share
+    return lack_of_fit(values, signal, x - signal, degree).share
 
 
 def usual_rows(x: Tensor) -> Tensor:

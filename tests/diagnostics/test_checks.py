@@ -7,7 +7,7 @@ import torch
 import pyrocrl as crl
 from pyrocrl.geometry.box import smallest_box
 from pyrocrl.geometry.linear import whiten
-from pyrocrl.inference.residuals import EXPLAINED, misfit
+from pyrocrl.inference.residuals import EXPLAINED, lack_of_fit
 from pyrocrl.mixing.sizing import choose_size
 from pyrocrl.signatures.auxiliary.checks import assess_modulation
 from pyrocrl.signatures.domains.checks import assess_domains
@@ -82,10 +82,10 @@ def test_views_that_do_not_differ_identify_nothing():
 def test_residuals_tell_noise_from_a_missing_factor_and_from_curvature():
     z, noise = torch.randn(2000, 2), 0.3 * torch.randn(2000, 30) * torch.linspace(0.1, 2, 30)
     signal, hidden = z @ torch.randn(2, 30), 0.3 * torch.randn(1, 30)
-    assert misfit(z, signal, noise, 1).share < EXPLAINED
-    missing = misfit(z, signal, noise + torch.randn(2000, 1) * hidden, 1)
+    assert lack_of_fit(z, signal, noise, 1).share < EXPLAINED
+    missing = lack_of_fit(z, signal, noise + torch.randn(2000, 1) * hidden, 1)
     assert missing.curved < EXPLAINED < missing.shared
-    assert misfit(z, signal, noise + z.prod(1, keepdim=True) * hidden, 1).curved > 5 * EXPLAINED
+    assert lack_of_fit(z, signal, noise + z.prod(1, keepdim=True) * hidden, 1).curved > 5 * EXPLAINED
 
 
 @pytest.mark.parametrize("size", [(2, 3), (3, 2), (9, 1)])

@@ -14,7 +14,7 @@ QUIET = {"progress": False, "random_state": 0}
 
 
 @pytest.fixture
-def short_lessons(monkeypatch):
+def short_pretraining(monkeypatch):
     monkeypatch.setattr(pretraining, "_MAX_STEPS", 10)
     monkeypatch.setattr(flows, "_MAX_STEPS", 10)
     monkeypatch.setattr(weights, "_MAX_STEPS", 10)

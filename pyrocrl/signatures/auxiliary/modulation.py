@@ -32,8 +32,8 @@ def modulation_contrast(z: Tensor, env: Tensor) -> Tensor:
     ratios = log_variances[:, :, None] - log_variances[:, None]
     ratios = ratios - torch.tensordot(counts / counts.sum(), ratios, 1)
     # The frame was chosen to spread these ratios, which gives chance two directions to work in.
-    chance = chi2.isf(1e-4, 2 * (len(counts) - 1)) + 4 * z.shape[1]
-    return torch.tensordot(counts / 4, ratios.square(), 1) / chance
+    null_bound = chi2.isf(1e-4, 2 * (len(counts) - 1)) + 4 * z.shape[1]
+    return torch.tensordot(counts / 4, ratios.square(), 1) / null_bound
 
 
 def unmodulated_blocks(z: Tensor, env: Tensor) -> list[list[int]]:

@@ -27,7 +27,7 @@ def assess_domains(
         checks.append(Check("The stable block is invariant", names[j], gap, 1, True, finding, advice, stable))
     if whole_law and size > 1 and groups:
         gaps = [divergence(block[env == code], block[env != code]) for code in groups]
-        gap = max(value / (chance + 0.03) for value, chance in gaps)
+        gap = max(value / (null_bound + 0.03) for value, null_bound in gaps)
         finding = "The stable factors' correlations differ between domains."
         checks.append(Check("The stable block is invariant", "the block", gap, 1, True, finding, advice, stable))
     ordered = variation.sort().values.tolist()

@@ -40,6 +40,6 @@ def differing_shapes(white: Tensor, env: Tensor) -> tuple[Tensor, Tensor]:
     found = min((minimize(partial(loss, env), start, 60, 0.01) for start in starts), key=lambda trial: trial[1])[0]
     # The search itself inflates a contrast, so chance is what it finds under shuffled labels.
     shuffled = env[torch.randperm(len(env))]
-    chance = contrasts(shuffled, minimize(partial(loss, shuffled), starts[0], 60, 0.01)[0]).max()
-    contrast = contrasts(env, found) / (1.5 * chance + 10 + 1e-3 * len(env))
+    null_bound = contrasts(shuffled, minimize(partial(loss, shuffled), starts[0], 60, 0.01)[0]).max()
+    contrast = contrasts(env, found) / (1.5 * null_bound + 10 + 1e-3 * len(env))
     return orthonormal(found)[:, contrast.argsort()], contrast.sort().values

@@ -47,21 +47,21 @@ def rank_by_distribution(codes: Tensor, env: Tensor, stable_dim: int | None, bey
     deviations = covariances - centre
     joint = torch.tensordot(shares, deviations.mT @ precisions @ deviations, 1) + means.T * shares @ means
     values, axes = torch.linalg.eigh(joint)
-    chance = 1.25 * (((len(counts) - 1) * (dim + 1)) ** 0.5 + dim**0.5) ** 2 / len(codes) + _FLOOR
-    variation = values / chance
+    null_bound = 1.25 * (((len(counts) - 1) * (dim + 1)) ** 0.5 + dim**0.5) ** 2 / len(codes) + _FLOOR
+    variation = values / null_bound
     count = int((variation <= 1).sum())
 
     # With few domains, the block's own moments can be matched by chance.
     well_posed = [size for size in range(dim) if 2 * (len(counts) - 1) > dim - size + 2]
     enough = [size for size in well_posed if size > count]
     for size in enough if stable_dim is None else [stable_dim] * (stable_dim > count):
-        block, misfit = _marginal_block(means, covariances, counts, joint, axes[:, :size])
-        if misfit > 1 and (stable_dim is None or size not in enough):
+        block, lack_of_fit = _marginal_block(means, covariances, counts, joint, axes[:, :size])
+        if lack_of_fit > 1 and (stable_dim is None or size not in enough):
             break
         rest = complement(block)
         values, turn = torch.linalg.eigh(rest.T @ joint @ rest)
         axes, count = torch.cat([block, rest @ turn], 1), size
-        variation = torch.cat([torch.full((size,), misfit), (values / chance).clamp_min(1.001)])
+        variation = torch.cat([torch.full((size,), lack_of_fit), (values / null_bound).clamp_min(1.001)])
 
     if beyond_moments and count > (stable_dim or 0):
         turn, contrast = differing_shapes(codes @ (whitener @ axes[:, :count]).to(codes), env)
@@ -136,22 +136,22 @@ def _marginal_block(
     """Find a block whose own mean and covariance are the same in all domains. Return it and its misfit over chance."""
     dim, size = start.shape
     shares, terms = counts / counts.sum(), (len(counts) - 1) * size * (size + 3) / 2
-    chance = (terms + 5 * (2 * terms) ** 0.5) / int(counts.sum()) + _FLOOR
+    null_bound = (terms + 5 * (2 * terms) ** 0.5) / int(counts.sum()) + _FLOOR
 
-    def misfit(block: Tensor) -> Tensor:
+    def lack_of_fit(block: Tensor) -> Tensor:
         change = block.T @ covariances @ block - torch.eye(size)
         return shares.double() @ ((means @ block).square().sum(1) + change.square().sum((1, 2)) / 2)
 
     def loss(trust: float, raw: Tensor) -> Tensor:
         block = orthonormal(raw)
-        return (misfit(block) + trust * (block * (joint @ block)).sum()).log()
+        return (lack_of_fit(block) + trust * (block * (joint @ block)).sum()).log()
 
     # The block's own moments barely feel a small leak, so the joint test keeps as much say as they allow.
     trials = []
     for block in (start, *(random_rotation(dim)[:, :size].double() for _ in range(3))):
         for trust in (0.3, 0.03, 0.003):
             block = orthonormal(minimize(partial(loss, trust), block, 60, tolerance=1e-3)[0])
-            trials.append((block, float(misfit(block)) / chance))
+            trials.append((block, float(lack_of_fit(block)) / null_bound))
             if trials[-1][1] < 0.8:
                 return trials[-1]
     return min(trials, key=lambda trial: trial[1])

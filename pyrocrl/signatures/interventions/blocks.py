@@ -26,13 +26,15 @@ def pinned_directions(
     whitener = inverse_root(control)
     ratios, axes = torch.linalg.eigh(whitener @ within @ whitener)
     directions = whitener @ axes
-    blur = (directions * (noise @ directions)).sum(0)
+    posterior_variance = (directions * (noise @ directions)).sum(0)
     # An inexact polynomial errs by more than simulating it shows, so a ratio under 1% gets the benefit of the doubt.
-    pinned = ratios < 2e-4 + torch.maximum(4 * blur, (200 * blur).clamp_max(0.01)).clamp_max(0.12)
+    pinned = ratios < 2e-4 + torch.maximum(
+        4 * posterior_variance, (200 * posterior_variance).clamp_max(0.01)
+    ).clamp_max(0.12)
     # Counts, say, blur a factor by much of its spread. It must then stand well apart from the other directions.
-    blurred = ((ratios < 2 * blur) & (ratios < 0.35)).cumprod(0).bool()
-    if trusted and blurred.any() and (blurred.all() or ratios[~blurred][0] > 2 * ratios[blurred][-1]):
-        pinned |= blurred
+    noisy = ((ratios < 2 * posterior_variance) & (ratios < 0.35)).cumprod(0).bool()
+    if trusted and noisy.any() and (noisy.all() or ratios[~noisy][0] > 2 * ratios[noisy][-1]):
+        pinned |= noisy
     pinned &= ratios < 0.01 + 5 * ratios[0]
     return directions, ratios, int(pinned.cumprod(0).sum())
 

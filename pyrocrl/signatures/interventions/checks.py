@@ -33,9 +33,9 @@ def assess_experiments(
     for code, label in enumerate(labels):
         if code == 0 or (rows := env == code).sum() < min_rows(dim):
             continue
-        (effect, chance), hit = divergence(z[rows], z[control]), prior.kinds[code] > 0
+        (effect, null_bound), hit = divergence(z[rows], z[control]), prior.kinds[code] > 0
         finding, advice = f"{label!r} has no visible effect.", "Add rows, strengthen it, or check the labels."
-        own = [Check(VISIBLE, str(label), effect, chance + 0.005, False, finding, advice, [])]
+        own = [Check(VISIBLE, str(label), effect, null_bound + 0.005, False, finding, advice, [])]
         if own[0].passed and hit.any():
             own += _isolation(z, noise, rows, control, prior.kinds[code], scm.graph(), label, effect)
         checks += own
@@ -82,9 +82,9 @@ def _isolation(
     moved = set(targets) | {names.index(name) for j in targets for name in nx.descendants(graph, names[j])}
     spared = [j for j in range(len(names)) if j not in moved]
     compared = spared if kinds.max() == Kind.IMPERFECT else (kinds == 0).nonzero().flatten().tolist()
-    leak, chance = divergence(noise[rows][:, compared], noise[control][:, compared])
+    leak, null_bound = divergence(noise[rows][:, compared], noise[control][:, compared])
     finding = f"{label!r} also changes the equations of factors that it is not meant to hit."
-    checks = [Check(assumption, str(label), leak, chance + 0.02 + 0.15 * min(effect, 3), True, finding, advice, [])]
+    checks = [Check(assumption, str(label), leak, null_bound + 0.02 + 0.15 * min(effect, 3), True, finding, advice, [])]
     if kinds.max() == Kind.PERFECT:
         tied = any(still_depends(z[rows, j].double(), z[rows][:, spared].double(), 0.1) for j in targets)
         finding = f"Under {label!r} its target still depends on other factors."

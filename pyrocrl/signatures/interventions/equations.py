@@ -24,7 +24,7 @@ class _NegativeLogDensity(nn.Module):
 def fit_equations(prior: InterventionalPrior, z: Tensor, env: Tensor, resume: bool = False) -> None:
     """Fit the prior's mechanisms, noise and replaced equations, given its graph and kinds.
 
-    With ``resume`` the mechanisms are already close, and are only polished; Ctrl-C then just cuts that short.
+    With ``resume`` the mechanisms are already close, and are only refined; Ctrl-C then just cuts that short.
     """
     scm, natural = prior.scm, (prior.kinds == Kind.NONE)[env]
     mechanisms, neural = scm.mechanisms, scm.mechanisms.hidden_bias.numel() > 0

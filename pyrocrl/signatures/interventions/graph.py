@@ -27,7 +27,7 @@ class Graph(NamedTuple):
     shear_covariance: Tensor
 
 
-def is_curved(structure: Structure) -> bool:
+def is_nonlinear(structure: Structure) -> bool:
     """Whether non-linear mechanisms explain these factors clearly better than linear ones."""
     straight = replace(structure, nonlinear=False).with_best_order()
     curved = replace(straight, nonlinear=True)

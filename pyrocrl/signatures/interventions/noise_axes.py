@@ -27,7 +27,7 @@ class Moments(NamedTuple):
     means: Tensor
     covariances: Tensor
     skewness: Tensor
-    chance: Tensor
+    null_bound: Tensor
 
     def within(self, subspace: Tensor) -> "Moments":
         """The moments along some orthonormal directions."""
@@ -35,9 +35,9 @@ class Moments(NamedTuple):
         for _ in range(3):
             skewness = (skewness @ subspace).movedim(-1, 1)
         covariances = subspace.T @ self.covariances @ subspace
-        return Moments(self.whitener @ subspace, self.means @ subspace, covariances, skewness, self.chance)
+        return Moments(self.whitener @ subspace, self.means @ subspace, covariances, skewness, self.null_bound)
 
-    def misfit(self, axes: Tensor, replaced: Tensor) -> Tensor:
+    def lack_of_fit(self, axes: Tensor, replaced: Tensor) -> Tensor:
         """The divergence from a standard normal of the axes that ``replaced`` spares, ``(..., environments, dim)``."""
         kept = ~replaced
         turned = axes.T @ self.covariances @ axes
@@ -45,12 +45,12 @@ class Moments(NamedTuple):
         excess = turned.diagonal(dim1=-2, dim2=-1) - 1 + (self.means @ axes).square() * kept
         return (excess.sum(-1) - turned.logdet()).clamp_min(0) / 2
 
-    def total_misfit(self) -> Tensor:
+    def total_lack_of_fit(self) -> Tensor:
         """The misfit with no axis replaced."""
         excess = self.covariances.diagonal(dim1=1, dim2=2) - 1 + self.means.square()
         return (excess.sum(1) - self.covariances.logdet()) / 2
 
-    def misfit_without(self, axes: Tensor) -> Tensor:
+    def lack_of_fit_without(self, axes: Tensor) -> Tensor:
         """The misfit with each one of the unit columns of ``axes`` replaced in turn, ``(environments, columns)``."""
         second = (axes * (self.covariances @ axes)).sum(1) + (self.means[..., None] * axes).sum(1).square()
         gain = (
@@ -58,11 +58,11 @@ class Moments(NamedTuple):
             + (axes * torch.linalg.solve(self.covariances, axes.expand(len(self.means), -1, -1))).sum(1).log()
             - 1
         )
-        return (self.total_misfit()[:, None] - gain / 2).clamp_min(0)
+        return (self.total_lack_of_fit()[:, None] - gain / 2).clamp_min(0)
 
     def cost(self, axes: Tensor, replaced: Tensor) -> Tensor:
         """The log keeps one badly described environment from bending the axes of all others."""
-        return (self.misfit(axes, replaced) + self.chance).log()
+        return (self.lack_of_fit(axes, replaced) + self.null_bound).log()
 
     def best_axes(self, start: Tensor, replaced: Tensor) -> Tensor:
         return orthonormal(minimize(lambda raw: self.cost(orthonormal(raw), replaced).sum(), start, 100, 1e-2)[0])
@@ -74,13 +74,13 @@ def control_moments(codes: Tensor, env: Tensor) -> Moments:
     control = (codes[env == 0] - means[0]) @ whitener
     # The moments of heavy-tailed factors are noisier than a normal's.
     tails = (control.square().sum(1).square().mean() / (dim * (dim + 2))).clamp_min(1)
-    chance = tails * dim * (dim + 3) / 4 * (1 / counts + 1 / counts[0])
+    null_bound = tails * dim * (dim + 3) / 4 * (1 / counts + 1 / counts[0])
     covariances = whitener @ covariances @ whitener + 1e-6 * torch.eye(dim)
     parts = [(codes[env == code] - mean) @ whitener for code, mean in enumerate(means)]
     third = torch.stack(
         [torch.stack([(part * column[:, None]).T @ part / len(part) for column in part.T]) for part in parts]
     )
-    return Moments(whitener, (means - means[0]) @ whitener, covariances, third - third[0], chance)
+    return Moments(whitener, (means - means[0]) @ whitener, covariances, third - third[0], null_bound)
 
 
 def visible(moments: Moments) -> Tensor:
@@ -88,7 +88,7 @@ def visible(moments: Moments) -> Tensor:
     dim = moments.means.shape[1]
     terms = dim * (dim + 3) / 2
     bound = (1 - 2 / (9 * terms) + 4.5 * (2 / (9 * terms)) ** 0.5) ** 3  # a chi-square quantile over its mean
-    return moments.total_misfit() > bound * moments.chance + 0.005
+    return moments.total_lack_of_fit() > bound * moments.null_bound + 0.005
 
 
 def single_targets(moments: Moments, replaced: Tensor, unknown: Tensor, num_starts: int = 6) -> tuple[Tensor, Tensor]:
@@ -96,7 +96,7 @@ def single_targets(moments: Moments, replaced: Tensor, unknown: Tensor, num_star
     dim = replaced.shape[1]
 
     def each_target(axes: Tensor) -> Tensor:
-        return (moments.misfit_without(axes) + moments.chance[:, None]).log()
+        return (moments.lack_of_fit_without(axes) + moments.null_bound[:, None]).log()
 
     def loss(temperature: float, raw: Tensor) -> Tensor:
         axes = orthonormal(raw)
@@ -111,7 +111,7 @@ def single_targets(moments: Moments, replaced: Tensor, unknown: Tensor, num_star
             axes = orthonormal(raw)
         trials.append((value, axes))
         chosen = replaced | (torch.eye(dim).bool()[each_target(axes).argmin(1)] & unknown[:, None])
-        if (moments.misfit(axes, chosen) < 2 * moments.chance).all():
+        if (moments.lack_of_fit(axes, chosen) < 2 * moments.null_bound).all():
             break
     axes = min(trials, key=lambda trial: trial[0])[1]
     return axes, replaced | (torch.eye(dim).bool()[each_target(axes).argmin(1)] & unknown[:, None])
@@ -143,7 +143,7 @@ def factor_directions(moments: Moments, axes: Tensor, replaced: Tensor, changed:
     """
     directions = axes.clone()
     for j in replaced.any(0).nonzero().flatten():
-        env = int((replaced.sum(1) + moments.chance).where(replaced[:, j], torch.inf).argmin())
+        env = int((replaced.sum(1) + moments.null_bound).where(replaced[:, j], torch.inf).argmin())
         kept, covariance = axes[:, ~changed[env]], moments.covariances[env]
         directions[:, j] -= kept @ torch.linalg.solve(kept.T @ covariance @ kept, kept.T @ covariance @ axes[:, j])
     return moments.whitener @ directions

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from pyrocrl.geometry.subspaces import complement, orthonormal
 from pyrocrl.signatures.interventions import noise_axes
-from pyrocrl.signatures.interventions.deflation import lone_axes, peel
-from pyrocrl.signatures.interventions.graph import is_curved, learn_graph, without_weak_edges
+from pyrocrl.signatures.interventions.deflation import deflate, lone_axes
+from pyrocrl.signatures.interventions.graph import is_nonlinear, learn_graph, without_weak_edges
 from pyrocrl.signatures.interventions.structure import Structure, structure_of
 
 # Features only approximate a curved mechanism, and a frame can gain up to about this by bending to suit them.
@@ -34,7 +34,7 @@ def search(
 
     if not nonlinear:
         axes, targets = noise_axes.single_targets(moments, replaced, unknown)
-        at_odds = (moments.misfit(axes, targets) > 3 * noise_axes.UNCHANGED * moments.chance).any()
+        at_odds = (moments.lack_of_fit(axes, targets) > 3 * noise_axes.UNCHANGED * moments.null_bound).any()
         if at_odds and (confounded := _confounded(moments, replaced, unknown)):
             return sample(torch.where(fixed, frame, confounded[0]), confounded[1], False)
         axes, targets = noise_axes.more_targets(moments, axes, targets, unknown)
@@ -42,11 +42,11 @@ def search(
         if not (targets & ~fixed).any() and not unknown.any():
             return start
         linear = _climb(start, unknown)
-        if nonlinear is False or not is_curved(sample(linear.frame, linear.replaced, True)):
+        if nonlinear is False or not is_nonlinear(sample(linear.frame, linear.replaced, True)):
             return linear
     start, starts = sample(frame, replaced, True), []
     for caution in (2.0, 8.0):
-        axes, targets, changed = peel(moments, replaced, unknown, caution)
+        axes, targets, changed = deflate(moments, replaced, unknown, caution)
         directions = guess(axes, targets, changed)
         directions = directions / (start.codes @ directions).std(0)
         starts.append(replace(start, frame=directions, replaced=targets).with_best_order())
@@ -94,8 +94,8 @@ def _confounded(moments: noise_axes.Moments, replaced: Tensor, unknown: Tensor) 
     That is the mark of hidden common causes, under which the likelihood of independent noises would mislead.
     """
     active = unknown | replaced.any(1)
-    axes, directions, misfits = lone_axes(moments, active)
-    if (misfits > 2 * moments.chance)[active].any() or (replaced.sum(1) > 1).any():
+    axes, directions, divergences = lone_axes(moments, active)
+    if (divergences > 2 * moments.null_bound)[active].any() or (replaced.sum(1) > 1).any():
         return None
     frame, changed, targets = torch.zeros_like(moments.whitener), torch.zeros_like(moments.whitener), replaced.clone()
     for env in [*replaced.any(1).nonzero().flatten(), *unknown.nonzero().flatten()]:

@@ -32,14 +32,16 @@ def codes_from_experiments(x: Tensor, env: Tensor, codes: Codes, fitting: Tensor
 
     def explains(axes: Tensor) -> bool:
         inner = moments.within(axes)
-        misfits, targets = inner.misfit_without(torch.eye(dim).double()).min(1)
-        return bool((misfits < UNCHANGED * moments.chance).all()) and len(targets[visible(inner)].unique()) == dim
+        divergences, targets = inner.lack_of_fit_without(torch.eye(dim).double()).min(1)
+        return (
+            bool((divergences < UNCHANGED * moments.null_bound).all()) and len(targets[visible(inner)].unique()) == dim
+        )
 
     def loss(raw: Tensor) -> Tensor:
         inner = moments.within(orthonormal(raw))
-        each = (inner.misfit_without(torch.eye(dim).double()) + moments.chance[:, None]).log()
+        each = (inner.lack_of_fit_without(torch.eye(dim).double()) + moments.null_bound[:, None]).log()
         # Dividing by the total misfit keeps the search away from directions in which nothing happens.
-        return (-0.2 * (-each / 0.2).logsumexp(1) - (inner.total_misfit() + moments.chance).log())[moved].sum()
+        return (-0.2 * (-each / 0.2).logsumexp(1) - (inner.total_lack_of_fit() + moments.null_bound).log())[moved].sum()
 
     present = orthonormal(affine_regression(wide @ moments.whitener, codes.values[fitting].double())[0])
     start = present @ single_targets(moments.within(present), torch.zeros(len(moved), dim).bool(), moved)[0]
