@@ -24,6 +24,20 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def bookmark(device: torch.device) -> Callable[[], None]:
+    """Return a function that puts the generators of the CPU and of ``device`` back to where they are now."""
+    state = torch.get_rng_state()
+    module = None if device.type == "cpu" else getattr(torch, device.type)
+    own = None if module is None else module.get_rng_state(device)
+
+    def rewind() -> None:
+        torch.set_rng_state(state)
+        if module is not None:
+            module.set_rng_state(own, device)
+
+    return rewind
+
+
 @contextmanager
 def isolated(seed: int = 0) -> Iterator[None]:
     """Run with private generators, an empty parameter store and float32 as the default type."""

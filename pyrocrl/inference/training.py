@@ -15,11 +15,16 @@ from pyrocrl.inference import ranks
 from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.checkpoints import Slot, freeze
 from pyrocrl.inference.isolation import seeded
+from pyrocrl.inference.objective import PenalizedELBO
 
 Weights = dict[str, Tensor]
 
 _MAX_DIVERGENCES = 3
 _DECAY = 0.3
+# Held-out loss cannot judge the spread of a global latent, whose whole effect on it is about 1 / rows. So a spread
+# that changes by this share counts as a gain, and later weights are preferred if they lose fewer nats than this.
+_SPREAD_STEP = 0.03
+_SLACK = 0.05
 
 
 class DivergenceError(RuntimeError):
@@ -32,6 +37,8 @@ class Schedule:
 
     Every ``check_every`` steps the loss is measured on held-out rows. After ``patience`` checks in a row that gain
     less than ``tolerance``, the learning rates fall; when that has happened ``num_decays`` times, training stops.
+    While the posterior spread of a global latent is still changing, that counts as a gain. With
+    ``tolerance=math.inf`` nothing does, and the rates fall every ``patience * check_every`` steps.
     """
 
     max_steps: int = 3000
@@ -44,11 +51,15 @@ class Schedule:
 
 @dataclass
 class Run:
-    """What a training run did. ``status`` is "converged", "max_steps" or "interrupted"."""
+    """What a training run did.
+
+    ``status`` is "converged", "max_steps" or "interrupted", and ``kept_step`` is the step whose weights were kept.
+    """
 
     best_loss: float = math.inf
     status: str = "max_steps"
     history: list[dict[str, float]] = field(default_factory=list)
+    kept_step: int = 0
 
     def raise_if_interrupted(self) -> None:
         """Pass a Ctrl-C on, from a run whose result is of no use alone."""
@@ -67,6 +78,7 @@ class _Progress:
     decays: int = 0
     divergences: int = 0
     done: bool = False
+    entropy_ranges: list[list[float]] = field(default_factory=list)
 
 
 def train(
@@ -85,6 +97,9 @@ def train(
     the learning rates; if it keeps happening, `DivergenceError` is raised. In a process group each rank draws batches
     of its own, and gradients are averaged.
 
+    A `PenalizedELBO` is told the number of training rows. If it has global latents, the weights kept are the latest
+    whose held-out loss is near the best: within 0.05, or a finite ``tolerance`` if that is more.
+
     Parameters
     ----------
     objective
@@ -99,6 +114,10 @@ def train(
     if device is not None:
         objective.to(device)
         training, validation = training.to(torch.device(device)), validation.to(torch.device(device))
+    elbos = [module for module in objective.modules() if isinstance(module, PenalizedELBO)]
+    for elbo in elbos:
+        elbo.num_rows = len(training)
+    slack = max(_SLACK, schedule.tolerance if math.isfinite(schedule.tolerance) else 0.0)
     groups = [{"params": [p for p in group if p.requires_grad], "lr": rate} for group, rate in rates]
     optimizer, replica = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True), ranks.replicated(objective)
     # Every draw follows from this seed and the step, so a resumed run repeats those of an unbroken one.
@@ -116,7 +135,8 @@ def train(
                     state.step += count
                 # Pyro's checks cost a fifth of a step, and what they catch shows on the first pass.
                 with pyro.validation_enabled(state.step == 0):
-                    held_out = ranks.gather(evaluate(objective, validation))[0]
+                    held_out = evaluate(objective, validation)
+                held_out, entropies = ranks.gather((held_out, [each for elbo in elbos for each in elbo.entropies]))[0]
                 if broken := [name for name, value in {**terms, **held_out}.items() if not math.isfinite(value)]:
                     state.divergences += 1
                     if state.step == 0 or state.divergences >= _MAX_DIVERGENCES:
@@ -126,9 +146,10 @@ def train(
                     _lower_rates(optimizer)
                 else:
                     run.history.append({"step": state.step, **held_out, "training_loss": terms.get("loss", math.nan)})
-                    if held_out["loss"] < run.best_loss:
-                        run.best_loss, best = held_out["loss"], deepcopy(objective.state_dict())
-                    _note_gain(state, held_out["loss"], schedule, optimizer)
+                    if held_out["loss"] < run.best_loss + (slack if entropies else 0.0):
+                        run.best_loss, run.kept_step = min(run.best_loss, held_out["loss"]), state.step
+                        best = deepcopy(objective.state_dict())
+                    _note_gain(state, held_out["loss"], entropies, schedule, optimizer)
                 state.done = run.status == "converged" or state.step >= schedule.max_steps
                 if slot.is_due(state.done):
                     _keep(slot, state, objective, best, optimizer)
@@ -144,14 +165,28 @@ def train(
     return run
 
 
-def _note_gain(state: _Progress, loss: float, schedule: Schedule, optimizer: torch.optim.Optimizer) -> None:
-    gained = loss < state.reference - schedule.tolerance
+def _note_gain(
+    state: _Progress, loss: float, entropies: Sequence[float], schedule: Schedule, optimizer: torch.optim.Optimizer
+) -> None:
+    gained = math.isinf(state.reference) or loss < state.reference - schedule.tolerance
     state.reference, state.stalls = (loss, 0) if gained else (state.reference, state.stalls + 1)
+    if math.isfinite(schedule.tolerance) and _spread_moved(state, entropies):
+        state.stalls = 0
     if state.stalls >= schedule.patience:
         if state.decays == schedule.num_decays:
             state.run.status = "converged"
         state.stalls, state.decays = 0, state.decays + 1
         _lower_rates(optimizer)
+
+
+def _spread_moved(state: _Progress, entropies: Sequence[float]) -> bool:
+    """Whether some entropy has left the range that it has covered so far, which mere jitter soon stops doing."""
+    state.entropy_ranges = state.entropy_ranges or [[entropy, entropy] for entropy in entropies]
+    moved = False
+    for covered, entropy in zip(state.entropy_ranges, entropies, strict=True):
+        if not covered[0] - _SPREAD_STEP < entropy < covered[1] + _SPREAD_STEP:
+            covered[:], moved = [min(covered[0], entropy), max(covered[1], entropy)], True
+    return moved
 
 
 def _keep(slot: Slot, state: _Progress, objective: nn.Module, best: Weights, optimizer: torch.optim.Optimizer) -> None:

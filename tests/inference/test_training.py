@@ -1,4 +1,5 @@
 import math
+from contextlib import nullcontext
 
 import pyro
 import pyro.distributions as dist
@@ -88,3 +89,84 @@ def test_register_trains_under_stock_svi_and_refuses_a_taken_name():
         assert model.value.item() == pytest.approx(3)
         with pytest.raises(ValueError, match="already belongs"):
             register("pair", Located(), nn.Identity())
+
+
+class NormalMean(nn.Module):
+    """Each column has a mean of its own, with a standard normal prior, and noise of unit scale."""
+
+    def __init__(self, plate="data"):
+        super().__init__()
+        self.plate = plate
+
+    def forward(self, x):
+        with pyro.plate("columns", x.shape[1], dim=-1):
+            mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+            with pyro.plate(self.plate, len(x), dim=-2):
+                pyro.sample("x", dist.Normal(mean, 1.0), obs=x)
+
+
+class NormalGuide(nn.Module):
+    def __init__(self, scale=0.1, point=False):
+        super().__init__()
+        self.loc, self.log_scale = nn.Parameter(torch.zeros(())), nn.Parameter(torch.tensor(scale).log())
+        self.point = point
+
+    def forward(self, x):
+        with pyro.plate("columns", x.shape[1], dim=-1):
+            pyro.sample("mean", dist.Delta(self.loc) if self.point else dist.Normal(self.loc, self.log_scale.exp()))
+
+
+def fit_normal_mean(schedule, scale=0.1, rate=0.02):
+    """Return the guide's error in the mean and its scale, both in exact posterior standard deviations, and the run."""
+    x, guide = 0.5 + torch.randn(11_000, 1), NormalGuide(scale)
+    rates = [(list(guide.parameters()), rate)]
+    result = train(PenalizedELBO(NormalMean(), guide), rates, Rows(x=x[:10_000]), Rows(x=x[10_000:]), schedule)
+    return 100 * (guide.loc - x[:10_000].mean()).item(), 100 * guide.log_scale.exp().item(), result
+
+
+def test_minibatches_give_a_global_latent_its_exact_posterior():
+    error, scale, _ = fit_normal_mean(Schedule(batch_size=100, check_every=50, num_decays=3))
+    assert scale == pytest.approx(1, abs=0.2)
+    assert abs(error) < 1.5
+
+
+@pytest.mark.parametrize("plate", ["rows", "data"])
+@pytest.mark.parametrize("num_columns", [2, 5])
+def test_batches_add_up_to_the_whole_elbo(plate, num_columns):
+    x, model, guide = torch.randn(20, num_columns), NormalMean(plate), NormalGuide(point=True)
+    objective = PenalizedELBO(model, guide, num_rows=20)
+    total = sum(5 * objective(batch)["loss"].item() for batch in x.split(5))
+    assert total == pytest.approx(Trace_ELBO().loss(model, guide, x), rel=1e-5)
+    assert 20 * PenalizedELBO(model, guide)(x)["loss"].item() == pytest.approx(total, rel=1e-5)
+
+
+@pytest.mark.parametrize("plate", [nullcontext, lambda: pyro.plate("data", 1000, subsample=torch.arange(4))])
+def test_global_observations_count_once_and_penalties_for_each_batch(plate):
+    def model(x):
+        pyro.sample("known", dist.Exponential(1.0), obs=torch.tensor(500.0))
+        pyro.factor("penalty", torch.tensor(-8.0))
+        with plate():
+            pyro.sample("x", dist.Exponential(1.0), obs=x[:, 0])
+
+    terms = PenalizedELBO(model, lambda x: None, num_rows=1000)(torch.ones(4, 1))
+    assert terms["elbo"].item() == pytest.approx(-1.5 * (1 if plate is nullcontext else 250))
+    assert terms["penalty"].item() == 2
+
+
+def test_a_pair_reflects_global_draws_and_repeats_those_of_rows():
+    seen = []
+
+    def program(x):
+        rate = pyro.sample("rate", dist.LogNormal(torch.ones(2), 1.0).to_event(1))
+        with pyro.plate("rows", len(x)):
+            seen.append((rate.log(), pyro.sample("z", dist.Normal(0.0, 1.0))))
+
+    PenalizedELBO(program, program)(torch.zeros(3, 1))
+    (first, z), (second, again) = seen[::2]
+    assert torch.allclose(first + second, torch.tensor(2.0))
+    assert torch.equal(z, again)
+
+
+def test_infinite_tolerance_anneals_at_fixed_steps():
+    result = fit_normal_mean(Schedule(check_every=10, patience=3, num_decays=1, tolerance=math.inf))[2]
+    assert (result.status, result.history[-1]["step"], result.kept_step) == ("converged", 60, 60)
