@@ -1,9 +1,10 @@
 """Causal representation learning on Pyro."""
 
-from pyrocrl import datasets, diagnostics, geometry, inference, metrics, models, plots
+from pyrocrl import datasets, diagnostics, geometry, inference, metrics, models, plots, signatures
 from pyrocrl._version import __version__
 from pyrocrl.estimators import (
     AuxiliaryICA,
+    CausalRepresentation,
     IndependentSupport,
     Interventional,
     MultiDomain,
@@ -16,6 +17,7 @@ from pyrocrl.io.model_file import ModelFileError
 
 __all__ = [
     "AuxiliaryICA",
+    "CausalRepresentation",
     "DivergenceError",
     "IndependentSupport",
     "Interventional",
@@ -32,4 +34,5 @@ __all__ = [
     "metrics",
     "models",
     "plots",
+    "signatures",
 ]

@@ -39,4 +39,4 @@ def _seed_torch():
 
 @pytest.fixture
 def no_training(monkeypatch):
-    monkeypatch.setattr("pyrocrl.estimators.fitting.complete", lambda *_: pytest.fail("training began"))
+    monkeypatch.setattr("pyrocrl.fitting.study.run_fit", lambda *_: pytest.fail("training began"))

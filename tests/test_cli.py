@@ -56,7 +56,7 @@ def results(table):
 def no_report(monkeypatch):
     """Drawing the report takes most of a small fit's time."""
     for name in ("report.html", "posterior.nc"):
-        monkeypatch.delitem(cli.commands._DERIVED, name)
+        monkeypatch.delitem(cli.commands.DERIVED, name)
 
 
 @pytest.mark.filterwarnings("ignore:240 rows are too few")
@@ -139,7 +139,7 @@ def test_counts_with_a_covariate_from_h5ad(tmp_path):
     assert run("fit", tmp_path / "cells.h5ad", "--method", "support", "--out", tmp_path, *flags) == 0
     assert run("transform", tmp_path / "model.pt", tmp_path / "cells.h5ad", "--out", tmp_path / "again.csv") == 0
     factors = written(tmp_path / "factors.csv")
-    assert crl.load(tmp_path / "model.pt")._side.levels == {"batch": list("1234")}
+    assert crl.load(tmp_path / "model.pt").spec_.side.levels == {"batch": list("1234")}
     assert (list(factors["row"]), crl.load(tmp_path / "model.pt").size_factors) == (list(obs.index), "depth")
     pd.testing.assert_frame_equal(written(tmp_path / "again.csv"), factors, atol=1e-5)
 

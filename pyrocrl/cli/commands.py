@@ -43,12 +43,12 @@ class _Fit:
         self.given.call(self.model.to_arviz).to_netcdf(str(path))
 
 
-_DERIVED = {"factors.csv": _Fit.write_factors, "report.html": _Fit.write_report, "posterior.nc": _Fit.write_posterior}
+DERIVED = {"factors.csv": _Fit.write_factors, "report.html": _Fit.write_report, "posterior.nc": _Fit.write_posterior}
 
 
 def run_fit(arguments: Namespace, console: Console) -> int:
     outputs = (
-        Outputs(arguments.out, ["model.pt", *_DERIVED], [arguments.file], arguments.force) if console.leads else None
+        Outputs(arguments.out, ["model.pt", *DERIVED], [arguments.file], arguments.force) if console.leads else None
     )
     data, options = read(arguments.file, **reading_options(arguments)), estimator_options(arguments)
     console.describe(data)
@@ -83,13 +83,13 @@ def run_transform(arguments: Namespace, console: Console) -> int:
     options |= {name: value for name in ("covariates", "size_factors") if (value := getattr(model, name, None))}
     data = read(arguments.file, **options)
     # The column that held the sequences in fitting still does, unless the file is a single sequence without it.
-    remembered = folded(str(model._sequence)) if switching and model._sequence and not arguments.sequence else None
+    remembered = folded(str(model.sequence_)) if hasattr(model, "sequence_") and not arguments.sequence else None
     for name in [name for name in data.left_out if folded(name) == remembered][:1]:
         options["sequence"] = name
         data = read(arguments.file, **options)
     console.describe(data)
     if "covariates" in options:
-        _match_covariates(data, model._side)
+        _match_covariates(data, model.spec_.side)
     given = _sequences(arguments.file, data, options.get("sequence"), console) if switching else RowInput(data)
     factors = given.factors(model)
     outputs.write(target.name, lambda path: write_csv(factors, path, "\t" if ".tsv" in path.name.lower() else ","))
@@ -152,7 +152,7 @@ def _sequences(file: Path, data: Data, sequence: str | None, console: Console) -
 def _write_results(fit: _Fit, outputs: Outputs, console: Console) -> int:
     failed = False
     outputs.write("model.pt", fit.model.save)  # first, so that nothing which fails later can lose the fit
-    for name, writer in _DERIVED.items():
+    for name, writer in DERIVED.items():
         try:
             outputs.write(name, partial(writer, fit))
         except Exception as error:

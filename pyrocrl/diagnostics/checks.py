@@ -54,11 +54,15 @@ COMPLETES_BLOCK = Claim(UNIDENTIFIED, "It only completes the block, and the meth
 
 @dataclass
 class Assessment:
-    """A ``claims`` entry for each factor, the ``checks`` that they rest on, and what no test can see."""
+    """A ``claims`` entry for each factor, the ``checks`` that they rest on, and what no test can see.
+
+    ``spared`` lists factors that are not claimed, but are shown to form a block that another signature may cut into.
+    """
 
     claims: list[Claim]
     checks: list[Check] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
+    spared: Sequence[int] = ()
 
     def factor_table(self, names: Sequence[str]) -> pd.DataFrame:
         """Each factor's verdict. ``strength`` is the least margin among the checks that it alone can fail, if any."""

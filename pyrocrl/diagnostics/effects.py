@@ -10,13 +10,19 @@ from torch import Tensor
 from pyrocrl.io.stored import chunk_rows
 
 
-def column_effects(
-    decode: Callable[[Tensor], Tensor], z: Tensor, spread: Tensor, factors: Sequence[str], columns: Sequence[Hashable]
+@torch.no_grad()
+def top_columns(
+    decode: Callable[[Tensor], Tensor],
+    spread: Tensor,
+    z: Tensor,
+    factors: Sequence[str],
+    columns: Sequence[Hashable],
+    top: int,
 ) -> pd.DataFrame:
     """Move each factor of rows ``z`` to other rows' values, the rest held, and see how the decoded columns respond.
 
     ``effect`` is the standard deviation that this causes, over the column's ``spread``, so a curved response counts in
-    full. ``slope`` is the straight part, with its sign. Rows are by factor, the strongest column first.
+    full. ``slope`` is the straight part, with its sign. Each factor lists its ``top`` columns in order.
     """
     z = z[torch.randperm(len(z))[: max(100, min(1000, chunk_rows(len(columns))))]]
     before, effects, slopes = decode(z), [], []
@@ -27,20 +33,24 @@ def column_effects(
         step = (moved - z)[:, j] / z[:, j].std().clamp_min(1e-12)
         effects.append((change.square().mean(0) / 2).sqrt())
         slopes.append(step @ change / step.square().sum().clamp_min(1e-12))
-    return _ranked(factors, columns, torch.stack(effects), torch.stack(slopes))
+    return _ranked(factors, columns, torch.stack(effects), torch.stack(slopes), top)
 
 
-def regime_effects(x: Tensor, weights: Tensor, regimes: Sequence[str], columns: Sequence[Hashable]) -> pd.DataFrame:
+def regime_effects(
+    x: Tensor, weights: Tensor, regimes: Sequence[str], columns: Sequence[Hashable], top: int
+) -> pd.DataFrame:
     """The same table for regimes: how far each one's mean (``slope``) and spread are from those of all steps ``x``."""
     white, shares = (x - x.mean(0)) / x.std(0).clamp_min(1e-12), weights / weights.sum(0).clamp_min(1e-12)
     means = shares.T @ white
     spreads = (shares.T @ white.square() - means.square()).clamp_min(0).sqrt()
     effects = (means.square() + (spreads - white.std(0)).square()).sqrt()
-    return _ranked(regimes, columns, effects, means)
+    return _ranked(regimes, columns, effects, means, top)
 
 
-def _ranked(factors: Sequence[str], columns: Sequence[Hashable], effects: Tensor, slopes: Tensor) -> pd.DataFrame:
-    order = effects.argsort(dim=1, descending=True, stable=True)
+def _ranked(
+    factors: Sequence[str], columns: Sequence[Hashable], effects: Tensor, slopes: Tensor, top: int
+) -> pd.DataFrame:
+    order = effects.argsort(dim=1, descending=True, stable=True)[:, :top]
     values = {"effect": effects.gather(1, order).flatten(), "slope": slopes.gather(1, order).flatten()}
     names = np.array(columns, object)[order.flatten().numpy()]
-    return pd.DataFrame({"factor": np.repeat(factors, len(columns)), "column": names, **values})
+    return pd.DataFrame({"factor": np.repeat(factors, order.shape[1]), "column": names, **values})

@@ -2,13 +2,14 @@
 
 import os
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from pyrocrl.diagnostics.checks import BLOCK, IDENTIFIED, UNIDENTIFIED, VISIBLE
+from pyrocrl.diagnostics.checks import BLOCK, IDENTIFIED, UNIDENTIFIED, VISIBLE, Assessment
 from pyrocrl.diagnostics.page import render
 from pyrocrl.inference import ranks
 from pyrocrl.inference.importance import RELIABLE_K
@@ -68,6 +69,11 @@ class Report:
     restarts: pd.DataFrame | None = None
     noun: str = "factor"
     pictures: list[Picture] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, estimator: str, found: Assessment, names: Sequence[str], level: str, **tables: Any) -> "Report":
+        """The report of an assessment, with the remaining fields in ``tables``."""
+        return cls(estimator, level, found.factor_table(names), found.check_table(), found.caveats, **tables)
 
     @property
     def weakest(self) -> str:

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from pyrocrl.dynamics.fitting import WINDOW
 from pyrocrl.dynamics.steps import Steps, split_windows
-from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Flow
 from pyrocrl.inference.training import Schedule, train
+from pyrocrl.io.rows import Rows
 from pyrocrl.models.switching import MarkovSwitching
 
 

@@ -1,18 +1,22 @@
 """Which variables drive which, in each regime."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
+import networkx as nx
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pyrocrl.dynamics.steps import Steps
 from pyrocrl.geometry.linear import covariance, least_squares
-from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.training import Schedule, train
+from pyrocrl.io.rows import Rows
 from pyrocrl.models.transitions import Transitions, lagged
 
+_AFFINE_ONLY = "The state is identified only up to an affine map, which changes these edges. Do not read them causally."
 _SLOPE_ROWS = 2000
 _HIDDEN_DIM = 16
 _LASSO = 1.0
@@ -51,6 +55,18 @@ def edge_strengths(transitions: Transitions, steps: Steps, weights: Tensor, max_
         clear = len(rows) * strength.square() > freedom + (2 * freedom * price) ** 0.5 + price / 2
         strengths[regime] = strength * (clear & (strength > curved * _NETWORK_ERROR * (1 + strength.norm(dim=0))))
     return strengths.unflatten(1, (lags, dim))
+
+
+def regime_graphs(strengths: Any, names: Sequence[str], latent: bool) -> list[nx.DiGraph]:
+    """A graph over the variables for each regime, from the result of `edge_strengths`."""
+    graphs = []
+    for own in strengths:
+        graphs.append(nx.DiGraph(**({"caveat": _AFFINE_ONLY} if latent else {})))
+        graphs[-1].add_nodes_from(names)
+        for i, j in np.argwhere(own.any(0)):
+            lags, strength = np.flatnonzero(own[:, i, j]) + 1, np.linalg.norm(own[:, i, j])
+            graphs[-1].add_edge(names[i], names[j], lags=lags.tolist(), strength=float(strength))
+    return graphs
 
 
 def _own_slopes(transitions: Transitions, regime: int, past: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pyrocrl.geometry.chains import RegimePosterior, smooth
-from pyrocrl.inference.batches import Rows
+from pyrocrl.io.rows import Rows
 from pyrocrl.models.switching import MarkovSwitching
 from pyrocrl.models.transitions import lagged
 

@@ -1,16 +1,17 @@
-"""One estimator for each setting."""
+"""The estimators, which only wire parts together."""
 
-from pyrocrl.estimators import moved  # noqa: F401
 from pyrocrl.estimators.auxiliary_ica import AuxiliaryICA
 from pyrocrl.estimators.independent_support import IndependentSupport
 from pyrocrl.estimators.interventional import Interventional
 from pyrocrl.estimators.loading import load
 from pyrocrl.estimators.multi_domain import MultiDomain
 from pyrocrl.estimators.paired_views import PairedViews
+from pyrocrl.estimators.representation import CausalRepresentation
 from pyrocrl.estimators.switching_dynamics import SwitchingDynamics
 
 __all__ = [
     "AuxiliaryICA",
+    "CausalRepresentation",
     "IndependentSupport",
     "Interventional",
     "MultiDomain",

@@ -1,39 +1,29 @@
 """Factors from unlabelled rows."""
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self
 
-import numpy as np
-import pandas as pd
-from torch import Tensor, nn
+from torch import nn
 
-from pyrocrl.diagnostics.checks import UNIDENTIFIED, Assessment, Claim
-from pyrocrl.diagnostics.report import Picture
-from pyrocrl.estimators import fitting
-from pyrocrl.estimators.diagnosis import Diagnosis
-from pyrocrl.geometry.box import smallest_box
-from pyrocrl.geometry.linear import random_rotation
-from pyrocrl.geometry.outliers import remote_rows
-from pyrocrl.inference.batches import Rows
-from pyrocrl.models.frame import Frame
-from pyrocrl.models.penalties import Penalty, SupportPenalty
-from pyrocrl.models.priors import MixturePrior
-from pyrocrl.signatures.canonical import canonical_form
-from pyrocrl.signatures.support.checks import assess_support
+from pyrocrl.estimators.docstrings import documented
+from pyrocrl.estimators.representation import CausalRepresentation
+from pyrocrl.signatures import Signature, Support
 
 
-class IndependentSupport(Diagnosis):
+@documented(Support, CausalRepresentation)
+class IndependentSupport(CausalRepresentation):
     """Recover bounded factors, correlated or not, from unlabelled rows.
 
-    Assumes that the rows are an injective polynomial of the factors, and that every combination of the factors' values
-    can occur, however rarely. The factors are then identified up to order, shift and scale. A linear SCM with bounded
-    noise also passes for such data, and yields its noises instead of its factors.
+    {assumptions}
 
-    The options and attributes are those of `LatentEstimator`. The penalty is pairwise IOSS, at site ``"ioss"``.
+    Examples
+    --------
+    >>> data = crl.datasets.make_factors(1000, 2, num_columns=10, noise=0.05, random_state=0)
+    >>> model = crl.IndependentSupport(progress=False, random_state=0).fit(data.X)
+    >>> model.latent_dim_, model.diagnose(data.X).level
+    (2, 'factors')
     """
-
-    _holds_encoder = False
 
     def __init__(
         self,
@@ -58,46 +48,17 @@ class IndependentSupport(Diagnosis):
     ) -> None:
         self._keep_options(locals())
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None) -> Self:  # type: ignore[override]
         """Fit to rows ``X``, of shape ``(rows, columns)``. ``y`` is ignored."""
-        draft, rows = fitting.begin(self, X)
-        fitting.settle_size(draft, rows)
-        fitting.complete(self, draft, rows)
-        return self
+        return super().fit(X)
 
-    def _make_prior(self, frame: Frame) -> nn.Module:
-        return MixturePrior(self.latent_dim_, frame=frame)
+    def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
+        """Fit, then return the factors of the same rows."""
+        return self.fit(X, y, **fit_params).transform(X)
 
-    def _make_penalties(self, prior: Any) -> dict[str, Penalty]:
-        return {"ioss": SupportPenalty(self.penalty_weight)}
+    def score(self, X: Any, y: Any = None) -> float:  # type: ignore[override]
+        """Return the mean ELBO of a row, in the data's units and without penalties. Higher is better."""
+        return super().score(X)
 
-    def _unusable_rows(self, codes: Tensor) -> Tensor:
-        return remote_rows(codes)
-
-    def _start_factors(self, rows: Rows, codes: Tensor) -> None:
-        if self.init == "random":
-            return
-        self.model_.frame.compose(
-            smallest_box(codes) if self.init == "geometric" else random_rotation(self.latent_dim_)
-        )
-        self.model_.prior.start_from(self._factors(rows))
-
-    def _finish(self, rows: Rows) -> None:
-        if self._scaling.image_shape and self.init == "geometric" and self.max_steps and self.penalty_weight:
-            # In a batch of images rare corners are always empty, so the penalty leans towards uncorrelated factors.
-            self.model_.frame.compose(smallest_box(self._factors(rows)))
-        self.model_.frame.compose(*canonical_form(self._factors(rows), rows.x))
-
-    def _findings(self, rows: Rows) -> list[str]:
-        return super()._findings(rows) or self._assess(rows).warnings()[:1]
-
-    def _assess(self, rows: Rows, held: Tensor | None = None) -> Assessment:
-        return assess_support(self._factors(rows), list(self.get_feature_names_out()))
-
-    def _without_affine_codes(self, found: Assessment) -> None:
-        reason = "A neural decoder can bend many shapes into a box, so a full box is no evidence here."
-        found.claims = [Claim(UNIDENTIFIED, reason, "Use decoder='polynomial', or add labels.")] * len(found.claims)
-
-    def _pictures(self, sample: pd.DataFrame, labels: np.ndarray) -> list[Picture]:
-        caption = "Pairs of factors, up to the first six. Independent support shows as full rectangles."
-        return [(caption, "support_pairs", {"Z": sample.iloc[:, :6], "max_rows": 2000})]
+    def _signatures(self, options: Mapping[str, Any]) -> Sequence[Signature]:
+        return [Support()]

@@ -1,38 +1,42 @@
 """Regimes, their graphs and latent states, from sequences."""
 
 import os
-from collections.abc import Hashable
-from dataclasses import replace
-from functools import partial
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
+import networkx as nx
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from pyrocrl.dynamics.fitting import WINDOW, fit_regimes, per_step
-from pyrocrl.dynamics.flows import fit_flow
-from pyrocrl.dynamics.graphs import edge_strengths
-from pyrocrl.dynamics.selection import choose_num_regimes
-from pyrocrl.dynamics.steps import Steps, split_windows
-from pyrocrl.estimators import fitting
-from pyrocrl.estimators.options import check_switching_data, check_switching_options
-from pyrocrl.estimators.regime_diagnosis import RegimeDiagnosis
-from pyrocrl.estimators.sequence_base import Loaded
-from pyrocrl.estimators.session import Outcome, conduct
-from pyrocrl.inference.batches import Rows
-from pyrocrl.inference.encoders import Flow
-from pyrocrl.inference.training import Run, Schedule, train
-from pyrocrl.io.arrays import listing
-from pyrocrl.io.sequences import check_columns, read_sequences
+from pyrocrl.diagnostics import export
+from pyrocrl.diagnostics.report import Report
+from pyrocrl.dynamics import posterior
+from pyrocrl.dynamics.fit import SequenceFit
+from pyrocrl.dynamics.forecast import Forecast, forecasts
+from pyrocrl.dynamics.graphs import regime_graphs
+from pyrocrl.dynamics.run import fit_sequences
+from pyrocrl.dynamics.steps import Steps
+from pyrocrl.dynamics.verdict import diagnose
+from pyrocrl.estimators.docstrings import documented
+from pyrocrl.estimators.estimator import Estimator
+from pyrocrl.estimators.representation import CausalRepresentation
+from pyrocrl.geometry.chains import viterbi
+from pyrocrl.inference.importance import MIN_DRAWS
+from pyrocrl.inference.isolation import isolated
+from pyrocrl.io.arrays import as_matrix, as_tensor
+from pyrocrl.io.options import as_seed, check_choice, check_count, check_level
 
 
-class SwitchingDynamics(RegimeDiagnosis):
+@documented(CausalRepresentation, attributes_of=slice(0))
+class SwitchingDynamics(Estimator):
     """Find the regimes that sequences switch between, and each regime's dynamics and graph.
 
     Assumes that the regimes follow a Markov chain, that no two have the same dynamics, and that each adds normal noise
     of its own constant covariance. They are then identified up to order, and are numbered from the most used to the
-    least. A latent state is identified only up to an affine map.
+    least. A latent state is identified only up to an affine map. Results for sequences are lists, with a row for each
+    step.
 
     Parameters
     ----------
@@ -56,10 +60,12 @@ class SwitchingDynamics(RegimeDiagnosis):
         The number of starts for the regimes. They are ranked on all the data.
     batch_size
         The steps in a batch.
-    decoder, encoder, likelihood, init
-        As in `LatentEstimator`, for a latent state. ``"conv"`` reads sequences of images.
-    max_steps, device, n_jobs, checkpoint, progress, random_state
-        As in `LatentEstimator`.
+    decoder
+        For a latent state: ``"mlp"``, ``"polynomial"``, ``"conv"`` for sequences of images, or a module.
+    likelihood
+        For a latent state: ``"normal"``, ``"student_t"`` or ``"bernoulli"``.
+    init
+        For a latent state: ``"geometric"`` solves for it before SVI, and ``"random"`` starts from random weights.
 
     Attributes
     ----------
@@ -70,13 +76,22 @@ class SwitchingDynamics(RegimeDiagnosis):
         The Pyro programs, called as ``model_(**estimator.prepare(sequences))``.
     history_
         The last stage of training, per step of a sequence.
+    transition_matrix_, expected_durations_, graphs_
+        The chain of regimes, the mean length of a visit to each, and each one's graph.
+    sequence_
+        The column that told the sequences apart in fitting, if one did.
+    n_features_in_, feature_names_in_, spec_
+        The number of columns, their names if they had any, and all that was learned of the data's form and units.
+
+    Examples
+    --------
+    >>> data = crl.datasets.make_switching(8, 50, num_regimes=2, random_state=0)
+    >>> model = crl.SwitchingDynamics(2, dynamics="linear", progress=False, random_state=0).fit(data.X)
+    >>> model.predict(data.X)[0].shape, model.transition_matrix_.shape
+    ((50,), (2, 2))
     """
 
-    num_regimes: int | str
-    init: str
-    max_steps: int
-    batch_size: int | None
-    random_state: int | None
+    _fitted: SequenceFit
 
     def __init__(
         self,
@@ -116,98 +131,160 @@ class SwitchingDynamics(RegimeDiagnosis):
             The column of a long DataFrame that says which sequence each row belongs to. Rows must be in time order,
             and sequences count in order of first appearance. Later calls remember it.
         """
-        draft = self._draft()
-        check_switching_options(draft._fitted_options)
-        given = read_sequences(sequences, sequence, draft._fitted_options["lags"])
-        check_columns(given)
-        draft._sequence = sequence
-        draft._learn_units(given.values, given.columns)
-        data = draft._standardize(given)
-        check_switching_data(draft._fitted_options, given.values.shape[1:], data.observed, data.lengths)
-        draft._fingerprint = Rows(x=data.x).fingerprint()
-        conduct(self, draft._fingerprint, partial(draft._fit, data), stacklevel=3)
+        options = self._options()
+        self._conclude(fit_sequences(type(self).__name__, options, sequences, sequence), options)
         return self
 
-    def _fit(self, data: Loaded) -> Outcome:
-        self._make_parts()
-        interrupted = bool(self.latent_dim) and self._fit_coder(data)
-        plan, states = (
-            replace(self._plan, max_steps=0) if interrupted else self._plan,
-            self._fill(self._raw_states(data), data),
-        )
-        if self.num_regimes == "auto":
-            self.num_regimes_, self.num_regimes_evidence_ = choose_num_regimes(states, plan)
-        else:
-            self.num_regimes_ = int(self.num_regimes)
-        prior, run = fit_regimes(states, self.num_regimes_, plan)
-        self._assemble(prior)
-        if interrupted:
-            run.status = "interrupted"
-        elif self.latent_dim and run.status != "interrupted":
-            run = self._train_jointly(data, states)
-        history = pd.DataFrame(run.history)
-        self.history_ = history.assign(restart=0, kept=history.index == history["loss"].idxmin())
-        findings = self._describe(self._states(data), run)
-        return Outcome(self, run.status, findings)
+    @property
+    def transition_matrix_(self) -> np.ndarray:
+        """The probability that the regime of a row is followed by the regime of a column."""
+        return self._fitted.prior.chain()[0].detach().numpy()
 
-    def _fill(self, values: Tensor, data: Loaded) -> Steps:
-        self._fillers["states"].start_from(values, data.lengths)
-        return self._fillers["states"](values, data.lengths)
+    @property
+    def expected_durations_(self) -> np.ndarray:
+        """The mean number of steps in a visit to each regime."""
+        leaving = (self.transition_matrix_ * (1 - np.eye(self._fitted.regimes.count))).sum(1)
+        return np.divide(1, leaving, out=np.full_like(leaving, np.inf), where=leaving > 0)
 
-    def _fit_coder(self, data: Loaded) -> bool:
-        """Return whether the user interrupted it."""
-        if "columns" in self._fillers:
-            self._fillers["columns"].start_from(data.x, data.lengths)
-        x, present = self._encoder_input(data), data.observed.any(1)
-        rows, coder = Rows(x=x if present.all() else x[present]), self._coder
-        fitting.check_networks(coder, rows.x)
-        coder.fit_flow = partial(self._straighten, data)
-        self._coder, status, _ = fitting.best_fit(coder, rows)
-        del self._coder.fit_flow
-        return status == "interrupted"
+    @property
+    def graphs_(self) -> list[nx.DiGraph]:
+        """For each regime, which variables' pasts drive which variables, themselves included.
 
-    def _straighten(self, data: Loaded, flow: Flow, codes: Tensor) -> None:
-        values = torch.full((len(data.observed), codes.shape[1]), torch.nan).index_put((data.observed.any(1),), codes)
-        steps, plan = self._fill(values, data), self._plan
-        prior, run = fit_regimes(
-            steps, 5 if self.num_regimes == "auto" else int(self.num_regimes), replace(plan, max_steps=0)
-        )
-        run.raise_if_interrupted()
-        fit_flow(flow, prior, steps, plan.max_steps, plan.progress)
+        Edges carry the ``lags`` at which they act and a ``strength`` without units. Under ``latent_dim`` the state is
+        identified only affinely, and the edges with it: each graph then says so in ``graph.graph["caveat"]``.
+        """
+        return regime_graphs(self._fitted.regimes.strengths, self._fitted.state_names, bool(self._fitted.latent_dim))
 
-    def _train_jointly(self, data: Loaded, states: Steps) -> Run:
-        """SVI on windows. The encoder of single steps is held, or reconstruction would bend the state again."""
-        plan, model, frames = self._plan, self.model_, bool(self._scaling.image_shape)
-        index = split_windows(data.lengths, 8 if frames else WINDOW, plan.lags, 0.1, 400 if frames else 4000)
-        size, title = index[0].shape[1], type(self).__name__ if plan.progress else None
-        decoder_rate = 3e-4 if frames else 1e-3 * float(model.likelihood.scale.detach().median().clamp(max=1))
-        others = nn.ModuleList([model.prior, model.likelihood, self.guide_.context, self.guide_.each_step.spread])
-        rates = [
-            (list(model.decoder.parameters()), decoder_rate),
-            (list(others.parameters()), 1e-3 if frames else 3e-3),
-        ]
-        tolerance = size * (0.01 + 2e-3 * self.n_features_in_)
-        batch_size = max(2, self._coder._rows_per_step // size)
-        schedule = Schedule(self.max_steps, batch_size, check_every=50, patience=1, tolerance=tolerance)
-        training, held = (self._windows(data, states, part) for part in index)
-        run = train(self._objective(), rates, training, held, schedule, title, device=plan.device)
-        if not run.history:
-            raise KeyboardInterrupt
-        return per_step(run, size)
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Return the names of the variables that follow the regimes: the data's columns, or the latent state's."""
+        return np.array(self._fitted.state_names, dtype=object)
 
-    def _describe(self, states: Steps, run: Run) -> list[str]:
-        """Order the regimes by use and find their graphs. Return what the user should be warned of."""
-        weights = states.posterior(self._prior).smoothed
-        use, order = weights.sum(0).sort(descending=True, stable=True)
-        self._prior.reorder(order)
-        describe = partial(edge_strengths, self._prior.transitions, states, weights[:, order])
-        try:
-            self._strengths = describe(0 if run.status == "interrupted" else self.max_steps).numpy()
-        except KeyboardInterrupt:
-            self._strengths, run.status = describe(0).numpy(), "interrupted"
-        unused = (use < 2).nonzero().flatten().tolist()
-        message = (
-            f"Regimes {listing(unused)} hold almost no steps. Lower num_regimes or, if they fit a glitch in the data, "
-            "mark those cells as NaN."
-        )
-        return [message] if unused else self._findings(states)
+    def predict(self, sequences: Any, *, sequence: Hashable | None = None) -> list[np.ndarray]:
+        """Return each sequence's most probable path of regimes, the Viterbi path."""
+        states, prior = self._states(sequences, sequence), self._fitted.prior
+        return _apart(viterbi(states.evidence(prior), states.lengths, *prior.chain()), states)
+
+    def predict_proba(
+        self, sequences: Any, *, sequence: Hashable | None = None, kind: str = "smoothed"
+    ) -> list[np.ndarray]:
+        """Return each step's regime probabilities, given its whole sequence or, if ``kind="filtered"``, only so far."""
+        check_choice("kind", kind, ("smoothed", "filtered"))
+        states = self._states(sequences, sequence, look_ahead=kind == "smoothed")
+        return _apart(getattr(states.posterior(self._fitted.prior), kind), states)
+
+    def transform(self, sequences: Any, *, sequence: Hashable | None = None) -> list[np.ndarray]:
+        """Return the posterior mean of the latent state. Without one, return the data with its gaps filled."""
+        states, fit = self._states(sequences, sequence), self._fitted
+        return _apart(states.values.double() if fit.latent_dim else fit.spec.scaling.restore(states.values), states)
+
+    def inverse_transform(self, Z: Any) -> Any:
+        """Return the noise-free observations for states ``Z``, one sequence or a list, in the data's units."""
+        if isinstance(Z, list | tuple) or np.ndim(Z) == 3:
+            return [self.inverse_transform(np.asarray(part)) for part in Z]
+        fit = self._fitted
+        if (values := as_matrix(Z, "Z", fit.state_names)).shape[1] != fit.plan.dim:
+            raise ValueError(f"Z has {values.shape[1]} columns, but the state has {fit.plan.dim}. Pass one for each.")
+        return fit.spec.scaling.restore(fit.coder.decode(as_tensor(values))) if fit.latent_dim else values
+
+    def log_likelihood(self, sequences: Any, *, sequence: Hashable | None = None) -> float:
+        """Return the total log-likelihood, in the data's units, given each sequence's first ``lags`` steps.
+
+        Under ``latent_dim`` it is the ELBO, a lower bound, and covers those steps too.
+        """
+        return self._fitted.likelihood(self._fitted.load(sequences, sequence))[0]
+
+    def score(self, sequences: Any, y: Any = None, *, sequence: Hashable | None = None) -> float:
+        """Return `log_likelihood` divided by the number of steps that it covers. Higher is better."""
+        total, count = self._fitted.likelihood(self._fitted.load(sequences, sequence))
+        return total / max(1, count)
+
+    def forecast(
+        self,
+        sequences: Any,
+        steps: int = 1,
+        *,
+        sequence: Hashable | None = None,
+        level: float = 0.9,
+        num_samples: int = 1000,
+        random_state: int | None = 0,
+    ) -> list[Forecast]:
+        """Simulate each sequence onwards. The interval holds ``level`` of the draws, with the parameters as fitted."""
+        check_count("steps", steps)
+        check_count("num_samples", num_samples, minimum=2)
+        check_level(level)
+        with isolated(as_seed(random_state)):
+            return forecasts(self._fitted, self._states(sequences, sequence), steps, level, num_samples)
+
+    def sample(self, n: int, *, return_regimes: bool = False, random_state: int | None = None) -> Any:
+        """Draw one new sequence of ``n`` steps, and its regimes too if asked."""
+        check_count("n", n)
+        with isolated(as_seed(random_state)):
+            paths = self._fitted.prior.draw(1, n)
+            observations = self._fitted.emit(paths.states[0])
+        return (observations, paths.regimes[0].numpy()) if return_regimes else observations
+
+    def prepare(self, sequences: Any, *, sequence: Hashable | None = None) -> dict[str, Tensor]:
+        """Return the keyword arguments for ``model_`` and ``guide_``. Shorter sequences end in unobserved steps."""
+        fit, data = self._fitted, self._fitted.load(sequences, sequence)
+        parts = torch.arange(len(data.observed)).split(data.lengths.tolist())
+        index = nn.utils.rnn.pad_sequence(list(parts), batch_first=True, padding_value=-1)
+        batch = fit.windows(data, fit.codes(data), index).having(code=None).read()
+        return {**batch, "observed": batch["observed"] & (index >= 0)[..., None]}
+
+    def to_arviz(
+        self,
+        sequences: Any,
+        *,
+        sequence: Hashable | None = None,
+        num_draws: int | None = None,
+        random_state: int | None = 0,
+    ) -> Any:
+        """As for the other estimators, with whole paths of regimes in ``posterior["regime"]``.
+
+        Without a latent state ``z`` holds those paths as indicators, and the posterior predictive is one step ahead
+        from the real past. The prior is a new sequence, of up to 500 steps.
+        """
+        with isolated(as_seed(random_state)):
+            groups = posterior.step_groups(self._fitted, self._fitted.load(sequences, sequence), num_draws)
+        return export.container(groups)
+
+    def pointwise(
+        self, sequences: Any, *, sequence: Hashable | None = None, num_draws: int = 500, random_state: int | None = 0
+    ) -> pd.DataFrame:
+        """Tabulate the ``log_likelihood`` of each step that has a past, given that past, in the data's units.
+
+        Without a latent state it is exact, and ``pareto_k`` is NaN. With one, the step's state is importance-sampled
+        and the earlier states are held at their posterior means.
+        """
+        check_count("num_draws", num_draws, MIN_DRAWS)
+        fit, data = self._fitted, self._fitted.load(sequences, sequence)
+        with isolated(as_seed(random_state)):
+            return posterior.pointwise(fit, data, fit.states(data), None, num_draws)
+
+    def top_columns(self, sequences: Any, top: int = 10, *, sequence: Hashable | None = None) -> pd.DataFrame:
+        """Tabulate the columns that each latent variable moves most or, if none, in which each regime stands out."""
+        check_count("top", top)
+        with isolated():
+            return posterior.top_columns(self._fitted, self._states(sequences, sequence), top)
+
+    def diagnose(self, sequences: Any, *, sequence: Hashable | None = None) -> Report:
+        """Test that the regimes are used, distinct and Markov. The report's ``factors`` lists regimes, then any state.
+
+        The level is ``"factors"`` if the regimes are identified, or ``"affine"`` if they and a latent state are.
+        """
+        return diagnose(self._fitted, self._fitted.load(sequences, sequence))
+
+    def _states(self, sequences: Any, sequence: Hashable | None, look_ahead: bool = True) -> Steps:
+        return self._fitted.states(self._fitted.load(sequences, sequence), look_ahead)
+
+    def _from_state(self, state: Mapping[str, Any], options: Mapping[str, Any]) -> SequenceFit:
+        return SequenceFit.from_state(state, options)
+
+    def _attributes(self) -> dict[str, Any]:
+        fit = self._fitted
+        regimes = {"num_regimes_": fit.regimes.count, "num_regimes_evidence_": fit.regimes.evidence}
+        return {**self._common_attributes(fit), **regimes, "sequence_": fit.sequence}
+
+
+def _apart(rows: Tensor | np.ndarray, steps: Steps) -> list[np.ndarray]:
+    return np.split(rows.numpy() if isinstance(rows, Tensor) else rows, steps.lengths.cumsum(0)[:-1].tolist())

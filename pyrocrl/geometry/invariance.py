@@ -62,3 +62,19 @@ def _present(z: Tensor, env: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     keep = env.bincount()[env] > 1
     _, codes, counts = env[keep].unique(return_inverse=True, return_counts=True)
     return z[keep], codes, counts
+
+
+def balanced_rows(groups: Tensor, strata: Tensor) -> Tensor:
+    """Mask rows such that every group has the same mix of strata. If no stratum is in all groups, mask all rows.
+
+    Groups can then be compared without the strata passing for a difference between them.
+    """
+    groups, width = groups.unique(return_inverse=True)[1], int(strata.max()) + 1
+    cells = groups * width + strata
+    counts = cells.bincount(minlength=(int(groups.max()) + 1) * width).reshape(-1, width)
+    shares = (counts / counts.sum(1, keepdim=True)).amin(0)
+    if not shares.any():
+        return torch.ones_like(groups, dtype=torch.bool)
+    quotas = (counts / shares).where(shares > 0, torch.inf).amin(1, keepdim=True) * shares
+    order, starts = cells.argsort(stable=True), counts.flatten().cumsum(0) - counts.flatten()
+    return order.argsort() - starts[cells] < quotas.round().flatten()[cells]

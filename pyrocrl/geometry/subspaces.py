@@ -34,7 +34,7 @@ def adapted_basis(subspaces: Sequence[Tensor], tolerance: float, least: float = 
     while waiting and len(found) < _MAX_SUBSPACES:
         new = waiting.pop(0)
         if not any(old.shape == new.shape and outside(new, old).max() < tolerance for old in found):
-            meets = [_intersection(old, new, tolerance) for old in found]
+            meets = [intersection(old, new, tolerance) for old in found]
             waiting += [meet for meet in meets if meet.shape[1]]
             found.append(new)
     basis, single = subspaces[0][:, :0], []
@@ -49,6 +49,7 @@ def adapted_basis(subspaces: Sequence[Tensor], tolerance: float, least: float = 
     return basis, torch.tensor(single)
 
 
-def _intersection(first: Tensor, second: Tensor, tolerance: float) -> Tensor:
+def intersection(first: Tensor, second: Tensor, tolerance: float) -> Tensor:
+    """The directions of ``first`` that lie in ``second``, up to a squared sine of ``tolerance``."""
     left, cosines, _ = torch.linalg.svd(first.T @ second, full_matrices=False)
     return first @ left[:, 1 - cosines.square() < tolerance]

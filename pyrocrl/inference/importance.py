@@ -8,9 +8,9 @@ import torch
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
-from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.row_guide import RowGuide
 from pyrocrl.io.arrays import as_matrix, as_tensor
+from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import chunk_rows, read
 from pyrocrl.models.latent import LatentModel
 
@@ -19,16 +19,14 @@ RELIABLE_K = 0.7
 
 
 class Draws(NamedTuple):
-    """Draws of the guide, ``(draws, rows, latent_dim)``, and the three log-densities of each."""
+    """Draws ``z`` of the guide, ``(draws, rows, latent_dim)``, with log-densities ``(draws, rows)``.
+
+    ``observed`` holds that of each observed site, and ``log_ratio`` is the prior's less the guide's.
+    """
 
     z: Tensor
-    log_likelihood: Tensor
-    log_prior: Tensor
-    log_guide: Tensor
-
-    @property
-    def log_weights(self) -> Tensor:
-        return self.log_likelihood.double() + self.log_prior - self.log_guide
+    observed: dict[str, Tensor]
+    log_ratio: Tensor
 
 
 @torch.no_grad()
@@ -41,7 +39,8 @@ def draw(model: LatentModel, guide: RowGuide, rows: Rows, num_draws: int) -> Dra
         (model.x_dist(part, x, **given).log_prob(x), prior.log_prob(part), posterior.log_prob(part))
         for part in z.split(min(chunk_rows(x.numel()), max(1, 2**15 // len(x))))
     ]
-    return Draws(z, *(torch.cat(part) for part in zip(*parts, strict=True)))
+    likelihood, log_prior, log_guide = (torch.cat(part) for part in zip(*parts, strict=True))
+    return Draws(z, {"x": likelihood}, log_prior.double() - log_guide)
 
 
 def log_mean_weight(log_weights: Tensor) -> Tensor:

@@ -38,6 +38,10 @@ class Decoded(NamedTuple):
     residuals: Tensor
     usual: Tensor
 
+    def lack_of_fit(self, degree: int) -> LackOfFit:
+        """That of the rows which are no outliers."""
+        return lack_of_fit(self.codes[self.usual], self.signal[self.usual], self.residuals[self.usual], degree)
+
 
 @torch.no_grad()
 def decoded(model: LatentModel, code: Tensor, x: Tensor, given: dict[str, Tensor]) -> Decoded:

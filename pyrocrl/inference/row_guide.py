@@ -53,7 +53,14 @@ class RowGuide(AmortizedGuide):
         self.preparation, self.refines = preparation, "gaps"
         self._model = (model,)  # in a tuple, so that its parameters do not count as the guide's
 
-    def forward(self, x: Tensor, env: Tensor | None = None, code: Tensor | None = None, **given: Tensor) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        env: Tensor | None = None,
+        code: Tensor | None = None,
+        domain: Tensor | None = None,
+        **given: Tensor,
+    ) -> Tensor:
         """Draw factors. ``code`` spares the work of an encoder that is not being trained."""
         with pyro.plate("rows", len(x), dim=-1):
             return pyro.sample("z", self.z_dist(x, code, **given).to_event(x.dim() - 2))

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from pyrocrl.inference import ranks
-from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.checkpoints import Slot, freeze
 from pyrocrl.inference.isolation import seeded
 from pyrocrl.inference.objective import PenalizedELBO
+from pyrocrl.io.rows import Rows
 
 Weights = dict[str, Tensor]
 

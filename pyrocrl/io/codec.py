@@ -8,6 +8,7 @@ from uuid import UUID
 
 import numpy as np
 import pandas as pd
+import torch
 
 # Types that text describes fully. A subclass stands before its base.
 _TEXT_TYPES: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
@@ -34,6 +35,8 @@ def encode(value: Any) -> Any:
         return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
     if isinstance(value, np.ndarray):
         return {"array": [value.dtype.str, encode(value.tolist())]}
+    if isinstance(value, torch.Tensor):
+        return {"tensor": encode(value.detach().cpu().numpy())}
     if isinstance(value, pd.DataFrame):
         return {"frame": encode(value.to_dict("tight"))}
     if isinstance(value, pd.Interval):
@@ -62,6 +65,8 @@ def decode(data: Any) -> Any:
         return dict(content)
     if tag == "array":
         return np.array(content[1], dtype=content[0])
+    if tag == "tensor":
+        return torch.from_numpy(content)
     if tag == "frame":
         return pd.DataFrame.from_dict(content, "tight")
     if tag == "interval":

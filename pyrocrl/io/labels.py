@@ -20,40 +20,44 @@ def plain(label: Any) -> Any:
     return label.item() if isinstance(label, np.generic) else label
 
 
-def labels_in(X: Any, env: Any) -> Any:
+def labels_in(X: Any, env: Any, name: str = "env") -> Any:
     """``env``, or the column of ``X`` that it names."""
-    return named_column(X, env, "env") if isinstance(env, str) else env
+    return named_column(X, env, name) if isinstance(env, str) else env
 
 
-def read_labels(env: Any, num_rows: int) -> tuple[torch.Tensor, list[Hashable]]:
+def read_labels(env: Any, num_rows: int, name: str = "env") -> tuple[torch.Tensor, list[Hashable]]:
     """Check for one label a row. Return each row's code, and the labels in order of first appearance."""
     if env is None or isinstance(env, str | bytes | dict | set) or not hasattr(env, "__len__"):
-        raise ValueError(f"env must hold one label for each row of X, got {env!r:.80}. Pass a list, array or Series.")
+        raise ValueError(
+            f"{name} must hold one label for each row of X, got {env!r:.80}. Pass a list, array or Series."
+        )
     if isinstance(env, torch.Tensor | pd.DataFrame):
         env = env.cpu().numpy() if isinstance(env, torch.Tensor) else env.to_numpy()
     if isinstance(env, np.ndarray) and env.ndim != 1:
         if env.shape[1:] != (1,):
-            raise ValueError(f"env must hold one label for each row, got shape {env.shape}. Join columns into tuples.")
+            raise ValueError(
+                f"{name} must hold one label for each row, got shape {env.shape}. Join columns into tuples."
+            )
         env = env[:, 0]
     if len(env) != num_rows:
-        raise ValueError(f"env has {len(env)} labels, but X has {num_rows} rows. Give one label for each row.")
+        raise ValueError(f"{name} has {len(env)} labels, but X has {num_rows} rows. Give one label for each row.")
     try:
         codes, labels = pd.factorize(np.fromiter(env, dtype=object, count=num_rows))
     except TypeError as error:
-        raise ValueError(f"Labels in env must be hashable ({error}). Use text, numbers or tuples.") from error
+        raise ValueError(f"Labels in {name} must be hashable ({error}). Use text, numbers or tuples.") from error
     if (codes < 0).any():
         rows = np.flatnonzero(codes < 0).tolist()
-        raise ValueError(f"env has a missing label at rows {listing(rows)}. Label those rows or drop them.")
+        raise ValueError(f"{name} has a missing label at rows {listing(rows)}. Label those rows or drop them.")
     return torch.from_numpy(codes).long(), [plain(label) for label in labels]
 
 
-def code_labels(env: Any, num_rows: int, known: Sequence[Hashable]) -> torch.Tensor:
+def code_labels(env: Any, num_rows: int, known: Sequence[Hashable], name: str = "env") -> torch.Tensor:
     """Return the position in ``known`` of each row's label."""
-    codes, labels = read_labels(env, num_rows)
+    codes, labels = read_labels(env, num_rows, name)
     position = {label: index for index, label in enumerate(known)}
     if unknown := [label for label in labels if label not in position]:
         raise ValueError(
-            f"env has the labels {listing(unknown)}, which fit did not see; it saw {listing(known)}. "
+            f"{name} has the labels {listing(unknown)}, which fit did not see; it saw {listing(known)}. "
             "Leave those rows out. transform needs no label and serves any row."
         )
     return torch.tensor([position[label] for label in labels])[codes]
@@ -67,16 +71,16 @@ def ordered(labels: Sequence[Hashable]) -> list[Hashable]:
         return sorted(labels, key=repr)
 
 
-def check_sizes(codes: torch.Tensor, labels: Sequence[Hashable], latent_dim: int) -> None:
+def check_sizes(codes: torch.Tensor, labels: Sequence[Hashable], latent_dim: int, name: str = "env") -> None:
     """Refuse an environment with too few rows to estimate the factors' covariance in it."""
     if len(labels) > MAX_ENVIRONMENTS:
         raise ValueError(
-            f"env has {len(labels):,} different labels, and the limit is {MAX_ENVIRONMENTS:,}. Check that it is no id "
-            "or measurement, or merge labels."
+            f"{name} has {len(labels):,} different labels, and the limit is {MAX_ENVIRONMENTS:,}. Check that it is no "
+            "id or measurement, or merge labels."
         )
     needed, counts = max(20, 3 * latent_dim), codes.bincount(minlength=len(labels)).tolist()
     if small := {label: count for label, count in zip(labels, counts, strict=True) if count < needed}:
         raise ValueError(
-            f"env has too few usable rows labelled {listing(list(small))} ({listing(list(small.values()))} rows); "
+            f"{name} has too few usable rows labelled {listing(list(small))} ({listing(list(small.values()))} rows); "
             f"latent_dim={latent_dim} needs at least {needed} of each. Drop those rows or merge labels."
         )

@@ -14,7 +14,7 @@ from pyrocrl._version import __version__
 from pyrocrl.io.atomic import replacing
 from pyrocrl.io.codec import decode, encode
 
-FORMAT = 2
+FORMAT = 3
 
 
 class ModelFileError(ValueError):

@@ -47,3 +47,7 @@ def check_value(name: str, value: Any) -> float:
 def check_level(level: Any) -> None:
     if not 0 < check_value("level", level) < 1:
         raise ValueError(f"level must lie between 0 and 1, such as 0.9, got {level!r}.")
+
+
+def is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value == "auto"

@@ -74,7 +74,7 @@ def check_columns(data: SequenceData) -> None:
         message = (
             f"Columns {listing(clocks)} rise evenly, like a clock, and are modelled as data. Leave out a time index."
         )
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=4)
 
 
 def _named(sequences: Any, sequence: Hashable | None) -> list[tuple[Hashable, Any]]:

@@ -1,6 +1,6 @@
 """Columns that describe a row without being among its features: its label, nuisance covariates and size factor."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from pyrocrl.io.arrays import as_matrix, as_tensor, listing
+from pyrocrl.io.arrays import as_array, as_matrix, as_tensor, listing
 from pyrocrl.io.labels import ordered, plain
 from pyrocrl.io.matrices import named_column
 
@@ -17,27 +17,33 @@ MAX_LEVELS = 1000
 
 @dataclass(frozen=True)
 class SideColumns:
-    """``levels`` holds the values of each categorical covariate, and ``units`` each numeric one's mean and spread."""
+    """``levels`` holds the values of each categorical covariate, and ``units`` each numeric one's mean and spread.
+
+    ``data`` gives the column behind each array of a user's own model, for those that were given by name.
+    """
 
     env: Hashable | None = None
     size: Hashable | None = None
     size_unit: float = 1.0
     levels: dict[Hashable, list[Hashable]] = field(default_factory=dict)
     units: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
+    domain: Hashable | None = None
+    data: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, X: Any, env: Any, covariates: Any, size: Hashable | None) -> "SideColumns":
+    def of(cls, X: Any, env: Any, domain: Any, data: Any, covariates: Any, size: Hashable | None) -> "SideColumns":
         levels, units = {}, {}
         listed = [covariates] if isinstance(covariates, str) else [] if covariates is None else covariates
         if not isinstance(listed, Sequence) or not all(isinstance(name, Hashable) for name in listed):
             raise ValueError(f"covariates must be the name of a column, or a list of names, got {covariates!r:.80}.")
         if not isinstance(size, Hashable):
             raise ValueError("size_factors must be the name of a column. Add the values to X or X.obs, and name them.")
-        env = env if isinstance(env, str) else None
+        env, domain = (label if isinstance(label, str) else None for label in (env, domain))
         for name in listed:
             column = _complete(X, name, "covariates")
-            if name == env:
-                raise ValueError(f"{name!r} is both env and a covariate, which would remove the labels' effects.")
+            if name in (env, domain):
+                role = "env" if name == env else "domain"
+                raise ValueError(f"{name!r} is both {role} and a covariate, which would remove the labels' effects.")
             if pd.api.types.is_float_dtype(column) or pd.api.types.is_integer_dtype(column):
                 values = as_matrix(column.to_frame(), "covariates")
                 units[name] = (float(values.mean()), float(values.std()) or 1.0)
@@ -49,11 +55,13 @@ class SideColumns:
                     f"the limit is {MAX_LEVELS:,} or half the rows. Leave it out if it is an id, or make it numeric."
                 )
         unit = 1.0 if size is None else float(np.median(_sizes(X, size)))
-        return cls(env, size, unit, levels, units)
+        named = {key: name for key, name in _arrays(data).items() if isinstance(name, str)}
+        return cls(env, size, unit, levels, units, domain, named)
 
     @property
     def names(self) -> list[Hashable]:
-        return [name for name in (self.env, self.size, *self.levels, *self.units) if name is not None]
+        names = (self.env, self.domain, self.size, *self.levels, *self.units, *self.data.values())
+        return [name for name in names if name is not None]
 
     @property
     def covariate_dim(self) -> int:
@@ -76,6 +84,27 @@ class SideColumns:
                 )
             parts.append(codes[:, None] == np.arange(1, len(levels)))
         return {**given, "covariates": as_tensor(np.hstack(parts))} if self.covariate_dim else given
+
+
+def read_data(X: Any, data: Any, num_rows: int, taken: Sequence[str]) -> dict[str, Tensor]:
+    """The per-row arrays of a user's own model. Whole numbers stay so, since they may be indices."""
+    tensors = {}
+    for key, given in _arrays(data).items():
+        name = f"data[{key!r}]"
+        if key in taken:
+            raise ValueError(f"{name} has a name that pyrocrl passes to the model itself. Rename it.")
+        values = as_array(named_column(X, given, name) if isinstance(given, str) else given, name)
+        if values.shape[:1] != (num_rows,):
+            raise ValueError(f"{name} has shape {values.shape}, but X has {num_rows} rows. Give one entry for each.")
+        numbers = as_matrix(values.reshape(num_rows, -1), name, allow_missing=True).reshape(values.shape)
+        tensors[key] = as_tensor(values, np.int64) if values.dtype.kind in "iu" else as_tensor(numbers)
+    return tensors
+
+
+def _arrays(data: Any) -> Mapping[str, Any]:
+    if data is not None and not (isinstance(data, Mapping) and all(isinstance(key, str) for key in data)):
+        raise ValueError(f"data must be a dict from your model's argument names to arrays, got {data!r:.80}.")
+    return data or {}
 
 
 def _complete(X: Any, name: Hashable, argument: str) -> pd.Series:

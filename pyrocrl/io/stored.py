@@ -61,8 +61,8 @@ def paired(first: Observations, second: Observations) -> Observations:
     return torch.stack([read(first), read(second)], 1)
 
 
-def first_view(x: Observations) -> Observations:
-    return replace(x, sources=x.sources[:1]) if isinstance(x, StoredRows) else x[:, 0]
+def one_view(x: Observations, index: int) -> Observations:
+    return replace(x, sources=x.sources[index : index + 1]) if isinstance(x, StoredRows) else x[:, index]
 
 
 def chunk_rows(row_size: int) -> int:

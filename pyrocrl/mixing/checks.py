@@ -55,3 +55,9 @@ def none_to_spare(values: Tensor, latent_dim: int, degree: int, share: float) ->
     advice, limit = "Lower latent_dim, or set it to 'auto'.", 2 * share + 1e-4
     smaller = min(1.0, unexplained(values, latent_dim - 1, degree))
     return [Check("No factor is spare", "lack of fit with one factor fewer", smaller, limit, False, finding, advice)]
+
+
+def among(mask: Tensor, count: int) -> Tensor:
+    """The positions of up to ``count`` of the masked rows, or of any rows if hardly any are masked."""
+    positions = (mask if mask.sum() >= 20 else torch.ones_like(mask)).nonzero()[:, 0]
+    return positions[torch.randperm(len(positions))[:count]].sort().values

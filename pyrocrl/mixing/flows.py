@@ -9,9 +9,9 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from pyrocrl.geometry.linear import covariance, group_moments
-from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Flow
 from pyrocrl.inference.training import Schedule, train
+from pyrocrl.io.rows import Rows
 
 # A pinned or shared direction counts as having this share of its pooled variance, or its density would be unbounded.
 _FLOOR = 0.003

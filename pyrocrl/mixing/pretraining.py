@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Encoder
 from pyrocrl.inference.training import Schedule, train
+from pyrocrl.io.rows import Rows
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import PoissonLikelihood
 

@@ -6,11 +6,11 @@ from torch import Tensor, nn
 from pyrocrl.geometry.components import principal_components
 from pyrocrl.geometry.linear import affine_regression, least_squares
 from pyrocrl.geometry.polynomial import monomials
-from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.encoders import Encoder
 from pyrocrl.inference.guides import AmortizedGuide
 from pyrocrl.inference.newton import decoder_slopes
 from pyrocrl.inference.training import Schedule, train
+from pyrocrl.io.rows import Rows
 from pyrocrl.models.decoders import PolynomialDecoder
 from pyrocrl.models.latent import LatentModel
 

@@ -25,6 +25,12 @@ class Frame(nn.Module):
     def forward(self, code: Tensor) -> Tensor:
         return code @ self.weight + self.bias
 
+    def remembered(self, code: Tensor) -> Tensor:
+        """The factors of a drawn code, which `inverse` will hand back."""
+        z = self(code)
+        self._last_draw = (code, z) if z.requires_grad else None
+        return z
+
     def inverse(self, z: Tensor) -> Tensor:
         """Return the code behind factors ``z``."""
         # Handing back the very code that a guide drew makes the likelihood's gradient on the frame exactly zero.
@@ -58,9 +64,7 @@ class _FrameTransform(Transform):
         self.frame = frame
 
     def _call(self, x: Tensor) -> Tensor:
-        z = self.frame(x)
-        self.frame._last_draw = (x, z) if z.requires_grad else None
-        return z
+        return self.frame.remembered(x)
 
     def _inverse(self, y: Tensor) -> Tensor:
         return self.frame.inverse(y)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import pyro.distributions as dist
+import torch
 from torch import Tensor
 from torch.distributions import constraints
 
@@ -28,4 +29,8 @@ class WithGaps(dist.TorchDistribution):
         return self.whole.sample(sample_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return (self.whole.base_dist.log_prob(value.nan_to_num()) * ~value.isnan()).sum(-1)
+        cells = self.whole.base_dist if self.event_shape else self.whole
+        filled = value.nan_to_num()
+        if not self.event_shape and not cells.support.check(filled).all():  # 0 will not do for a positive outcome, say
+            filled = torch.where(value.isnan(), cells.sample(), value)
+        return dist.util.sum_rightmost(cells.log_prob(filled) * ~value.isnan(), len(self.event_shape))

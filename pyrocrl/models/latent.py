@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.gaps import WithGaps, has_gaps
 from pyrocrl.models.likelihoods import Likelihood, PoissonLikelihood
-from pyrocrl.models.penalties import Penalty, penalty_factor
+from pyrocrl.models.penalties import Penalty, add_penalties
 
 
 class LatentModel(nn.Module):
@@ -35,19 +35,24 @@ class LatentModel(nn.Module):
         self.penalties, self.nuisance = nn.ModuleDict(penalties), nuisance
 
     def forward(
-        self, x: Tensor | None = None, env: Tensor | None = None, *, num_rows: int = 1, **given: Tensor
+        self,
+        x: Tensor | None = None,
+        env: Tensor | None = None,
+        *,
+        num_rows: int = 1,
+        domain: Tensor | None = None,
+        **given: Tensor,
     ) -> Tensor:
         """Score ``x``, of shape ``(rows[, views], columns)``, or draw ``num_rows`` new rows if it is ``None``.
 
-        ``given`` may hold each row's ``covariates`` and, for counts, its ``size``.
+        ``given`` may hold each row's ``covariates`` and, for counts, its ``size``. Only penalties read ``domain``.
         """
         num_rows, views = (num_rows, ()) if x is None else (len(x), x.shape[1:-1])
         with pyro.plate("rows", num_rows, dim=-1):
             z = pyro.sample("z", self.prior(env).expand_by(views).to_event(len(views)))
             drawn = pyro.sample("x", self.x_dist(z, x, **given).to_event(len(views)), obs=x)
-        for name, penalty in self.penalties.items() if x is not None else ():
-            if isinstance(penalty, Penalty) and penalty.weight > 0 and (env is not None or not penalty.needs_env):
-                penalty_factor(name, penalty(z, env), weight=penalty.weight, num_rows=num_rows)
+        if x is not None:
+            add_penalties(self.penalties, z, env, domain, num_rows)
         return drawn
 
     def output(

@@ -39,6 +39,9 @@ class OneChangePenalty(Penalty):
         self.to_noise: Tensor
         self.register_buffer("to_noise", torch.eye(latent_dim))
 
+    def reframe(self, weight: Tensor) -> None:
+        self.to_noise.copy_(weight.inverse() @ self.to_noise)
+
     def forward(self, z: Tensor, env: Tensor | None = None) -> Tensor:
         change = ((z[..., 1, :] - z[..., 0, :]) @ self.to_noise)[..., self.shared_dim :].square()
         change = change / change.mean(-2, keepdim=True).clamp_min(1e-12)

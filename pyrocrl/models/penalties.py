@@ -1,9 +1,12 @@
 """Penalties, and the one way they enter a Pyro program."""
 
+from collections.abc import Sequence
+
 import pyro
 from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 
+from pyrocrl.geometry.invariance import balanced_rows
 from pyrocrl.geometry.support import ioss_penalty
 
 _PARTICLE_PLATE = "num_particles_vectorized"
@@ -49,6 +52,45 @@ class Penalty(nn.Module):
     def __init__(self, weight: float) -> None:
         super().__init__()
         self.weight = weight
+
+    def statistic(self, z: Tensor, env: Tensor | None, domain: Tensor | None) -> Tensor | None:
+        """The value on a batch, or ``None`` if it lacks the labels."""
+        return None if env is None and self.needs_env else self(z, env)
+
+    def reframe(self, weight: Tensor) -> None:
+        """Follow the factors, which have become ``z @ weight``."""
+
+
+class ViewedPenalty(Penalty):
+    """The penalty of one signature among several, which has an order of its own for the factors: their ``columns``.
+
+    Under ``by_domain`` its labels are the domains, and rows are left out until those have the same mix of experiments.
+    Under ``unpaired`` the two views of a pair are two rows to it.
+    """
+
+    def __init__(self, penalty: Penalty, columns: Sequence[int], by_domain: bool, unpaired: bool) -> None:
+        super().__init__(penalty.weight)
+        self.penalty, self.columns, self.by_domain, self.unpaired = penalty, list(columns), by_domain, unpaired
+
+    def statistic(self, z: Tensor, env: Tensor | None, domain: Tensor | None) -> Tensor | None:
+        z = z[..., self.columns].flatten(-3, -2) if self.unpaired else z[..., self.columns]
+        if self.by_domain and domain is not None and env is not None:
+            keep = balanced_rows(domain, env)
+            z, domain = z[..., keep, :], domain[keep]
+        return self.penalty.statistic(z, domain if self.by_domain else env, None)
+
+    def reframe(self, weight: Tensor) -> None:
+        self.penalty.reframe(weight[self.columns][:, self.columns])
+
+
+def add_penalties(
+    penalties: nn.ModuleDict, z: Tensor, env: Tensor | None, domain: Tensor | None, num_rows: int
+) -> None:
+    """Add a factor statement for each penalty that has weight, and the labels that it needs."""
+    for name, penalty in penalties.items():
+        active = isinstance(penalty, Penalty) and penalty.weight > 0
+        if active and (value := penalty.statistic(z, env, domain)) is not None:
+            penalty_factor(name, value, weight=penalty.weight, num_rows=num_rows)
 
 
 class SupportPenalty(Penalty):

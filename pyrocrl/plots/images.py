@@ -58,14 +58,14 @@ def counterfactuals(
 
 def _images(model: Any, X: Any) -> np.ndarray:
     model.get_feature_names_out()  # refuses an unfitted model
-    if model._scaling.image_shape is None:
+    if model.spec_.scaling.image_shape is None:
         raise ValueError("This picture needs an estimator that was fitted on images, with decoder='conv'.")
-    return as_images(X, "X", model._scaling.image_shape)
+    return as_images(X, "X", model.spec_.scaling.image_shape)
 
 
 def _mosaic(model: Any, grid: np.ndarray, rows: Sequence[str], columns: Sequence[str], ax: "Axes | None") -> "Axes":
     """Tile ``(rows, columns, height, width[, channels])`` images. Channels that are not colours are averaged."""
-    grid = ((grid - model._scaling.centre[0]) / (model._scaling.spread[0] or 1)).clip(0, 1)
+    grid = ((grid - model.spec_.scaling.centre[0]) / (model.spec_.scaling.spread[0] or 1)).clip(0, 1)
     grid = grid.reshape(*grid.shape[:4], -1)
     grid = grid[..., :3] if grid.shape[-1] in (3, 4) else grid.mean(-1, keepdims=True).repeat(3, -1)
     gap = max(1, grid.shape[3] // 32)

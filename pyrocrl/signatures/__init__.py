@@ -1,1 +1,23 @@
-"""Kinds of evidence that single factors out."""
+"""Kinds of evidence that single factors out, and what a signature of your own is made of."""
+
+from pyrocrl.diagnostics.checks import Assessment, Check, Claim
+from pyrocrl.signatures.auxiliary.signature import Auxiliary
+from pyrocrl.signatures.base import Factors, Identification, Signature
+from pyrocrl.signatures.domains.signature import Domains
+from pyrocrl.signatures.interventions.signature import Interventions
+from pyrocrl.signatures.pairs.signature import Pairs
+from pyrocrl.signatures.support.signature import Support
+
+__all__ = [
+    "Assessment",
+    "Auxiliary",
+    "Check",
+    "Claim",
+    "Domains",
+    "Factors",
+    "Identification",
+    "Interventions",
+    "Pairs",
+    "Signature",
+    "Support",
+]

@@ -94,7 +94,7 @@ def test_the_pointwise_likelihood_is_the_normal_density_in_the_users_units(fitte
     X = correlated[1].X[:5].copy()
     X[0, :3] = np.nan
     data = fitted.to_arviz(X, num_draws=2)
-    noise = fitted.model_.likelihood.scale.detach().numpy() * fitted._scaling.spread
+    noise = fitted.model_.likelihood.scale.detach().numpy() * fitted.spec_.scaling.spread
     cells = stats.norm.logpdf(X, fitted.inverse_transform(data["posterior"]["z"].to_numpy()[0, 1]), noise)
     np.testing.assert_allclose(data["log_likelihood"]["x"][0, 1], np.nansum(cells, 1), atol=0.02)
 

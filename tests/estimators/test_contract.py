@@ -120,7 +120,7 @@ def test_a_failed_fit_leaves_the_previous_model(case, monkeypatch, failure):
         raise failure
 
     model = pickle.loads(pickle.dumps(case.model))
-    monkeypatch.setattr("pyrocrl.estimators.fitting.train", fail)
+    monkeypatch.setattr("pyrocrl.fitting.run.train", fail)
     with pytest.raises(failure):
         model.fit(case.X * 3, case.second)
     np.testing.assert_array_equal(model.transform(case.X), case.model.transform(case.X))

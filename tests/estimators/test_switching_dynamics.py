@@ -87,7 +87,7 @@ def test_units_change_only_the_likelihood(straight, lines):
 def test_likelihood_is_the_pyro_models_and_near_the_truths(straight, lines):
     frames, _, truth = straight
     trace = pyro.poutine.trace(lines.model_).get_trace(**lines.prepare(frames))
-    volume = (sum(map(len, frames)) - len(frames)) * np.log(lines._scaling.spread).sum()
+    volume = (sum(map(len, frames)) - len(frames)) * np.log(lines.spec_.scaling.spread).sum()
     assert lines.log_likelihood(frames) == pytest.approx(trace.log_prob_sum().item() - volume, abs=0.05)
     best = sum(truth(len(frame), given_start=True).log_prob(torch.tensor(frame.to_numpy())).item() for frame in frames)
     assert 0 < lines.log_likelihood(frames) - best < 20

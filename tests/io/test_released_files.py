@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import pyrocrl as crl
-from pyrocrl.estimators.loading import _ESTIMATORS
 from pyrocrl.io.model_file import FORMAT
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -22,15 +21,6 @@ def test_a_released_file_gives_its_recorded_output(path):
 
 
 def test_every_estimator_has_a_file_in_the_current_format():
-    assert {type(crl.load(path)).__name__ for path in FIXTURES.glob(f"format_{FORMAT}/*.pt")} == set(_ESTIMATORS)
-
-
-def test_a_pickle_from_before_the_later_options_opens():
-    model = crl.load(FIXTURES / "format_1" / "support.pt")
-    X = np.load(FIXTURES / "format_1" / "support.npz")["X"]
-    later = {"checkpoint", "n_jobs", "covariates", "size_factors", "latent_dim_", "degree_", "_refines", "_side"}
-    state = {name: value for name, value in model.__getstate__().items() if name not in later}
-    old = object.__new__(crl.IndependentSupport)
-    old.__setstate__(state)
-    assert old.get_params() == model.get_params()
-    np.testing.assert_array_equal(old.transform(X), model.transform(X))
+    assert {type(crl.load(path)).__name__ for path in FIXTURES.glob(f"format_{FORMAT}/*.pt")} == set(
+        crl.estimators.__all__
+    ) - {"load"}

@@ -11,6 +11,41 @@ from torch import Tensor
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.labels import plain
 from pyrocrl.io.options import check_value
+from pyrocrl.models.interventions import Kind
+from pyrocrl.signatures.interventions.targets import Declared
+
+
+class Knowledge:
+    """The checked ``targets`` and ``values`` of the experiments with these ``labels``, and the factors' ``names``."""
+
+    def __init__(self, targets: Any, values: Any, labels: Sequence[Hashable], latent_dim: int) -> None:
+        self.labels, self.targets = labels, read_targets(targets, labels, latent_dim)
+        self.values = read_values(values, self.targets, labels, latent_dim)
+        self.declared_names = target_names(self.targets)
+        self.names = factor_names(self.declared_names, latent_dim)
+
+    def mask(self, names: Sequence[str]) -> Tensor:
+        """Environments by ``names``: which is a declared target."""
+        return torch.tensor([[name in self.targets.get(label, []) for name in names] for label in self.labels]).bool()
+
+    def declared(self, kind: str, mechanisms: str) -> Declared:
+        hard = [code > 0 and (kind == "hard" or label in self.values) for code, label in enumerate(self.labels)]
+        return Declared(
+            known=torch.tensor([label in self.targets for label in self.labels]),
+            targets=self.mask(self.declared_names),
+            hard=torch.tensor(hard),
+            kind=None if kind == "auto" else Kind[kind.upper()],
+            nonlinear=None if mechanisms == "auto" else mechanisms == "neural",
+        )
+
+    def value_table(self, pinned: Tensor) -> Tensor:
+        """The given do-values of the ``pinned`` cells, environments by factors, and NaN elsewhere."""
+        table = torch.full(pinned.shape, torch.nan)
+        for label, given in self.values.items():
+            code = self.labels.index(label)
+            for j in pinned[code].nonzero().flatten().tolist():
+                table[code, j] = given.get(self.names[j], given.get(None, torch.nan))
+        return table
 
 
 def read_targets(targets: Any, labels: Sequence[Hashable], latent_dim: int) -> dict[Hashable, list[str]]:

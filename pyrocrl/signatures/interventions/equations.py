@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from pyrocrl.geometry.linear import affine_regression, covariance
-from pyrocrl.inference.batches import Rows
 from pyrocrl.inference.training import Schedule, train
+from pyrocrl.io.rows import Rows
 from pyrocrl.models.interventions import MIN_SCALE, InterventionalPrior, Kind
 
 # Noises that correlate less than this, or by no more than chance, are taken to be independent.

@@ -7,7 +7,7 @@ import joblib
 import torch
 from torch import Tensor
 
-from pyrocrl.io.stored import Observations, StoredRows, chunk_rows, first_view, read
+from pyrocrl.io.stored import Observations, StoredRows, chunk_rows, one_view, read
 
 _MIN_ROWS_EACH = 16
 
@@ -42,6 +42,9 @@ class Rows:
         """What the decoder and the encoder are told of each row, besides its cells."""
         return {name: read(self.tensors[name]) for name in ("covariates", "size") if name in self.tensors}
 
+    def get(self, name: str) -> Tensor:
+        return read(self.tensors[name])
+
     def chunks(self, copies: int = 1) -> Iterator["Rows"]:
         """Consecutive parts, small enough to hold ``copies`` of each in memory."""
         size = chunk_rows(copies * self.x.shape[1:].numel())
@@ -59,10 +62,14 @@ class Rows:
         """The rows in memory, each view being a row of its own."""
         return Rows(**{name: part.flatten(0, len(self.x.shape) - 2) for name, part in self.read().items()})
 
+    def view(self, index: int) -> "Rows":
+        """One view of pairs. What a pair has only once stays as it is."""
+        return Rows(
+            **{name: one_view(part, index) if len(part.shape) > 1 else part for name, part in self.tensors.items()}
+        )
+
     def first_view(self) -> "Rows":
-        if len(self.x.shape) == 2:
-            return self
-        return Rows(**{name: first_view(part) for name, part in self.tensors.items()})
+        return self if len(self.x.shape) == 2 else self.view(0)
 
     def some(self, count: int) -> Tensor:
         """The positions of about ``count`` random rows, in order. A small environment gets more than its share."""

@@ -1,0 +1,229 @@
+"""A switching model and its guide, and the way from a user's sequences to the states that follow its regimes."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from pyrocrl.dynamics.em import Priors
+from pyrocrl.dynamics.fitting import Plan
+from pyrocrl.dynamics.gaps import GapFiller
+from pyrocrl.dynamics.steps import Steps
+from pyrocrl.inference.encoders import Flow
+from pyrocrl.inference.fit import Fit, Record
+from pyrocrl.inference.guides import EmptyGuide, SequenceGuide
+from pyrocrl.inference.isolation import isolated
+from pyrocrl.inference.objective import PenalizedELBO
+from pyrocrl.inference.training import evaluate
+from pyrocrl.io.rows import Rows
+from pyrocrl.io.sequences import SequenceData, read_sequences
+from pyrocrl.io.spec import DataSpec
+from pyrocrl.io.stored import Observations, read
+from pyrocrl.mixing.selection import make_mixing
+from pyrocrl.models.switching import LatentSwitchingModel, MarkovSwitching, SwitchingModel
+from pyrocrl.signatures import Factors, Identification, Signature
+from pyrocrl.signatures.canonical import canonical_blocks
+from pyrocrl.signatures.combination import Combination
+
+
+class Loaded(NamedTuple):
+    """Standardised steps, NaN where missing. ``observed`` masks their cells or, for frames, has one column."""
+
+    x: Observations
+    observed: Tensor
+    lengths: Tensor
+    names: list[Hashable]
+
+    def first(self, count: int, lags: int) -> "Loaded":
+        """About the first ``count`` steps, in sequences that are longer than ``lags``."""
+        lengths = torch.minimum(self.lengths, count - self.lengths.cumsum(0) + self.lengths)
+        lengths = lengths[lengths > lags]
+        total = int(lengths.sum())
+        return Loaded(self.x[:total], self.observed[:total], lengths, self.names[: len(lengths)])
+
+    def cells(self, rows: Tensor) -> Tensor:
+        return read(self.x[rows]).masked_fill(~self.observed[rows], torch.nan)
+
+
+class _Regimes(Signature):
+    """The regimes as evidence on single steps. ``train_flow`` is given the flow and every step's code, in order."""
+
+    holds_encoder = True
+
+    def __init__(self, train_flow: Callable[[Flow, Tensor], None] | None = None) -> None:
+        self.train_flow = train_flow
+
+    def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
+        return self.guess(codes, rows)
+
+    def guess(self, codes: Tensor, rows: Rows) -> Identification:
+        return Identification(torch.eye(codes.shape[1]), [range(codes.shape[1])])
+
+    def canonical(self, factors: Factors) -> tuple[Tensor, Tensor]:
+        return canonical_blocks(factors.z, factors.rows.x, self.setting.latent_dim)
+
+    def fit_flow(self, flow: Flow, codes: Rows, fitting: Tensor) -> None:
+        assert self.train_flow is not None
+        self.train_flow(flow, codes.code)
+
+
+@dataclass
+class Regimes:
+    """The ``evidence`` for their number, and the ``strengths`` of their edges, (regimes, lags, causes, effects)."""
+
+    count: int = 0
+    evidence: pd.DataFrame | None = None
+    strengths: np.ndarray | None = None
+
+
+class SequenceFit:
+    """The programs of `pyrocrl.SwitchingDynamics`. Under a latent state, ``coder`` is the `Fit` of single steps.
+
+    ``sequence`` is the column that told the sequences apart in fitting, if any did.
+    """
+
+    model: Any
+    guide: Any
+    coder: Fit
+
+    def __init__(self, spec: DataSpec, options: Mapping[str, Any], sequence: Hashable | None) -> None:
+        self.spec, self.sequence, self.latent_dim = spec, sequence, options["latent_dim"]
+        self.record, self.regimes = Record(), Regimes()
+        self.plan = Plan(
+            dim=self.latent_dim or spec.num_columns,
+            priors=Priors(
+                None if options["shrinkage"] == "auto" else options["shrinkage"], options["expected_duration"]
+            ),
+            batch_size=options["batch_size"] or 1024,
+            **{name: options[name] for name in ("lags", "dynamics", "degree", "covariance", "num_restarts")},
+            **{name: options[name] for name in ("max_steps", "device", "progress", "n_jobs")},
+        )
+        self.fillers: Any = nn.ModuleDict({"states": GapFiller(self.plan.dim)})
+        if self.latent_dim:
+            self.mixing = make_mixing(spec, options, self.latent_dim, options["degree"], steps=True)
+            if not spec.image_shape:
+                self.fillers["columns"] = GapFiller(spec.num_columns)
+
+    def step_signature(self, options: Mapping[str, Any], train_flow: Any = None) -> Combination:
+        return Combination([_Regimes(train_flow)], self.mixing, options)
+
+    def assemble(self, prior: MarkovSwitching) -> None:
+        self.model, self.guide = SwitchingModel(prior), EmptyGuide()
+        if self.latent_dim:
+            steps = self.coder.model
+            self.model = LatentSwitchingModel(prior, steps.frame, steps.decoder, steps.likelihood)
+            self.guide = SequenceGuide(self.coder.guide)
+
+    @property
+    def prior(self) -> MarkovSwitching:
+        return self.model.prior
+
+    @property
+    def weights(self) -> nn.Module:
+        return nn.ModuleDict({"model": self.model, "guide": self.guide, "fillers": self.fillers})
+
+    @property
+    def state_names(self) -> list[str]:
+        """The variables that follow the regimes: the data's columns, or the latent state's."""
+        if not self.latent_dim and self.spec.columns:
+            return self.spec.columns
+        return [f"{'z' if self.latent_dim else 'x'}{index}" for index in range(self.plan.dim)]
+
+    @property
+    def regime_names(self) -> list[str]:
+        return [f"regime {k}" for k in range(self.regimes.count)]
+
+    def get_state(self) -> dict[str, Any]:
+        parts = {"record": vars(self.record), "regimes": vars(self.regimes), "sequence": self.sequence}
+        return {"spec": self.spec.get_state(), **parts}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any], options: Mapping[str, Any]) -> "SequenceFit":
+        """With untrained weights."""
+        fit = cls(DataSpec.from_state(state["spec"]), options, state["sequence"])
+        fit.record, fit.regimes = Record(**state["record"]), Regimes(**state["regimes"])
+        if fit.latent_dim:
+            fit.coder = fit.step_signature(options).build()
+        fit.assemble(fit.plan.untrained(fit.regimes.count))
+        return fit
+
+    def load(self, sequences: Any, sequence: Hashable | None) -> Loaded:
+        if sequence is None and isinstance(sequences, pd.DataFrame) and self.sequence in sequences.columns:
+            sequence = self.sequence
+        shape = self.spec.image_shape or (self.spec.num_columns,)
+        return self.standardize(read_sequences(sequences, sequence, self.plan.lags, self.spec.columns, shape))
+
+    def standardize(self, data: SequenceData) -> Loaded:
+        present, lengths, scaling = torch.from_numpy(data.present), torch.tensor(data.lengths), self.spec.scaling
+        if scaling.image_shape:  # a missing frame points at a neighbour, which is masked
+            x = scaling.observations(data.values, "sequences")[(present.cumsum(0) - 1).clamp_min(0)]
+            return Loaded(x, present[:, None], lengths, data.names)
+        missing, cells = np.isnan(data.values), torch.full((len(present), self.spec.num_columns), torch.nan).float()
+        if len(data.values):
+            known = read(scaling.observations(np.where(missing, scaling.centre, data.values), "sequences"))
+            cells[present] = known.masked_fill(torch.from_numpy(missing), torch.nan)
+        return Loaded(cells, ~cells.isnan(), lengths, data.names)
+
+    def encoder_input(self, data: Loaded) -> Observations:
+        return data.x if self.spec.image_shape else self.fillers["columns"](data.x, data.lengths).values
+
+    def raw_states(self, data: Loaded) -> Tensor:
+        """The data or, for a latent state, each step's own estimate of it. NaN marks what is missing."""
+        if not self.latent_dim:
+            return read(data.x)
+        states = self.coder.transform(Rows(x=self.encoder_input(data)))
+        return states.masked_fill(~data.observed.any(1, keepdim=True), torch.nan)
+
+    def codes(self, data: Loaded) -> Steps:
+        """`raw_states` with the gaps filled."""
+        return self.fillers["states"](self.raw_states(data), data.lengths)
+
+    @torch.no_grad()
+    def states(self, data: Loaded, look_ahead: bool = True) -> Steps:
+        """`codes`, improved by the sequence guide, which looks ahead."""
+        steps = self.codes(data)
+        if not (self.latent_dim and look_ahead):
+            return steps
+        return replace(steps, values=self.model.frame(torch.cat([law.mean for law in self.code_dists(data, steps)])))
+
+    def code_dists(self, data: Loaded, steps: Steps | None = None) -> list[Any]:
+        """The sequence guide's posterior over the codes of each sequence."""
+        codes = self._in_code_units(self.codes(data) if steps is None else steps)
+        parts = zip(*(part.split(data.lengths.tolist()) for part in codes), strict=True)
+        return [self.guide.code_dist(*part) for part in parts]
+
+    def windows(self, data: Loaded, steps: Steps, index: Tensor) -> Rows:
+        """The steps in ``index``, ``(windows, steps)``, as the model and guide take them."""
+        if not self.latent_dim:
+            return steps.rows(index)
+        code, doubt = (part.unflatten(0, index.shape) for part in self._in_code_units(steps.select(index)))
+        x = data.x[index]
+        return Rows(
+            x=x.nan_to_num() if isinstance(x, Tensor) else x, observed=data.observed[index], doubt=doubt, code=code
+        )
+
+    def emit(self, states: Tensor) -> np.ndarray:
+        """Draw an observation of each state, in the data's units."""
+        return self.spec.scaling.restore(self.coder.emit(states) if self.latent_dim else states)
+
+    def likelihood(self, data: Loaded) -> tuple[float, int]:
+        """The total log-likelihood, or ELBO, in the data's units, and the number of steps that it covers."""
+        codes = self.codes(data)
+        if self.latent_dim:
+            parts, scored = torch.arange(len(codes)).split(data.lengths.tolist()), data.observed
+            with isolated():
+                objective = PenalizedELBO(self.model, self.guide)
+                batches = (self.windows(data, codes, part[None]) for part in parts)
+                total = sum(evaluate(objective, rows, seed)["elbo"] for seed, rows in enumerate(batches))
+        else:
+            total, scored = float(codes.posterior(self.prior).log_likelihood.sum()), codes.scored(self.plan.lags)
+        return total - self.spec.scaling.log_volume_of(scored.sum(0).numpy()), int(scored.any(1).sum())
+
+    @torch.no_grad()
+    def _in_code_units(self, steps: Steps) -> tuple[Tensor, Tensor]:
+        frame = self.model.frame
+        return frame.inverse(steps.values), steps.doubt @ frame.weight.inverse().square()

@@ -1,0 +1,305 @@
+"""The scikit-learn face of a fit to rows."""
+
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import TransformerMixin
+from sklearn.utils.metaestimators import available_if
+from torch import Tensor, nn
+
+from pyrocrl.diagnostics import export
+from pyrocrl.diagnostics.effects import top_columns
+from pyrocrl.diagnostics.posterior import pair_groups, row_groups
+from pyrocrl.diagnostics.report import Report
+from pyrocrl.estimators.estimator import Estimator
+from pyrocrl.fitting.options import check_options
+from pyrocrl.fitting.representation import Representation
+from pyrocrl.fitting.study import fit_representation
+from pyrocrl.fitting.verdict import diagnose
+from pyrocrl.inference.importance import MIN_DRAWS
+from pyrocrl.inference.isolation import isolated
+from pyrocrl.io.arrays import as_matrix, as_tensor
+from pyrocrl.io.options import as_seed, check_count
+from pyrocrl.signatures import Interventions, Signature
+from pyrocrl.signatures.interventions import queries
+from pyrocrl.signatures.interventions.effects import Effect
+
+_CAUSAL_ATTRIBUTES = ("graph_", "targets_", "kinds_", "values_", "blocks_", "scm_")
+
+
+class CausalRepresentation(TransformerMixin, Estimator):
+    """Find the factors behind rows, from any signatures, under the built-in Pyro model or one of your own.
+
+    Parameters
+    ----------
+    signatures
+        A list of kinds of evidence, from `pyrocrl.signatures` or of your own. Where two disagree, the earlier holds.
+        Their fitted attributes, such as ``graph_`` or ``stable_dim_``, appear on the estimator.
+    latent_dim
+        The number of factors, or ``"auto"`` for the fewest that explain the rows down to their noise.
+    model
+        A torch module with ``forward(x, env=None, **data)``, where ``x`` is a standardised batch. Inside
+        ``pyro.plate("rows", len(x))`` it samples ``"z"``, of event size ``latent_dim``, and observes ``"x"``. Sites
+        outside that plate are global latents, and get posteriors. It is copied, and fitted to the factors that the
+        signatures find under the built-in model.
+    guide
+        A module with the same arguments, for ``model``. The built-in guide serves the sites that it lacks.
+    decoder
+        ``"polynomial"``, ``"mlp"``, ``"conv"`` for images, or a module from ``(rows, latent_dim)`` to standardised
+        ``(rows, columns)`` or ``(rows, channels, height, width)``.
+    encoder
+        A module from standardised rows, or from ``(rows, channels, height, width)`` images between 0 and 1, to any
+        number of features, such as a pretrained backbone. The guide puts its own head on them. It is copied, and
+        parameters that do not require gradients stay frozen.
+    degree
+        The degree of the polynomial, in the decoder and in the warm start, or ``"auto"`` to choose from 1 to 3.
+    likelihood
+        ``"normal"`` or ``"student_t"``, with a learned scale for each column (one for all pixels), ``"bernoulli"``,
+        or for raw counts ``"poisson"`` or ``"negative_binomial"``.
+    covariates
+        The name, or names, of nuisance columns such as batch, in the DataFrame or in an AnnData's ``obs``. Each adds
+        an effect of its own to the decoder's output.
+    size_factors
+        For counts, the name of such a column that multiplies each row's rates. By default the row's total sets them.
+    penalty_weight
+        The weight of the penalties beside the ELBO of one row. 0 turns them off, and ``None`` leaves each signature
+        its own.
+    init
+        ``"geometric"`` solves for the factors before SVI. ``"affine"`` solves only up to an affine map and starts from
+        a random rotation. ``"random"`` starts from random weights.
+    num_restarts
+        The number of independent fits. The one with the best held-out loss is kept.
+    max_steps
+        The most SVI steps in a fit, which stops earlier once the held-out loss is flat. 0 keeps the warm start.
+    batch_size
+        The rows in a step, by default 64 images or several hundred vectors.
+    device
+        Where SVI runs.
+    n_jobs
+        The number of joblib workers for the restarts.
+    checkpoint
+        A folder in which training keeps its state. Repeating a fit that was killed resumes it.
+    progress
+        Whether to show a bar.
+    random_state
+        The seed. It repeats a fit on the same machine and thread count.
+
+    Attributes
+    ----------
+    model_, guide_
+        The Pyro programs. They work in standardised units: call them as ``model_(**estimator.prepare(X))``.
+    latent_dim_, degree_, size_evidence_
+        The sizes in use and, if one was ``"auto"``, the candidates that were weighed.
+    environments_, domains_
+        The labels in ``env`` and ``domain``, where the model reads them. It takes a row's position in these lists.
+    restart_agreement_
+        With several restarts, how well each of the others found each factor.
+    history_
+        Held-out ``loss``, ``elbo`` and each weighted penalty, by ``restart`` and ``step``. ``kept`` marks the row whose
+        weights the estimator holds.
+    outliers_
+        Positions of the training rows that were set aside as gross outliers.
+    n_features_in_, feature_names_in_, spec_
+        The number of columns, their names if they had any, and all that was learned of the data's form and units.
+
+    Examples
+    --------
+    >>> data = crl.datasets.make_factors(1000, 2, num_columns=10, noise=0.05, random_state=0)
+    >>> model = crl.CausalRepresentation([crl.signatures.Support()], progress=False, random_state=0).fit(data.X)
+    >>> model.transform(data.X).shape, model.diagnose(data.X).level
+    ((1000, 2), 'factors')
+    """
+
+    _fitted: Representation
+
+    def __init__(
+        self,
+        signatures: Sequence[Signature],
+        latent_dim: int | str = "auto",
+        *,
+        model: nn.Module | None = None,
+        guide: nn.Module | None = None,
+        decoder: str | nn.Module = "polynomial",
+        encoder: nn.Module | None = None,
+        degree: int | str = "auto",
+        likelihood: str = "normal",
+        covariates: Hashable | Sequence[Hashable] | None = None,
+        size_factors: Hashable | None = None,
+        penalty_weight: float | None = None,
+        init: str = "geometric",
+        num_restarts: int = 1,
+        max_steps: int = 3000,
+        batch_size: int | None = None,
+        device: str = "cpu",
+        n_jobs: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        random_state: int | None = None,
+    ) -> None:
+        self._keep_options(locals())
+
+    def fit(self, X: Any, env: Any = None, *, domain: Any = None, X_other: Any = None, data: Any = None) -> Self:
+        """Fit to rows ``X``, of shape ``(rows, columns)`` or images.
+
+        Parameters
+        ----------
+        env, domain
+            Each row's experiment, and its site or batch: labels of any hashable type, or the name of a column of a
+            DataFrame or of an AnnData's ``obs``.
+        X_other
+            The other view of each row, or its state afterwards.
+        data
+            For a model of your own, a dict of arrays with an entry for each row, or of columns' names.
+        """
+        options, side = self._options(), {"domain": domain, "X_other": X_other, "data": data}
+        check_options(options)
+        self._conclude(
+            fit_representation(type(self).__name__, self._signatures(options), options, X, env, **side), options
+        )
+        return self
+
+    def fit_transform(self, X: Any, env: Any = None, **side: Any) -> Any:
+        """Fit, with the keywords of `fit`, then return the factors of the same rows."""
+        return self.fit(X, env, **side).transform(X, **({"data": side["data"]} if "data" in side else {}))
+
+    def transform(self, X: Any, *, data: Any = None) -> np.ndarray:
+        """Return the posterior mean of each row's factors, shape ``(rows, latent_dim)``.
+
+        Only a guide of your own can need ``data``.
+        """
+        return self._fitted.fit.transform(self._fitted.examine(X, data=data).rows).double().numpy()
+
+    def inverse_transform(self, Z: Any) -> np.ndarray:
+        """Return the noise-free observations for factors ``Z``, in the units of the training data."""
+        fit, names = self._fitted.fit, self._fitted.signatures.names
+        values = as_matrix(Z, "Z", names)
+        if values.shape[1] != len(names):
+            raise ValueError(f"Z has {values.shape[1]} columns, but there are {len(names)} factors. Pass one for each.")
+        return fit.spec.scaling.restore(fit.decode(as_tensor(values)))
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Return the factors' names: any that a signature gave, and ``z0, z1, ...`` for the rest."""
+        return np.array(self._fitted.signatures.names, dtype=object)
+
+    def prepare(self, X: Any, env: Any = None, **side: Any) -> dict[str, Tensor]:
+        """Return the keyword arguments with which ``model_`` and ``guide_`` see these rows. ``side`` is as in `fit`."""
+        return self._fitted.examine(X, env, **side).rows.read()
+
+    def score(self, X: Any, env: Any = None, **side: Any) -> float:
+        """Return the mean ELBO of a row, in the data's units and without penalties. Higher is better.
+
+        Without ``env``, rows are scored under the law that `sample` draws from. ``side`` is as in `fit`.
+        """
+        return self._fitted.fit.score(self._fitted.examine(X, env, **side).rows)
+
+    def sample(self, n: int, do: Mapping[str, float] | None = None, *, random_state: int | None = None) -> np.ndarray:
+        """Draw ``n`` new observations from the model, with the factors named in ``do`` held at the given values."""
+        check_count("n", n)
+        held, fit = self._fitted.held_factors(do), self._fitted.fit
+        with isolated(as_seed(random_state)), torch.no_grad():
+            return fit.spec.scaling.restore(fit.emit(self._fitted.draw(n, held)))
+
+    def diagnose(self, X: Any, env: Any = None, **side: Any) -> Report:
+        """Test the assumptions on rows ``X``, and say what they identify. No true factor is needed.
+
+        ``X`` may be the training rows: the checks that overfitting could pass then allow for that. Of many rows, a
+        sample is examined. ``side`` is as in `fit`, and where that took something from a column, so does this.
+        """
+        return diagnose(self._fitted, self._fitted.examine(X, env, **side, whole=True), self)
+
+    def to_arviz(
+        self, X: Any, env: Any = None, *, num_draws: int | None = None, random_state: int | None = 0, **side: Any
+    ) -> Any:
+        """Return the installed ArviZ's container, with one chain of independent draws from the guide.
+
+        ``posterior["z"]`` has the dimensions (chain, draw, row, factor), beside any global latents of your own model.
+        ``log_likelihood["x"]`` is in the data's units and free of penalties. ``num_draws`` is 200 by default, or down
+        to 10 for large data. The other groups hold whole observations, so they keep only the draws and the evenly
+        spaced rows that fit in 100 MB. ``side`` is as in `fit`, and the variables of ``X_other`` end in ``_other``.
+        """
+        fitted, groups = self._fitted, row_groups if side.get("X_other") is None else pair_groups
+        data = fitted.examine(X, env, **side)
+        return export.container(groups(fitted.fit, data, fitted.signatures.names, num_draws, as_seed(random_state)))
+
+    def pointwise(
+        self, X: Any, env: Any = None, *, num_draws: int = 500, random_state: int | None = 0, data: Any = None
+    ) -> pd.DataFrame:
+        """Tabulate each row's importance-sampled ``log_likelihood``, in the data's units, and its ``pareto_k``.
+
+        Each further site that your own model observes, say ``"y"``, adds ``log_likelihood_y``, given the row.
+        """
+        check_count("num_draws", num_draws, MIN_DRAWS)
+        examined = self._fitted.examine(X, env, data=data)
+        with isolated(as_seed(random_state)):
+            return self._fitted.fit.pointwise(examined.rows, num_draws).set_axis(examined.names)
+
+    def top_columns(self, X: Any, top: int = 10, *, data: Any = None) -> pd.DataFrame:
+        """Tabulate the ``top`` columns that each factor moves most, over rows like ``X``.
+
+        ``effect`` is the standard deviation that the factor causes in the column, over the column's own, and ``slope``
+        is the straight part of that, with its sign. Counts are compared as log-rates, with their noise.
+        """
+        check_count("top", top)
+        fit, rows = self._fitted.fit, self._fitted.examine(X, data=data).rows
+        with isolated():
+            z = fit.transform(rows := rows[rows.some(1000)])
+            return top_columns(*fit.response(rows, z), z, self._fitted.signatures.names, fit.spec.column_names, top)
+
+    def _is_causal(self) -> bool:
+        options = self._fitted_options if self.__sklearn_is_fitted__() else self._options()
+        return options.get("model") is None and any(isinstance(s, Interventions) for s in self._signatures(options))
+
+    @available_if(_is_causal)
+    def counterfactual(self, X: Any, do: Mapping[str, float], env: Any = None) -> np.ndarray:
+        """Under `Interventions`, return what rows ``X`` would have been had the factors in ``do`` been so held.
+
+        Each row keeps its own noise, in the factors and in the measurements. Give ``env`` for rows from experiments:
+        a factor that a row's experiment had cut from its parents then stays where it was.
+        """
+        return queries.counterfactual(self._fitted.fit, X, env, self._fitted.held_factors(do))
+
+    @available_if(_is_causal)
+    def effect(self, X: Any, outcome: Any, factor: str, env: Any = None, *, level: float = 0.9) -> Effect:
+        """Under `Interventions`, estimate the total effect of one unit of ``factor`` on ``outcome``, a number a row.
+
+        Adjusts for every factor that ``factor`` does not cause. Assumes that the outcome causes no factor, and shares
+        no cause with ``factor`` beyond the factors. The interval allows for sampling and for the frame's uncertainty,
+        not for a wrong graph. With ``env``, rows whose experiment hit a descendant of ``factor`` are left out.
+        """
+        fitted = self._fitted
+        (index,) = fitted.held_factors({factor: 0.0}, "factor")
+        return queries.effect(fitted.fit, fitted.summary, fitted.examine(X, env).rows, outcome, index, level)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _CAUSAL_ATTRIBUTES and (summary := self._fitted.summary) is not None:
+            return getattr(summary, name)
+        return super().__getattr__(name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *(name for name in _CAUSAL_ATTRIBUTES if hasattr(self, name))})
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags
+
+    def _signatures(self, options: Mapping[str, Any]) -> Sequence[Signature]:
+        return options["signatures"]
+
+    def _from_state(self, state: Mapping[str, Any], options: Mapping[str, Any]) -> Representation:
+        return Representation.from_state(state, self._signatures(options), options)
+
+    def _attributes(self) -> dict[str, Any]:
+        fit, signatures = self._fitted.fit, self._fitted.signatures
+        mixing, found = signatures.mixing, [each.found.evidence for each in signatures.members]
+        return {
+            **{name: value for evidence in found for name, value in evidence.items() if name.endswith("_")},
+            **self._common_attributes(fit),
+            **{"latent_dim_": mixing.latent_dim, "degree_": mixing.degree, "size_evidence_": mixing.evidence},
+            **{"environments_": fit.spec.labels.get("env"), "domains_": fit.spec.labels.get("domain")},
+            **{"outliers_": fit.record.outliers, "restart_agreement_": fit.record.agreement},
+        }

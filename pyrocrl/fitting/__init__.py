@@ -1,0 +1,1 @@
+"""The fit sequence for rows, and the verdict on its result."""

@@ -1,0 +1,120 @@
+"""A fitted representation: its parts, how it reads later rows, and its state in a model file."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor, nn
+
+from pyrocrl.inference.fit import Fit, Record
+from pyrocrl.inference.own_fit import OwnFit
+from pyrocrl.io.arrays import listing
+from pyrocrl.io.matrices import annotations
+from pyrocrl.io.options import check_value
+from pyrocrl.io.spec import DataSpec, Examined
+from pyrocrl.mixing.selection import make_mixing
+from pyrocrl.signatures import Interventions, Signature
+from pyrocrl.signatures.combination import Combination
+from pyrocrl.signatures.inputs import check_combination
+from pyrocrl.signatures.interventions.queries import warn_if_mixed
+
+
+@dataclass(frozen=True)
+class Representation:
+    """The ``builtin`` fit, in which the ``signatures`` found the factors, and any model of the user's ``own``."""
+
+    signatures: Combination
+    builtin: Fit
+    own: OwnFit | None = None
+
+    @property
+    def fit(self) -> Fit:
+        """The one that answers the user."""
+        return self.own or self.builtin
+
+    @property
+    def weights(self) -> nn.ModuleDict:
+        weights = self.builtin.weights
+        if self.own is not None:
+            weights["own"] = self.own.weights
+        return weights
+
+    @property
+    def summary(self) -> Any:
+        """What the SCM says, or ``None`` if there is none."""
+        owner = self.signatures.owner
+        return owner.summary(self.builtin.model.prior) if isinstance(owner, Interventions) else None
+
+    def examine(
+        self, X: Any, env: Any = None, *, domain: Any = None, X_other: Any = None, data: Any = None, whole: bool = False
+    ) -> Examined:
+        """Read rows as in fitting. Under ``whole``, all that the signatures read must be given, or be a known column."""
+        spec, members, side = self.fit.spec, self.signatures.members, self.fit.spec.side
+        if env is None and "domain" not in spec.labels and any(each.label == "domain" for each in members):
+            env, domain = domain, None
+        if whole:
+            env = side.env if env is None and "env" in spec.labels else env
+            domain = side.domain if domain is None else domain
+            if env is None and any(each.label for each in members):
+                raise ValueError(f"{spec.title}'s assumptions are about the labels. Call diagnose(X, env).")
+            check_combination(members, env if "env" in spec.labels else None, domain, X_other)
+        elif X_other is not None:
+            check_combination(members, None, None, X_other)
+        if unknown := [name for name in data or {} if self.own is None or name not in self.own.arrays]:
+            raise ValueError(f"data has {listing(unknown)}, which fit was not given. Leave it out.")
+        columns = annotations(X)
+        named = {key: name for key, name in side.data.items() if columns is not None and name in columns}
+        return spec.examine(X, env, domain=domain, X_other=X_other, data={**named, **(data or {})})
+
+    def held_factors(self, do: Mapping[str, float] | None, argument: str = "do") -> dict[int, float]:
+        """The positions of the factors that a causal query names, with their values."""
+        names = self.signatures.names
+        if do is not None and not isinstance(do, Mapping):
+            raise ValueError(f"do must map factor names to values, as in {{'z0': 1.5}}, got {do!r}.")
+        if unknown := [name for name in do or {} if name not in names]:
+            raise ValueError(
+                f"{argument} names the unknown factor {unknown[0]!r}. The factors are {listing(names, 20)}."
+            )
+        held = {names.index(name): check_value(f"do[{name!r}]", value) for name, value in (do or {}).items()}
+        if (summary := self.summary) is not None:
+            warn_if_mixed(summary, held)
+        return held
+
+    def draw(self, num_rows: int, held: Mapping[int, float]) -> Tensor:
+        """Draw factors from the prior. A user's model has one site for them all, so holding one moves no other."""
+        if self.own is None:
+            return self.signatures.owner.draw(self.builtin.model.prior, num_rows, held)
+        with pyro.validation_enabled(False):
+            z = self.own.simulate(self.own.blank(num_rows))[0]
+        z[:, list(held)] = torch.tensor(list(held.values()))
+        return z
+
+    def get_state(self) -> dict[str, Any]:
+        mixing = self.signatures.mixing
+        return {
+            "spec": mixing.spec.get_state(),
+            "size": {"latent_dim": mixing.latent_dim, "degree": mixing.degree, "evidence": mixing.evidence},
+            "signatures": self.signatures.get_state(),
+            "record": vars(self.builtin.record),
+            "refines": self.builtin.guide.refines,
+            "own": self.own and {"arrays": self.own.arrays, "history": self.own.record.history},
+        }
+
+    @classmethod
+    def from_state(
+        cls, state: Mapping[str, Any], signatures: Sequence[Signature], options: Mapping[str, Any]
+    ) -> "Representation":
+        """With untrained weights."""
+        combination = Combination(
+            signatures, make_mixing(DataSpec.from_state(state["spec"]), options, **state["size"]), options
+        )
+        combination.set_state(state["signatures"])
+        fit = combination.build()
+        fit.record, fit.guide.refines = Record(**state["record"]), state["refines"]
+        if not state["own"]:
+            return cls(combination, fit)
+        own = OwnFit(fit, options["model"], options["guide"], state["own"]["arrays"])
+        own.record.history = state["own"]["history"]
+        return cls(combination, fit, own)

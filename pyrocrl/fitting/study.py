@@ -1,0 +1,88 @@
+"""From a user's rows, labels and options to a fitted representation."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pyrocrl.fitting.own import check_own, fit_own
+from pyrocrl.fitting.representation import Representation
+from pyrocrl.fitting.run import fit_rows
+from pyrocrl.fitting.session import Outcome, run_fit
+from pyrocrl.inference.fit import Fit
+from pyrocrl.inference.options import FitOptions
+from pyrocrl.io.arrays import listing
+from pyrocrl.io.labels import code_labels, labels_in, ordered, read_labels
+from pyrocrl.io.rows import Rows
+from pyrocrl.io.side import SideColumns
+from pyrocrl.io.spec import DataSpec
+from pyrocrl.mixing.selection import select_size
+from pyrocrl.models.likelihoods import COUNTS
+from pyrocrl.signatures import Signature
+from pyrocrl.signatures.combination import Combination
+from pyrocrl.signatures.inputs import check_combination, ordered_labels
+
+
+def fit_representation(
+    title: str, signatures: Sequence[Signature], options: Mapping[str, Any], X: Any, env: Any, **side: Any
+) -> Outcome:
+    """Check the input, decide the sizes, and fit. ``side`` holds ``domain``, ``X_other`` and ``data``."""
+    check_combination(signatures, env, side["domain"], side["X_other"])
+    if env is None and not any(each.label == "env" for each in signatures):
+        env, side["domain"] = side["domain"], None
+    has_own = options.get("model") is not None
+    spec, rows = _read(title, options, X, env, has_own and env is not None or any(s.label for s in signatures), side)
+    own_names = list(side["data"] or {})
+    plain = rows.having(**dict.fromkeys(own_names))
+    if (dim := check_own(options, rows, own_names)) is not None:
+        options = {**options, "latent_dim": dim}
+    mixing = select_size(spec, options, plain)
+    if (labels := ordered_labels(signatures, spec.labels)) != spec.labels:
+        order = code_labels(spec.labels["env"], len(labels["env"]), labels["env"])
+        mixing = replace(mixing, spec=replace(spec, labels=labels))
+        rows, plain = (each.having(env=order[each.env]) for each in (rows, plain))
+    combination = Combination(signatures, mixing, options)
+    combination.check_rows(plain)
+    batch_size = options["batch_size"] or mixing.batch_size(max(each.batch_size for each in signatures))
+    steering = FitOptions.of(options, title=title, batch_size=batch_size)
+
+    def job() -> Outcome:
+        fit, found, status, described = fit_rows(combination, plain, steering)
+        fit.record.fingerprint = fingerprint(plain)
+        untrained = steering.max_steps == 0 and steering.init == "random"
+        left = [] if untrained else mixing.findings(fit, described)
+        findings = [*_outliers(fit), *left, *found.findings(fit, described, explained=not left)]
+        own = None
+        if has_own:
+            own, status, more = fit_own(fit, found, options, rows, own_names, steering, status)
+            findings += more
+        return Outcome(Representation(found, fit, own), status, findings)
+
+    return run_fit({**options, "signatures": list(signatures)}, rows.fingerprint(), job)
+
+
+def fingerprint(rows: Rows) -> str:
+    """A digest by which the training rows are known again, whatever else comes with them."""
+    return Rows(x=rows.x, **rows.given).first_view().fingerprint()
+
+
+def _read(
+    title: str, options: Mapping[str, Any], X: Any, env: Any, labelled: bool, side: Mapping[str, Any]
+) -> tuple[DataSpec, Rows]:
+    columns = SideColumns.of(X, env, side["domain"], side["data"], options["covariates"], options["size_factors"])
+    spec, rows = DataSpec.learn(
+        title, X, columns, options["likelihood"] == "bernoulli", options["likelihood"] in COUNTS
+    )
+    given = {"env": env} if labelled else {}
+    given |= {} if side["domain"] is None else {"domain": side["domain"]}
+    labels = {name: ordered(read_labels(labels_in(X, each, name), len(rows), name)[1]) for name, each in given.items()}
+    spec = replace(spec, labels=labels)
+    return spec, spec.attach(rows, X, env, **side)
+
+
+def _outliers(fit: Fit) -> list[str]:
+    rows = fit.record.outliers.tolist()
+    message = (
+        f"{len(rows)} rows lie far from the rest and were set aside as outliers: rows {listing(rows)}. outliers_ lists "
+        "them all; transform still encodes them."
+    )
+    return [message] if rows else []

@@ -1,0 +1,163 @@
+"""A model, its guide and their history: the way from rows to factors and back, in chunks of bounded size."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from pyrocrl.inference.importance import Draws, draw, log_mean_weight, pareto_k
+from pyrocrl.inference.isolation import isolated
+from pyrocrl.inference.objective import PenalizedELBO
+from pyrocrl.inference.residuals import Decoded, LackOfFit, decoded
+from pyrocrl.inference.training import evaluate
+from pyrocrl.io.rows import Rows
+from pyrocrl.io.spec import DataSpec
+from pyrocrl.io.stored import chunk_rows, read
+
+
+@dataclass
+class Record:
+    """What training did. ``held_out`` and ``outliers`` are positions among the rows with this ``fingerprint``."""
+
+    history: pd.DataFrame = field(default_factory=pd.DataFrame)
+    fingerprint: str = ""
+    held_out: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    outliers: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    agreement: pd.DataFrame | None = None
+
+
+class Fit:
+    """A `LatentModel` and its `RowGuide`. Rows are standardised, and densities are in the user's units."""
+
+    def __init__(self, spec: DataSpec, model: Any, guide: Any) -> None:
+        self.spec, self.model, self.guide, self.record = spec, model, guide, Record()
+
+    @property
+    def latent_dim(self) -> int:
+        return len(self.model.frame.bias)
+
+    @property
+    def weights(self) -> nn.ModuleDict:
+        """The module whose state a model file holds."""
+        return nn.ModuleDict({"model": self.model, "guide": self.guide})
+
+    def objective(self) -> PenalizedELBO:
+        return PenalizedELBO(self.model, self.guide)
+
+    def plain(self, rows: Rows) -> Rows:
+        """The rows without the arrays of a user's own model."""
+        return rows
+
+    @torch.no_grad()
+    def with_codes(self, rows: Rows) -> Rows:
+        """Encode the rows once, so that `factors` can follow a changing frame cheaply."""
+        guide = self.guide.eval()
+        return rows.having(code=rows.mapped(lambda part: guide.code(read(part.x), part.given)))
+
+    @torch.no_grad()
+    def factors(self, rows: Rows) -> Tensor:
+        return self.model.frame(rows.code)
+
+    def transform(self, rows: Rows) -> Tensor:
+        """The posterior mean of each row's factors."""
+        return self.factors(self.with_codes(rows))
+
+    @torch.no_grad()
+    def decode(self, z: Tensor) -> Tensor:
+        """The noise-free row for each row of factors."""
+        return torch.cat([self.model.decode(chunk) for chunk in z.split(chunk_rows(self.spec.num_columns))])
+
+    @torch.no_grad()
+    def emit(self, z: Tensor) -> Tensor:
+        """Draw a row for each row of factors."""
+        return torch.cat([self.model.x_dist(chunk).sample() for chunk in z.split(chunk_rows(self.spec.num_columns))])
+
+    @torch.no_grad()
+    def simulate(
+        self, rows: Rows, z: Tensor | None = None, shared: dict[str, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Draw factors for the rows from the prior, unless they are given, and then a row from each.
+
+        Global latents come from their posterior. With ``shared`` they take its values, or else come from their prior.
+        """
+        if z is None:
+            z = self.model.prior(rows.tensors.get("env")).expand((len(rows),)).sample()
+        drawn = rows.having(code=z).mapped(
+            lambda part: self.model.x_dist(part.code, read(part.x), **part.given).sample()
+        )
+        return z, drawn
+
+    @torch.no_grad()
+    def encoder_errors(self, rows: Rows) -> Tensor:
+        """The error in the factors of a row that the model simulates from each code."""
+
+        def errors(part: Rows) -> Tensor:
+            z, x = self.factors(part), read(part.x)
+            drawn = self.model.x_dist(z, x, **part.given).sample()
+            return self.transform(part.having(x=drawn.masked_fill(x.isnan(), torch.nan))) - z
+
+        return rows.mapped(errors)
+
+    def decoded(self, rows: Rows) -> Decoded:
+        return decoded(self.model, rows.code, read(rows.x), rows.given)
+
+    def lack_of_fit(self, rows: Rows, degree: int) -> LackOfFit:
+        """The structure that a decoder of this degree leaves in some of the rows."""
+        some = rows[:: 1 + len(rows) // min(1500, 2 * chunk_rows(rows.x.shape[1:].numel()))]
+        return self.decoded(self.with_codes(some.flat())).lack_of_fit(degree)
+
+    @torch.no_grad()
+    def response(self, rows: Rows, z: Tensor) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+        """The map from factors to columns on which effects are compared, and each column's spread on that scale."""
+        model, scaling = self.model, self.spec.scaling
+        if scaling.counts:  # a rare column's log-rate swings most, and is seen least
+
+            def log_rates(z: Tensor) -> Tensor:
+                return model.output(model.frame.inverse(z))
+
+            logs = log_rates(z)
+            noise = 1 / model.likelihood.slopes(logs, logs)[1].median(0).values
+            return log_rates, (logs.var(0, correction=0) + noise).sqrt()
+        if scaling.bounded and not scaling.image_shape:
+            return self.decode, read(rows.x).flatten(0, -2).nan_to_num().std(0)
+        return self.decode, torch.from_numpy(scaling.spread > 0).float()
+
+    def score(self, rows: Rows) -> float:
+        """The mean ELBO of a row, without penalties."""
+        objective, total = PenalizedELBO(self.model.without_penalties(), self.guide), 0.0
+        with isolated():
+            for seed, part in enumerate(rows.chunks()):
+                part = Rows(**part.read())
+                total += len(part) * evaluate(objective, part, seed)["elbo"]
+                total -= self.spec.scaling.log_volumes(read(part.x)).sum().item()
+        return total / rows.x.shape[:-1].numel()
+
+    def draw_globals(self, num_draws: int) -> dict[str, Tensor]:
+        """Draws of the latents that all rows share. The built-in model has none."""
+        return {}
+
+    def draws(self, rows: Rows, num_draws: int, shared: dict[str, Tensor]) -> Draws:
+        """Draws of the guide for a chunk of rows, given those of `draw_globals`."""
+        return draw(self.model, self.guide, rows, num_draws)
+
+    def draw_chunks(self, rows: Rows, num_draws: int, shared: dict[str, Tensor]) -> Iterator[Draws]:
+        """Yield `draws` for consecutive rows, with the density of ``"x"`` in the user's units."""
+        for part in rows.chunks(copies=1 + num_draws * self.latent_dim // self.spec.num_columns):
+            found = self.draws(part, num_draws, shared)
+            found.observed["x"] = found.observed["x"].double() - self.spec.scaling.log_volumes(read(part.x))
+            yield found
+
+    def pointwise(self, rows: Rows, num_draws: int) -> pd.DataFrame:
+        """Each row's importance-sampled ``log_likelihood`` and ``pareto_k``, and that of any outcome given the row."""
+        tables = []
+        for found in self.draw_chunks(rows, num_draws, self.draw_globals(num_draws)):
+            weights = (found.observed.pop("x") + found.log_ratio).nan_to_num(-1e30, 1e30, -1e30)
+            table = {"log_likelihood": log_mean_weight(weights), "pareto_k": pareto_k(weights)}
+            for name, density in found.observed.items():
+                table[f"log_likelihood_{name}"] = log_mean_weight(weights + density) - log_mean_weight(weights)
+            tables.append(pd.DataFrame(table))
+        return pd.concat(tables)

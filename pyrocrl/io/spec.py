@@ -1,0 +1,146 @@
+"""From users' containers, units, names, labels and side columns to tensors."""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyrocrl.io.images import as_images, holds_images
+from pyrocrl.io.labels import code_labels, labels_in, ordered, read_labels
+from pyrocrl.io.matrices import Matrix, as_rows, check_measured, feature_names, row_names, without_columns
+from pyrocrl.io.rows import Rows
+from pyrocrl.io.scaling import Scaling
+from pyrocrl.io.side import SideColumns, read_data
+from pyrocrl.io.stored import chunk_rows, paired
+
+
+class Examined(NamedTuple):
+    """Rows with their ``names``, and each one's position ``env`` among the ``labels``, which is 0 if there are none."""
+
+    rows: Rows
+    names: pd.Index
+    env: Tensor
+    labels: list[Hashable]
+
+    def select(self, positions: Tensor) -> "Examined":
+        return Examined(self.rows[positions], self.names[positions.numpy()], self.env[positions], self.labels)
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """What fitting learned of the data's form, by which later rows are read alike.
+
+    Attributes
+    ----------
+    title
+        What messages call the estimator.
+    labels
+        The values of ``"env"`` and ``"domain"``, for those that the model reads. A row's code is its position there.
+    """
+
+    title: str
+    scaling: Scaling
+    num_columns: int
+    columns: list[str] | None = None
+    side: SideColumns = field(default_factory=SideColumns)
+    labels: dict[str, list[Hashable]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, title: str, values: Matrix, columns: list[str] | None, bounded: bool, counts: bool) -> "DataSpec":
+        """Learn the units of checked ``values``, which are probabilities if ``bounded``."""
+        return cls(title, Scaling.of(values, bounded, counts), math.prod(values.shape[1:]), columns)
+
+    @classmethod
+    def learn(cls, title: str, X: Any, side: SideColumns, bounded: bool, counts: bool) -> tuple["DataSpec", Rows]:
+        """Check training rows. Return their form, and the rows standardised."""
+        features = without_columns(X, side.names)
+        if holds_images(X):
+            values: Matrix = as_images(X)
+        else:
+            values = as_rows(features)
+            check_measured(values, feature_names(features))
+        spec = replace(cls.of(title, values, feature_names(features), bounded, counts), side=side)
+        return spec, Rows(x=spec.scaling.observations(values), **side.read(X))
+
+    @property
+    def image_shape(self) -> tuple[int, ...] | None:
+        return self.scaling.image_shape
+
+    @property
+    def decoding_work(self) -> int:
+        """The cost of decoding a row, in cells of a table. A pixel goes through convolutions."""
+        return self.num_columns * (100 if self.image_shape else 1)
+
+    @property
+    def column_names(self) -> list[Any]:
+        """The columns' names, or else their positions. A pixel is named by its place."""
+        if self.image_shape:
+            return [str(place) for place in np.ndindex(self.image_shape)]
+        return list(self.columns or range(self.num_columns))
+
+    def affordable_rows(self, count: int, copies: int) -> int:
+        """``count``, or fewer if that many copies of each row would be slow to decode."""
+        return max(20, min(count, 10 * chunk_rows(copies * self.decoding_work)))
+
+    def rows(self, X: Any, env: Any = None, *, domain: Any = None, X_other: Any = None, data: Any = None) -> Rows:
+        """Standardise rows, with whatever else is given for each. A label that the model does not read is dropped."""
+        rows = self._standardized(self._without_named(X, env, domain, data), "X")
+        return self.attach(rows, X, env, domain=domain, X_other=X_other, data=data)
+
+    def attach(self, rows: Rows, X: Any, env: Any, *, domain: Any, X_other: Any, data: Any) -> Rows:
+        """Add the labels, the second view and a user's own arrays to the standardised ``rows`` of ``X``."""
+        for name, given in (("env", env), ("domain", domain)):
+            if given is not None and name in self.labels:
+                codes = code_labels(labels_in(X, given, name), len(rows), self.labels[name], name)
+                rows = rows.having(**{name: codes})
+        if X_other is not None:
+            other = self._standardized(X_other, "X_other")
+            if len(other) != len(rows):
+                raise ValueError(
+                    f"X has {len(rows)} rows and X_other {len(other)}. Pass one row of X_other for each row of X."
+                )
+            rows = rows.having(**{name: paired(rows.tensors[name], part) for name, part in other.tensors.items()})
+        return rows.having(**read_data(X, data, len(rows), ["env", "domain", "code", *rows.tensors]))
+
+    def examine(self, X: Any, env: Any = None, **side: Any) -> Examined:
+        """As `rows`, with names. Labels that the model does not read may be new, and only group the rows."""
+        rows = self.rows(X, env, **side)
+        names = row_names(X, len(rows))
+        if env is None:
+            return Examined(rows, names, torch.zeros(len(rows), dtype=torch.long), ["all"])
+        if "env" in self.labels:
+            return Examined(rows, names, rows.env, self.labels["env"])
+        labels = ordered(read_labels(labels_in(X, env), len(rows))[1])
+        return Examined(rows, names, code_labels(labels_in(X, env), len(rows), labels), labels)
+
+    def values(self, X: Any, env: Any = None) -> np.ndarray:
+        """The features of a table, in the user's units and in the order of training."""
+        return as_rows(without_columns(self._without_named(X, env), self.side.names), "X", self.columns)[:]
+
+    def _without_named(self, X: Any, env: Any, domain: Any = None, data: Any = None) -> Any:
+        given = [env, domain, *(data.values() if isinstance(data, Mapping) else ())]
+        return without_columns(X, [name for name in given if isinstance(name, str) and name not in self.side.names])
+
+    def _standardized(self, X: Any, name: str) -> Rows:
+        if self.image_shape:
+            return Rows(x=self.scaling.observations(as_images(X, name, self.image_shape), name))
+        given = self.side.read(X)
+        values = as_rows(without_columns(X, self.side.names), name, self.columns)
+        if values.shape[1] != self.num_columns:
+            raise ValueError(
+                f"{name} has {values.shape[1]} features, but {self.title} is expecting "
+                f"{self.num_columns} features as input. Pass the columns it was fitted on."
+            )
+        return Rows(x=self.scaling.observations(values, name), **given)
+
+    def get_state(self) -> dict[str, Any]:
+        return {**vars(self), "scaling": vars(self.scaling), "side": vars(self.side)}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "DataSpec":
+        return cls(**{**state, "scaling": Scaling(**state["scaling"]), "side": SideColumns(**state["side"])})

@@ -1,0 +1,231 @@
+"""One way from factors to rows, and the first half of every warm start: codes that hold the factors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Protocol
+
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from pyrocrl.diagnostics.checks import Check
+from pyrocrl.inference.encoders import Encoder, Flow
+from pyrocrl.inference.fit import Fit
+from pyrocrl.inference.isolation import isolated
+from pyrocrl.inference.options import FitOptions
+from pyrocrl.inference.row_guide import Preparation, RowGuide
+from pyrocrl.inference.training import Schedule
+from pyrocrl.io.rows import Rows
+from pyrocrl.io.spec import DataSpec
+from pyrocrl.io.stored import chunk_rows, read, some_rows
+from pyrocrl.mixing import checks
+from pyrocrl.mixing.affine import explains
+from pyrocrl.mixing.codes import Codes, affine_codes
+from pyrocrl.mixing.networks import make_backbone, make_decoder
+from pyrocrl.mixing.pretraining import PretrainingLoss
+from pyrocrl.mixing.sizing import span
+from pyrocrl.mixing.working import Working, start_preparation, working_values
+from pyrocrl.models.frame import Frame
+from pyrocrl.models.gaps import has_gaps
+from pyrocrl.models.latent import LatentModel
+from pyrocrl.models.likelihoods import LIKELIHOODS, NegativeBinomialLikelihood
+
+# Beyond this many factors a neural decoder gets neither a polynomial start nor a flow.
+MAX_FLOW_DIM = 12
+# The warm start and the final description see this many rows, or cells. SVI draws on all of them.
+_MAX_START_ROWS = 40_000
+_MAX_START_CELLS = 20_000_000
+
+
+class Guidance(Protocol):
+    """What a mixing asks of the signatures. `pyrocrl.signatures.Signature` says what each answer means."""
+
+    @property
+    def holds_encoder(self) -> bool: ...
+    def unusable_rows(self, codes: Tensor) -> Tensor: ...
+    def check_rows(self, rows: Rows) -> None: ...
+    def revise_codes(self, rows: Rows, codes: Codes, fitting: Tensor) -> Codes: ...
+    def pretraining(self, encoder: Encoder, rows: Rows) -> tuple[PretrainingLoss, Rows] | None: ...
+    def fit_flow(self, flow: Flow, codes: Rows, fitting: Tensor) -> None: ...
+
+
+class Started(NamedTuple):
+    """The rows with their codes, which the frame makes white, and a mask of those that are usable.
+
+    The codes are ``refined`` if Newton steps, and not the encoder alone, gave them.
+    """
+
+    rows: Rows
+    usable: Tensor
+    refined: bool
+
+
+class Examination(NamedTuple):
+    """The decoder's ``checks``, a mask of the rows that are no outliers, and whether the codes are surely affine."""
+
+    checks: list[Check]
+    usual: Tensor
+    affine: bool
+
+
+def start_rows(rows: Rows) -> int:
+    return min(_MAX_START_ROWS, max(2000, _MAX_START_CELLS // rows.x.shape[1:].numel()))
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """A decoder, encoder and likelihood, as the options of those names ask. ``evidence`` is for the sizes.
+
+    The rows are ``steps`` if they belong to sequences. The guide is then only part of a later one, which needs the
+    encoder's own code of every step.
+    """
+
+    spec: DataSpec
+    latent_dim: int
+    degree: int
+    decoder: str | nn.Module
+    encoder: nn.Module | None
+    likelihood: str
+    evidence: pd.DataFrame | None = None
+    steps: bool = False
+
+    # Whether reconstruction alone keeps the codes an affine image of the factors.
+    affine: ClassVar[bool] = False
+    max_examined: ClassVar[int] = 20_000
+
+    @property
+    def start_degree(self) -> int:
+        """A neural decoder allows more factors than a polynomial start can handle."""
+        return self.degree if self.decoder == "polynomial" or self.latent_dim <= MAX_FLOW_DIM else 1
+
+    def check_networks(self) -> None:
+        """Refuse a decoder or encoder that does not suit the rows."""
+        width, shape = self.spec.num_columns, self.spec.image_shape
+        with isolated():
+            if self.decoder != "polynomial" or shape:
+                make_decoder(self.decoder, self.latent_dim, width, self.degree, shape)
+            make_backbone(self.encoder, width, shape)
+
+    def build(self, make_prior: Callable[[Frame], nn.Module], holds_encoder: bool) -> Fit:
+        """Create untrained programs."""
+        dim, width, shape = self.latent_dim, self.spec.num_columns, self.spec.image_shape
+        frame, decoder = Frame(dim), make_decoder(self.decoder, dim, width, self.degree, shape)
+        extra = self.spec.side.covariate_dim
+        nuisance = nn.Linear(extra, width, bias=False) if extra else None
+        likelihood = LIKELIHOODS[self.likelihood](1 if shape else width)
+        model = LatentModel(make_prior(frame), frame, decoder, likelihood, nuisance=nuisance)
+        flow = Flow(dim) if holds_encoder and not self.affine and dim <= MAX_FLOW_DIM else None
+        encoder = Encoder(width, dim, backbone=make_backbone(self.encoder, width, shape), flow=flow)
+        preparation = Preparation(width, extra) if extra or self.spec.scaling.counts else None
+        return Fit(self.spec, model, RowGuide(encoder, model, preparation))
+
+    def codes(self, fit: Fit, rows: Rows, held: Tensor, signatures: Guidance, options: FitOptions) -> Started:
+        """Start the encoder, and a decoder that inverts it, on the rows that are not ``held`` out."""
+        inputs, work = self._prepared(fit, rows)
+        if (backbone := fit.guide.encoder.backbone) is not None:
+            sample = some_rows(inputs.x, 500)
+            backbone.start_from(sample)
+            if hasattr(fit.model.decoder, "start_from"):
+                fit.model.decoder.start_from(fit.model.likelihood.target(sample.mean(0)))
+        if options.init == "random":
+            fit.guide.refines = "none"  # an untrained decoder would lead the steps astray
+            return Started(fit.with_codes(rows), torch.ones(len(rows), dtype=torch.bool), False)
+        codes, usable = self._start(fit, rows, inputs, work, held, signatures, options)
+        refined = fit.guide.refines == "all" or (work is not None and has_gaps(read(rows.x)))
+        return Started(fit.with_codes(rows) if refined else rows.having(code=codes), usable, refined)
+
+    def starts_on_all(self, rows: Rows) -> bool:
+        return self.steps or len(rows) <= start_rows(rows)
+
+    def max_held_out(self, rows: Rows) -> int:
+        return max(100, min(2048, start_rows(rows) // 10))
+
+    def batch_size(self, usual: int) -> int:
+        return min(usual, max(128, chunk_rows(self.spec.num_columns)))
+
+    def schedule(self, row_size: int, options: FitOptions) -> Schedule:
+        # A thousandth of a nat for each column is a 0.1% change in the noise. An unsolved frame crosses plateaus.
+        tolerance, patience = (0.02 + 1e-3 * row_size, 1) if options.init == "geometric" else (0.05, 5)
+        return Schedule(options.max_steps, options.batch_size, check_every=40, patience=patience, tolerance=tolerance)
+
+    def rates(self, noise: float, init: str) -> tuple[float, float]:
+        """The decoder's and the encoder's learning rates. Steps larger than the noise would undo a good start."""
+        rate = (3e-3 if init == "random" else 1e-3) * noise
+        return rate, rate
+
+    def screen(self, fit: Fit, rows: Rows, signatures: Guidance) -> Tensor:
+        """Mask the rows that are no gross outliers, in one pass."""
+        return torch.ones(len(rows), dtype=torch.bool)
+
+    def should_refine(self, fit: Fit, rows: Rows) -> bool:
+        """Whether the trained guide should take Newton steps for every row."""
+        return fit.guide.refines == "all"
+
+    def findings(self, fit: Fit, rows: Rows) -> list[str]:
+        """What `fit` warns of."""
+        return []
+
+    def checks(self, fit: Fit, rows: Rows, held: Tensor, signatures: Guidance) -> Examination:
+        """Test the decoder on rows with codes. Training never saw those masked by ``held``."""
+        usual = torch.ones(len(rows), dtype=torch.bool)
+        degree = self.degree if self.decoder == "polynomial" else None
+        # A polynomial has too few coefficients to overfit, and more rows sharpen the test.
+        count = self.spec.affordable_rows(3000, 2) // rows.x.shape[1:-1].numel()
+        some = rows[checks.among(usual if degree else held, count)].flat()
+        found = fit.decoded(some)
+        left, keep = found.lack_of_fit(self.degree), found.usual
+        results = [checks.explains_data(left, degree), checks.above_noise(found)]
+        values = working_values(read(some.x), some.given, self.spec.scaling.counts, 100).values
+        if degree and results[0].passed:
+            results += checks.none_to_spare(values, self.latent_dim, degree, left.share)
+        affine = bool(degree) or (
+            explains(found.codes[keep], values[keep], self.start_degree)
+            and not explains(found.codes[keep], values[keep], 1)
+        )
+        return Examination(results, usual if keep.all() else self.screen(fit, rows, signatures), affine)
+
+    def _start(
+        self,
+        fit: Fit,
+        rows: Rows,
+        inputs: Rows,
+        work: Working | None,
+        held: Tensor,
+        signatures: Guidance,
+        options: FitOptions,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the encoder's code of each of the ``inputs``, and a mask of the usable rows."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def _prepared(self, fit: Fit, rows: Rows) -> tuple[Rows, Working | None]:
+        """Start whatever concerns counts and covariates. Return what the encoder reads, and the working values."""
+        flat, counts, model, preparation = rows.flat(), self.spec.scaling.counts, fit.model, fit.guide.preparation
+        x = read(flat.x)
+        work = working_values(x, flat.given, counts, span(self.latent_dim, self.start_degree))
+        if preparation is not None:
+            start_preparation(preparation, x, flat.given, counts)
+        if work.slope is not None:
+            model.nuisance.weight.copy_(work.slope.T)
+        if counts:
+            fit.guide.refines = "all"
+            model.likelihood.usual_total.fill_(0 if "size" in flat.given else preparation.shares.sum())
+        if isinstance(model.likelihood, NegativeBinomialLikelihood) and work.excess is not None:
+            model.likelihood.log_excess.copy_(work.excess.log())
+        inputs = preparation(x, **flat.given).nan_to_num() if counts else work.values
+        return rows.having(x=inputs.reshape(rows.x.shape), covariates=None, size=None), work
+
+    def _solve(self, rows: Rows, work: Working, held: Tensor, signatures: Guidance) -> tuple[Codes, Tensor, Tensor]:
+        """Fit a polynomial. Return the codes, the usable rows, and the positions of the views to start networks on."""
+        # Each view of a row, where there are several, is a row to the decoder.
+        views, env = rows.x.shape[1:-1].numel(), rows.env if "env" in rows.tensors else None
+        codes = affine_codes(work.values, (~held).repeat_interleave(views), self.latent_dim, self.start_degree, env)
+        usable = (codes.inliers & ~signatures.unusable_rows(codes.values)).reshape(-1, views).all(1)
+        signatures.check_rows(rows[usable])
+        codes = signatures.revise_codes(rows.having(x=work.values.reshape(rows.x.shape)), codes, usable & ~held)
+        chosen = (usable & ~held).repeat_interleave(views).nonzero().squeeze(1)
+        return codes, usable, chosen[torch.randperm(len(chosen))[:20_000]]
+
+    @torch.no_grad()
+    def _encoded(self, fit: Fit, inputs: Rows) -> Tensor:
+        return inputs.mapped(lambda part: fit.guide.encoder.eval()(read(part.x)))

@@ -1,0 +1,89 @@
+"""The mixing that the options ask for, at a size that the rows can hold."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from pyrocrl.geometry.components import principal_components
+from pyrocrl.geometry.polynomial import num_monomials
+from pyrocrl.inference.isolation import isolated
+from pyrocrl.inference.residuals import EXPLAINED
+from pyrocrl.io.memory import check_memory
+from pyrocrl.io.options import is_auto
+from pyrocrl.io.rows import Rows
+from pyrocrl.io.spec import DataSpec
+from pyrocrl.io.stored import Observations, read, some_rows
+from pyrocrl.mixing.base import MAX_FLOW_DIM, Mixing, start_rows
+from pyrocrl.mixing.neural import ImageMixing, NeuralMixing
+from pyrocrl.mixing.polynomial import PolynomialMixing
+from pyrocrl.mixing.sizing import choose_size
+from pyrocrl.mixing.working import working_values
+
+
+def make_mixing(spec: DataSpec, options: Mapping[str, Any], latent_dim: int, degree: int, **more: Any) -> Mixing:
+    decoder, encoder = options["decoder"], options["encoder"]
+    kind = PolynomialMixing if decoder == "polynomial" and encoder is None else NeuralMixing
+    return (ImageMixing if spec.image_shape else kind)(
+        spec, latent_dim, degree, decoder, encoder, options["likelihood"], **more
+    )
+
+
+def select_size(spec: DataSpec, options: Mapping[str, Any], rows: Rows) -> Mixing:
+    """Decide the sizes that are "auto", and refuse those that the rows or the networks do not suit."""
+    dim, degree = (None if is_auto(options[name]) else int(options[name]) for name in ("latent_dim", "degree"))
+    counts = spec.scaling.counts
+    if spec.image_shape and (dim is None or counts):
+        raise ValueError(
+            f"X has shape {(len(rows), *spec.image_shape)}, so it holds images. They need a number for latent_dim, "
+            "and a likelihood that is not for counts. For a table, pass shape (rows, columns)."
+        )
+    if degree is None and (spec.image_shape or spec.scaling.bounded or options["encoder"] is not None):
+        degree = 2  # a backbone leaves the warm start's polynomial unused, and binary cells hide the degree of logits
+    if dim is None and isinstance(options["decoder"], nn.Module):
+        raise ValueError("latent_dim='auto' cannot size a decoder of your own. Give the width of its input.")
+    mixing = make_mixing(spec, options, dim or 1, degree or 1)
+    check_suited(mixing, rows.x)
+    if dim is None or (degree is None and (mixing.decoder == "polynomial" or dim <= MAX_FLOW_DIM)):
+        with isolated(), torch.enable_grad():
+            sample = rows[rows.some(min(4000, start_rows(rows)))].flat()
+            values = working_values(read(sample.x), sample.given, counts, 60 if counts else 100).values
+            # Log-rates are only approximate, and each label needs a few rows for each factor.
+            fewest = int(rows.env.bincount().min()) if "env" in rows.tensors else len(rows)
+            size = choose_size(values, dim, degree, (15 if counts else 1) * EXPLAINED, fewest // 4)
+        mixing = replace(mixing, latent_dim=size.latent_dim, degree=size.degree, evidence=size.evidence)
+        check_suited(mixing, rows.x)
+    return mixing
+
+
+def check_suited(mixing: Mixing, x: Observations) -> None:
+    mixing.check_networks()
+    _check_enough_data(x, mixing.latent_dim, mixing.start_degree)
+
+
+def _check_enough_data(x: Observations, latent_dim: int, degree: int) -> None:
+    """Refuse standardised rows that are too few, or vary in too few directions, for this many factors."""
+    needed = max(10, 2 * num_monomials(latent_dim, degree))
+    if len(x) < needed:
+        raise ValueError(
+            f"X has too few rows: latent_dim={latent_dim} at degree={degree} needs at least {needed}, got {len(x)} "
+            f"(n_samples={len(x)}). Add rows, or lower latent_dim or degree."
+        )
+    # Training holds each weight five times over, and a batch's covariances and activations about twenty times.
+    numbers = 5 * x.shape[-1] * (3 * num_monomials(latent_dim, degree) + 256) + 20 * 512 * (latent_dim**2 + x.shape[-1])
+    what = f"A fit of {x.shape[-1]:,} columns with latent_dim={latent_dim} at degree={degree}"
+    check_memory(4 * numbers, what, "Select columns, or lower latent_dim or degree.")
+    for count in (500, len(x) if isinstance(x, torch.Tensor) else 2000):
+        rows = some_rows(x, count).nan_to_num()
+        # Beside one enormous row all the others would look flat.
+        size = rows.norm(dim=1, keepdim=True)
+        rank = len(principal_components(rows[size[:, 0] <= 1e3 * (1 + size.median())], latent_dim).scale)
+        if rank == latent_dim:
+            return
+    remedy = f"Lower latent_dim to {rank} or less." if rank else "Every column is constant; check the input."
+    raise ValueError(
+        f"latent_dim={latent_dim} is above the rank of X, which varies in only {rank} directions "
+        f"(n_features={x.shape[-1]}). {remedy}"
+    )

@@ -1,0 +1,274 @@
+"""A signature: one kind of evidence, with its solver, prior, penalties and checks side by side."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import BaseEstimator
+from torch import Tensor, nn
+
+from pyrocrl.diagnostics.checks import BLOCK, IDENTIFIED, Assessment
+from pyrocrl.diagnostics.report import Picture
+from pyrocrl.geometry.linear import random_rotation
+from pyrocrl.inference.encoders import Encoder, Flow
+from pyrocrl.io.rows import Rows
+from pyrocrl.mixing.base import Mixing
+from pyrocrl.mixing.codes import Codes
+from pyrocrl.mixing.pretraining import PretrainingLoss
+from pyrocrl.models.frame import Frame
+from pyrocrl.models.penalties import Penalty
+from pyrocrl.models.priors import MixturePrior
+from pyrocrl.signatures.canonical import canonical_form
+
+
+@dataclass(frozen=True, eq=False)
+class Identification:
+    """What a signature found in the codes.
+
+    Parameters
+    ----------
+    directions
+        ``(latent_dim, count)``: the factors are ``codes @ directions``. Fewer than ``latent_dim`` are completed by
+        uncorrelated ones. ``None`` leaves the codes as they are.
+    blocks
+        Groups of those columns, each identified together. By default every column is identified by itself.
+    names
+        A name for every factor, in place of ``z0, z1, ...``.
+    evidence
+        Plain values, arrays, tensors and tables that the model file keeps. Those whose keys end in an underscore
+        become attributes of the estimator.
+
+    Examples
+    --------
+    >>> crl.signatures.Identification(torch.eye(3)[:, :2], evidence={"count_": 2}).groups
+    [[0], [1]]
+    """
+
+    directions: Tensor | None = None
+    blocks: Sequence[Sequence[int]] | None = None
+    names: Sequence[str] | None = None
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def groups(self) -> list[list[int]]:
+        """``blocks``, with the default spelt out."""
+        count = 0 if self.directions is None else self.directions.shape[1]
+        return [[j] for j in range(count)] if self.blocks is None else [list(block) for block in self.blocks]
+
+    def having(self, **evidence: Any) -> "Identification":
+        """The same result with more evidence."""
+        return replace(self, evidence={**self.evidence, **evidence})
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a signature is told of the fit. ``labels`` are the values of the label that it reads, by their codes."""
+
+    mixing: Mixing
+    labels: list[Hashable]
+    init: str
+    max_steps: int
+    penalty_weight: float
+
+    @property
+    def latent_dim(self) -> int:
+        return self.mixing.latent_dim
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """The factors of some rows, as a signature is shown them.
+
+    Attributes
+    ----------
+    z
+        ``(rows, latent_dim)`` in the order of the signature's directions, or ``(pairs, 2, latent_dim)`` if paired.
+    names
+        The name of each column.
+    held
+        Masks the rows that did not shape the fit. What chose a direction cannot certify it, so judge on those.
+    rows
+        The standardised cells ``x``, and each row's label code ``env`` if the signature reads a label.
+    prior, frame
+        The model's. They are ``None`` where another signature supplied the prior.
+
+    Examples
+    --------
+    >>> def assess(self, factors):
+    ...     unseen = factors.z[factors.held]
+    """
+
+    z: Tensor
+    names: list[str]
+    held: Tensor
+    rows: Rows
+    prior: Any = None
+    frame: Any = None
+
+    @property
+    def env(self) -> Tensor:
+        return self.rows.env
+
+    def turned(self, weight: Tensor, bias: Tensor | float = 0.0) -> "Factors":
+        """Change the model's factors to ``z @ weight + bias``, and return them. Only the prior's supplier can."""
+        self.frame.compose(weight, bias)
+        return replace(self, z=self.frame(self.rows.code).detach())
+
+
+class Signature(BaseEstimator):
+    """One kind of evidence that singles factors out. Subclass it, and define `identify` and `assess`.
+
+    The constructor only stores options, as in scikit-learn. A fit works on a copy, which it gives a `Setting` as
+    ``setting`` and the latest `Identification` as ``found``. Whatever must outlive the fit belongs in its evidence.
+
+    Attributes
+    ----------
+    label
+        ``"env"`` or ``"domain"`` if it needs that label. Either reaches it as ``rows.env``.
+    paired
+        Whether it needs ``X_other``. Its codes and factors then have an axis for the two views.
+    penalty_weight, batch_size
+        The estimator's defaults for those options.
+    precedence
+        Of several signatures, the first with the highest precedence supplies the prior.
+    holds_encoder
+        Whether its evidence fixes the codes under a neural decoder too, by `fit_flow`. SVI then holds the encoder.
+    needs_errors
+        Whether `identify` finds a simulated draw of the encoder's ``"error"`` in its rows, under polynomial mixing.
+
+    Examples
+    --------
+    >>> from pyrocrl.signatures import Assessment, Check, Claim, Identification, Signature
+    >>> class Skewed(Signature):
+    ...     def identify(self, codes, rows, fixed):
+    ...         third = torch.einsum("ni,nj,n->ij", codes, codes, codes @ torch.randn(codes.shape[1]))
+    ...         return Identification(torch.linalg.eigh(third).eigenvectors)
+    ...
+    ...     def assess(self, factors):
+    ...         skews = factors.z[factors.held].pow(3).mean(0).abs().tolist()
+    ...         checks = [
+    ...             Check("It is skewed", name, skew, 0.5, False, f"{name} is symmetric.", "Add labels.", [j])
+    ...             for j, (name, skew) in enumerate(zip(factors.names, skews))
+    ...         ]
+    ...         return Assessment([Claim("identified", "It is skewed.")] * len(skews), checks)
+    >>> model = crl.CausalRepresentation([Skewed()], latent_dim=3)
+    """
+
+    label: ClassVar[str | None] = None
+    paired: ClassVar[bool] = False
+    penalty_weight: ClassVar[float] = 10.0
+    batch_size: ClassVar[int] = 512
+    precedence: ClassVar[int] = 1
+    holds_encoder: ClassVar[bool] = False
+    needs_errors: ClassVar[bool] = False
+
+    setting: Setting
+    found: Identification
+
+    def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
+        """Solve for the factors in white ``codes``, of which they are an affine image.
+
+        ``fixed`` holds the directions that earlier signatures settled. Ignoring it is safe: the results are merged.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define identify(codes, rows, fixed).")
+
+    def assess(self, factors: Factors) -> Assessment:
+        """Test the assumptions. Return a claim for each factor, and the checks on which the claims rest."""
+        raise NotImplementedError(f"{type(self).__name__} must define assess(factors).")
+
+    def prior(self, frame: Frame) -> nn.Module:
+        """An untrained module from ``env``, or ``None``, to the law of a row's factors. By default it prefers none."""
+        return MixturePrior(self.setting.latent_dim, frame=frame)
+
+    def penalties(self, prior: Any) -> dict[str, Penalty]:
+        """The penalties, by the names of their sites."""
+        return {}
+
+    def bound(self, setting: Setting) -> Self:
+        """The copy that a fit works on."""
+        bound = copy(self)
+        bound.setting = setting
+        bound.found = bound.declare()
+        return bound
+
+    def order_labels(self, labels: list[Hashable]) -> list[Hashable]:
+        """Check the labels that were seen, and put them in the order that the signature needs."""
+        if len(labels) < 2:
+            raise ValueError(
+                f"{self.label} has only the label {labels[0]!r}, and {type(self).__name__} compares at least two. For "
+                "rows from one source, use IndependentSupport."
+            )
+        return labels
+
+    def declare(self) -> Identification:
+        """Check the options against the setting. Return what they say by themselves, which `prior` may then use."""
+        return Identification()
+
+    def guess(self, codes: Tensor, rows: Rows) -> Identification:
+        """Stand in for `identify` under ``init="affine"``, by a random rotation, and under ``init="random"``."""
+        return replace(
+            self.found, directions=random_rotation(codes.shape[-1]) if self.setting.init == "affine" else None
+        )
+
+    def fixes(self, factors: Factors) -> list[list[int]]:
+        """The blocks of ``found`` that are sound enough to be kept when signatures combine."""
+        verdicts = self.assess(factors).factor_table(factors.names)["verdict"]
+        return [block for block in self.found.groups if verdicts.iloc[block].isin([IDENTIFIED, BLOCK]).all()]
+
+    def start_prior(self, factors: Factors) -> nn.Module:
+        """Return a prior that is fitted to the factors, before SVI. By default ``prior.start_from(z)`` does that.
+
+        If `identify` decides the prior's shape, build a new one here from ``self.prior(factors.frame)``.
+        """
+        if hasattr(factors.prior, "start_from"):
+            factors.prior.start_from(factors.z.flatten(0, -2))
+        return factors.prior
+
+    def canonical(self, factors: Factors) -> tuple[Tensor, Tensor]:
+        """The weight and bias that give trained factors a reproducible order, sign and scale."""
+        singles = self.found.groups in ([], [[j] for j in range(self.setting.latent_dim)])
+        return canonical_form(factors.z, factors.rows.x, reorder=singles and self.found.names is None)
+
+    def finish_prior(self, factors: Factors) -> nn.Module:
+        """Return the prior of the canonical factors. One that lives on the code, behind the frame, is so already."""
+        on_code = getattr(factors.prior, "frame", None) is not None
+        return factors.prior if on_code else self.start_prior(factors)
+
+    def review(self, factors: Factors) -> Identification:
+        """Return ``found`` with the evidence that only trained factors give."""
+        return self.found
+
+    def findings(self, factors: Factors) -> list[str]:
+        """What the fit could not identify, for the user to be warned of."""
+        return []
+
+    def pictures(self, sample: pd.DataFrame, labels: np.ndarray, prior: Any) -> list[Picture]:
+        """What the report shows of a ``sample`` of the factors."""
+        return []
+
+    def draw(self, prior: Any, num_rows: int, held: Mapping[int, float]) -> Tensor:
+        """Draw factors from the prior. With no causal links, holding one leaves the others as they were."""
+        z = prior(None).sample((num_rows,))
+        for index, value in held.items():
+            z[:, index] = value
+        return z
+
+    def unusable_rows(self, codes: Tensor) -> Tensor:
+        """Mask the rows that the decoder explains but the signature cannot use."""
+        return torch.zeros(len(codes), dtype=torch.bool)
+
+    def revise_codes(self, rows: Rows, codes: Codes, fitting: Tensor) -> Codes:
+        """Improve on the codes that reconstruction alone gave, using the rows masked by ``fitting``."""
+        return codes
+
+    def pretraining(self, encoder: Encoder, rows: Rows) -> tuple[PretrainingLoss, Rows] | None:
+        """How the labels can train a backbone, and on which rows, if they suffice to find every factor."""
+        return None
+
+    def fit_flow(self, flow: Flow, codes: Rows, fitting: Tensor) -> None:
+        """Train the flow to make the white ``codes.code`` affine in the factors, on the rows masked by ``fitting``."""
+        raise NotImplementedError(f"{type(self).__name__} sets holds_encoder, so it must define fit_flow.")

@@ -1,0 +1,252 @@
+"""The signatures of one fit, acting as one. Directions merge and penalties add; one of them supplies the prior."""
+
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from pyrocrl.diagnostics.checks import UNIDENTIFIED, Assessment, Claim
+from pyrocrl.diagnostics.report import Picture
+from pyrocrl.geometry.invariance import balanced_rows
+from pyrocrl.inference.encoders import Encoder, Flow
+from pyrocrl.inference.fit import Fit
+from pyrocrl.io.labels import check_sizes
+from pyrocrl.io.rows import Rows
+from pyrocrl.mixing.base import Mixing
+from pyrocrl.mixing.codes import Codes
+from pyrocrl.mixing.pretraining import PretrainingLoss
+from pyrocrl.models.penalties import ViewedPenalty
+from pyrocrl.signatures.base import Factors, Identification, Setting, Signature
+from pyrocrl.signatures.canonical import canonical_form
+from pyrocrl.signatures.merging import completed, merged, places
+from pyrocrl.signatures.verdicts import Part, combined
+
+_BENT = Claim(
+    UNIDENTIFIED,
+    "A neural decoder can bend the factors into many shapes, so their shape is no evidence here.",
+    "Use decoder='polynomial', or add labels.",
+)
+
+
+class Combination:
+    """Bound copies of signatures, in order. The factors are in the order of the ``owner``, which supplies the prior.
+
+    ``columns[k][j]`` is the factor that stands for the j-th direction of the k-th signature.
+    """
+
+    def __init__(self, signatures: Sequence[Signature], mixing: Mixing, options: Mapping[str, Any]) -> None:
+        self.mixing, self.members, weight = mixing, list[Signature](), options.get("penalty_weight")
+        for each in signatures:
+            labels = mixing.spec.labels.get(self._label(each), []) if each.label else []
+            own_weight = each.penalty_weight if weight is None else weight
+            self.members.append(each.bound(Setting(mixing, labels, options["init"], options["max_steps"], own_weight)))
+        self.columns = [list(range(mixing.latent_dim)) for _ in signatures]
+
+    def __copy__(self) -> "Combination":
+        twin = object.__new__(Combination)
+        vars(twin).update(vars(self), members=[copy(each) for each in self.members])
+        return twin
+
+    @property
+    def owner(self) -> Signature:
+        return max(self.members, key=lambda each: each.precedence)
+
+    @property
+    def names(self) -> list[str]:
+        for each, columns in sorted(self._pairs(), key=lambda pair: pair[0] is not self.owner):
+            if each.found.names is not None:
+                return [each.found.names[j] for j in np.argsort(columns)]
+        return [f"z{j}" for j in range(self.mixing.latent_dim)]
+
+    @property
+    def holds_encoder(self) -> bool:
+        return any(each.holds_encoder for each in self.members)
+
+    def build(self) -> Fit:
+        """Create untrained programs."""
+        fit = self.mixing.build(self.owner.prior, self.holds_encoder)
+        self._attach(fit, fit.model.prior)
+        return fit
+
+    def start(self, fit: Fit, rows: Rows) -> None:
+        """Set the frame, prior and penalties from the training rows, whose codes the frame makes white."""
+        codes, frames, sound = fit.factors(rows), [], list[list[Tensor]]()
+        dim, alone = self.mixing.latent_dim, len(self.members) == 1
+        for each in self.members:
+            own = self._rows(each, rows.having(code=codes))
+            if each.setting.init != "geometric":
+                each.found = each.guess(own.code, own)
+            else:
+                if each.needs_errors and self.mixing.affine:
+                    own = self._rows(each, rows.having(code=codes, error=fit.encoder_errors(rows)))
+                each.found = _checked(each, each.identify(own.code, own, merged(sound, dim)), dim)
+            frames.append(torch.eye(dim) if each.found.directions is None else completed(each.found.directions.float()))
+            if not alone and each.setting.init == "geometric":
+                seen = Factors(own.code @ frames[-1], self.names, torch.ones(len(own), dtype=torch.bool), own)
+                sound.append([frames[-1][:, block] for block in each.fixes(seen)])
+        frame = self._merge(frames, sound) if sound else frames[self.members.index(self.owner)]
+        if sound:
+            frame = frame @ canonical_form(codes @ frame, rows.x, reorder=False)[0]
+        fit.model.frame.compose(frame)
+        prior, turns = (
+            fit.model.prior,
+            [own.inverse() @ frame[:, k] for own, k in zip(frames, self.columns, strict=True)],
+        )
+        if self.owner.found.directions is not None or self.owner.setting.init != "random":
+            prior = self.owner.start_prior(self._factors(self.owner, fit, rows))
+        self._attach(fit, prior, turns)
+
+    def finish(self, fit: Fit, rows: Rows) -> None:
+        """Give the trained factors their canonical form, and derive what else the signatures report."""
+        for each in self.members:
+            each.found = each.review(self._factors(each, fit, rows))
+        factors = self._factors(self.owner, fit, rows)
+        alone = len(self.members) == 1
+        weight, bias = (
+            self.owner.canonical(factors) if alone else canonical_form(factors.z, factors.rows.x, False, False)
+        )
+        fit.model.frame.compose(weight, bias)
+        for penalty in fit.model.penalties.values():
+            penalty.reframe(weight)
+        if (prior := self.owner.finish_prior(self._factors(self.owner, fit, rows))) is not fit.model.prior:
+            self._attach(fit, prior)
+
+    def findings(self, fit: Fit, rows: Rows, explained: bool) -> list[str]:
+        """What a signature leaves open is no finding if the others settle every factor.
+
+        Nor is the factors' shape, unless the decoder has ``explained`` the rows.
+        """
+        if len(self.owner.found.evidence.get("settled", ())) == self.mixing.latent_dim:
+            return []
+        asked = [each for each in self.members if explained or each.holds_encoder]
+        return [finding for each in asked for finding in each.findings(self._factors(each, fit, rows))]
+
+    def assess(self, fit: Fit, rows: Rows, held: Tensor, affine: bool, z: Tensor | None = None) -> Assessment:
+        """Test the fit's factors, or else ``z``. ``affine`` says whether the codes are known to be an affine image."""
+        parts = []
+        for each, columns in self._pairs():
+            found = each.assess(self._factors(each, fit, rows, held, z))
+            if not isinstance(found, Assessment) or len(found.claims) != len(columns):
+                raise ValueError(
+                    f"{type(each).__name__}.assess must return an Assessment with a claim for each factor."
+                )
+            if not affine and not each.holds_encoder:
+                found.claims = [_BENT] * len(columns)
+            parts.append(Part(type(each).__name__, found, each.found.groups, columns))
+        return parts[0].assessment if len(parts) == 1 else combined(parts, self.names)
+
+    def pictures(self, fit: Fit, sample: pd.DataFrame, labels: Mapping[str, np.ndarray]) -> list[Picture]:
+        return [
+            picture
+            for each, columns in self._pairs()
+            for picture in each.pictures(sample.iloc[:, columns], labels[self._label(each)], fit.model.prior)
+        ]
+
+    def unusable_rows(self, codes: Tensor) -> Tensor:
+        """A row that one signature cannot use may be just what another needs."""
+        return torch.stack([each.unusable_rows(codes) for each in self.members]).all(0)
+
+    def check_rows(self, rows: Rows) -> None:
+        for name, labels in self.mixing.spec.labels.items():
+            check_sizes(rows.get(name), labels, self.mixing.latent_dim, name)
+
+    def revise_codes(self, rows: Rows, codes: Codes, fitting: Tensor) -> Codes:
+        return self.owner.revise_codes(rows, codes, fitting)
+
+    def pretraining(self, encoder: Encoder, rows: Rows) -> tuple[PretrainingLoss, Rows] | None:
+        return self.owner.pretraining(encoder, rows.having(domain=None))
+
+    def fit_flow(self, flow: Flow, codes: Rows, fitting: Tensor) -> None:
+        holder = max((each for each in self.members if each.holds_encoder), key=lambda each: each.precedence)
+        holder.fit_flow(flow, codes, fitting)
+
+    def get_state(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "blocks": each.found.groups,
+                "names": each.found.names,
+                "evidence": each.found.evidence,
+                "columns": columns,
+            }
+            for each, columns in self._pairs()
+        ]
+
+    def set_state(self, states: Sequence[Mapping[str, Any]]) -> None:
+        self.columns = [list(state["columns"]) for state in states]
+        for each, state in zip(self.members, states, strict=True):
+            each.found = Identification(None, state["blocks"], state["names"], state["evidence"])
+
+    def _pairs(self) -> list[tuple[Signature, list[int]]]:
+        return list(zip(self.members, self.columns, strict=True))
+
+    def _label(self, signature: Signature) -> str:
+        """Without a second label, the domains are those in ``env``."""
+        return "domain" if signature.label == "domain" and "domain" in self.mixing.spec.labels else "env"
+
+    def _rows(self, signature: Signature, rows: Rows) -> Rows:
+        """The rows as a signature reads them: under its own label, with the other label's mix held equal."""
+        if not signature.paired:
+            rows = rows.first_view()
+        if signature.label is None or "domain" not in rows.tensors:
+            return rows
+        own, other = rows.env, rows.get("domain")
+        if signature.label == "domain":
+            own, other = other, own
+        return rows.having(env=own, domain=None)[balanced_rows(own, other)]
+
+    def _factors(
+        self, signature: Signature, fit: Fit, rows: Rows, held: Tensor | None = None, z: Tensor | None = None
+    ) -> Factors:
+        columns, names = self.columns[self.members.index(signature)], self.names
+        z, held = (
+            fit.factors(rows) if z is None else z,
+            torch.ones(len(rows), dtype=torch.bool) if held is None else held,
+        )
+        own = self._rows(signature, rows.having(z=z[..., columns], held=held))
+        shared = (fit.model.prior, fit.model.frame) if signature is self.owner else ()
+        z, held = own.get("z"), own.get("held")
+        return Factors(z, [names[j] for j in columns], held, own.having(z=None, held=None), *shared)
+
+    def _merge(self, frames: list[Tensor], sound: list[list[Tensor]]) -> Tensor:
+        """Return the merged frame, in the owner's order, and tell each signature which of its factors are settled."""
+        found, owner = merged(sound, self.mixing.latent_dim), self.members.index(self.owner)
+        assert found.directions is not None
+        frame = completed(found.directions)
+        columns = [places(own, each.found.groups, frame) for own, each in zip(frames, self.members, strict=True)]
+        for each, own in zip(self.members, columns, strict=True):
+            each.found = each.found.having(settled=[j for j, column in enumerate(own) if [column] in found.groups])
+        self.columns = [[columns[owner].index(column) for column in own] for own in columns]
+        return frame[:, columns[owner]]
+
+    def _attach(self, fit: Fit, prior: nn.Module, turns: Sequence[Tensor] = ()) -> None:
+        """Give the model a prior and new penalties. ``turns`` lead from each signature's frame to the merged one."""
+        fit.model.prior, fit.model.penalties = prior, nn.ModuleDict()
+        pairs = any(each.paired for each in self.members)
+        for k, (each, columns) in enumerate(self._pairs()):
+            for name, penalty in each.penalties(prior if each is self.owner else None).items():
+                if len(self.members) > 1:
+                    penalty.reframe(turns[k] if turns else torch.eye(len(columns)))
+                    penalty = ViewedPenalty(penalty, columns, self._label(each) == "domain", pairs and not each.paired)
+                    name = f"{type(each).__name__}_{name}" if name in fit.model.penalties else name
+                fit.model.penalties[name] = penalty
+
+
+def _checked(signature: Signature, found: Any, dim: int) -> Identification:
+    title = f"{type(signature).__name__}.identify"
+    if not isinstance(found, Identification):
+        raise ValueError(f"{title} must return an Identification, got {found!r:.80}.")
+    if found.directions is not None:
+        directions = torch.as_tensor(found.directions).detach().float()
+        if directions.ndim != 2 or len(directions) != dim or directions.shape[1] > dim:
+            raise ValueError(f"{title} must give directions of shape ({dim}, at most {dim}), got {directions.shape}.")
+        if not directions.isfinite().all():
+            raise ValueError(f"{title} gave directions that are not finite. Check its solver on these rows.")
+        found = replace(found, directions=directions)
+    if found.names is not None and (len(found.names) != dim or len(set(found.names)) < dim):
+        raise ValueError(f"{title} must give {dim} distinct names or none, got {found.names!r:.80}.")
+    return found

@@ -1,0 +1,54 @@
+"""One frame from what several signatures found. Directions are unit columns on white codes."""
+
+from collections.abc import Sequence
+from itertools import combinations
+
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from pyrocrl.geometry.subspaces import complement, intersection, orthonormal, outside
+from pyrocrl.signatures.base import Identification
+
+# The squared sine up to which two signatures mean the same direction: a correlation of 0.95.
+_SAME = 0.1
+# What a later signature's direction needs outside the span of those already taken. The first's are all taken.
+_NEW = 0.02
+
+
+def completed(directions: Tensor) -> Tensor:
+    """A whole frame: the directions, and then the rest of the space."""
+    return torch.cat([directions, complement(directions)], 1)
+
+
+def merged(found: Sequence[Sequence[Tensor]], dim: int) -> Identification:
+    """Find directions such that the blocks of each signature, and their intersections, are spanned by some of them.
+
+    ``found`` holds each signature's blocks as matrices. Smaller blocks go first and, among equals, earlier signatures.
+    """
+    blocks = [(orthonormal(block), owner) for owner, own in enumerate(found) for block in own]
+    for (first, owner), (second, other) in combinations(list(blocks), 2):
+        meet = intersection(first, second, _SAME)
+        if owner != other and 0 < meet.shape[1] < min(first.shape[1], second.shape[1]):
+            blocks.append((meet, other))
+    basis, owners, groups = torch.zeros(dim, 0), list[int](), list[list[int]]()
+    for block, owner in sorted(blocks, key=lambda entry: (entry[0].shape[1], entry[1])):
+        apart = torch.tensor([block.shape[1] == 1 and other == owner for other in owners], dtype=torch.bool)
+        distance = outside(basis, block).masked_fill(apart, 1)
+        members = [j for j in distance.argsort()[: block.shape[1]].tolist() if distance[j] < _SAME]
+        for direction in (block @ complement(block.T @ basis[:, members])).T:
+            if outside(direction[:, None], orthonormal(basis)) > (_NEW if owner else 1e-5):
+                members.append(len(owners))
+                basis, owners = torch.cat([basis, direction[:, None]], 1), [*owners, owner]
+        if len(members) == block.shape[1] and sorted(members) not in groups:
+            groups.append(sorted(members))
+    return Identification(basis, groups)
+
+
+def places(own: Tensor, blocks: Sequence[Sequence[int]], frame: Tensor) -> list[int]:
+    """For each column of a signature's ``own`` frame, the column of the merged ``frame`` that stands for it."""
+    closeness = (normalize(own, dim=0).T @ frame).square()
+    for block in map(list, blocks):  # any basis of a block will do, so lying in it counts for more than direction
+        closeness[block] += 10 * (1 - outside(frame, orthonormal(own[:, block]))) / len(block)
+    return linear_sum_assignment(closeness.numpy(), maximize=True)[1].tolist()

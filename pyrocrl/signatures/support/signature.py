@@ -1,0 +1,70 @@
+"""Factors from unlabelled rows that fill a box."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyrocrl.diagnostics.checks import Assessment
+from pyrocrl.diagnostics.report import Picture
+from pyrocrl.geometry.box import smallest_box
+from pyrocrl.geometry.outliers import remote_rows
+from pyrocrl.io.rows import Rows
+from pyrocrl.models.penalties import Penalty, SupportPenalty
+from pyrocrl.signatures.base import Factors, Identification, Signature
+from pyrocrl.signatures.canonical import canonical_form
+from pyrocrl.signatures.support.checks import assess_support
+
+
+class Support(Signature):
+    """Bounded factors, correlated or not, with no label.
+
+    Assumes that the rows are an injective polynomial of the factors, and that every combination of the factors' values
+    can occur, however rarely. The factors are then identified up to order, shift and scale. A linear SCM with bounded
+    noise also passes for such data, and yields its noises instead of its factors. The penalty is pairwise IOSS, at
+    site ``"ioss"``, with weight 100.
+
+    Examples
+    --------
+    >>> data = crl.datasets.make_factors(1000, 2, num_columns=10, random_state=0)
+    >>> model = crl.CausalRepresentation([crl.signatures.Support()], 2, progress=False).fit(data.X)
+    >>> crl.metrics.mcc(data.Z, model.transform(data.X)) > 0.95
+    True
+    """
+
+    penalty_weight = 100.0
+    precedence = 0
+
+    def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
+        return Identification(smallest_box(codes))
+
+    def penalties(self, prior: Any) -> dict[str, Penalty]:
+        return {"ioss": SupportPenalty(self.setting.penalty_weight)}
+
+    def assess(self, factors: Factors) -> Assessment:
+        return assess_support(factors.z, factors.names)
+
+    def canonical(self, factors: Factors) -> tuple[Tensor, Tensor]:
+        setting, box = self.setting, torch.eye(self.setting.latent_dim)
+        if (
+            setting.mixing.spec.image_shape
+            and setting.init == "geometric"
+            and setting.max_steps
+            and setting.penalty_weight
+        ):
+            # In a batch of images rare corners are always empty, so the penalty leans towards uncorrelated factors.
+            box = smallest_box(factors.z)
+        weight, bias = canonical_form(factors.z @ box, factors.rows.x)
+        return box @ weight, bias
+
+    def findings(self, factors: Factors) -> list[str]:
+        return self.assess(factors).warnings()[:1]
+
+    def pictures(self, sample: pd.DataFrame, labels: np.ndarray, prior: Any) -> list[Picture]:
+        caption = "Pairs of factors, up to the first six. Independent support shows as full rectangles."
+        return [(caption, "support_pairs", {"Z": sample.iloc[:, :6], "max_rows": 2000})]
+
+    def unusable_rows(self, codes: Tensor) -> Tensor:
+        return remote_rows(codes)
