@@ -29,11 +29,11 @@ def find_class(base: type, description: Mapping[str, str]) -> Any:
         for kind in alike
         if "__main__" in (description["module"], kind.__module__) and kind is not library_class(kind)
     ]
-    return (same or moved or [None])[-1]
+    return next(reversed(same or moved), None)
 
 
 def stored_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    stored = {**options, "device": "cpu", "checkpoint": None}
+    stored: dict[str, Any] = {**options, "device": "cpu", "checkpoint": None}
     for part in MODULES:
         if isinstance(stored.get(part), nn.Module):
             stored[part] = {"module": type(stored[part]).__name__}
@@ -46,7 +46,7 @@ def stored_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return stored
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def _subclasses(base: Any) -> Iterator[type]:
     yield base
     for kind in base.__subclasses__():
         yield from _subclasses(kind)

@@ -32,7 +32,7 @@ def documented(*sources: type, attributes_of: slice = slice(None)) -> Callable[[
     return complete
 
 
-def _sections(kind: type) -> dict[str, str]:
+def _sections(kind: object) -> dict[str, str]:
     head, *rest = re.split(r"\n\n(\w+)\n-+\n", inspect.cleandoc(kind.__doc__ or ""))
     return {"": head, **dict(zip(rest[::2], rest[1::2], strict=True))}
 

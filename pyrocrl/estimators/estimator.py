@@ -79,7 +79,7 @@ class Estimator(BaseEstimator):
 
     def _keep_options(self, arguments: Mapping[str, Any]) -> None:
         """Store a constructor's arguments untouched, as scikit-learn requires."""
-        vars(self).update({name: value for name, value in arguments.items() if name != "self"})
+        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
     def _defaults(self) -> dict[str, Any]:
         return {name: each.default for name, each in inspect.signature(library_class(type(self))).parameters.items()}
@@ -95,9 +95,9 @@ class Estimator(BaseEstimator):
 
     def _adopt(self, result: Any, options: Mapping[str, Any]) -> None:
         for name in self._attributes() if self.__sklearn_is_fitted__() else ():
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         self._result, self._fitted_options = result, dict(options)
-        vars(self).update({name: value for name, value in self._attributes().items() if value is not None})
+        self.__dict__.update({name: value for name, value in self._attributes().items() if value is not None})
 
     @property
     def _fitted(self) -> Any:

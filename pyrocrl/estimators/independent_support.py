@@ -52,7 +52,7 @@ class IndependentSupport(CausalRepresentation):
         """Fit to rows ``X``, of shape ``(rows, columns)``. ``y`` is ignored."""
         return super().fit(X)
 
-    def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
+    def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:  # type: ignore[override]
         """Fit, then return the factors of the same rows."""
         return self.fit(X, y, **fit_params).transform(X)
 

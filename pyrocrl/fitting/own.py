@@ -46,7 +46,7 @@ def check_own(options: Mapping[str, Any], rows: Rows, names: Sequence[str]) -> i
     every = _arrays(rows, names)
     large, small = (every[torch.linspace(0, len(rows) - 1, size).long()].read() for size in sizes[:2])
     with isolated(), pyro.validation_enabled(True):
-        own, given = programs(model, guide)
+        own, given = programs(model, guide, large)
         sites = sites_of(own, large)
         dim = check_model(
             sites, sites_of(own, small), large["x"], None if is_auto(options["latent_dim"]) else options["latent_dim"]

@@ -50,7 +50,7 @@ class Representation:
     def examine(
         self, X: Any, env: Any = None, *, domain: Any = None, X_other: Any = None, data: Any = None, whole: bool = False
     ) -> Examined:
-        """Read rows as in fitting. Under ``whole``, all that the signatures read must be given, or be a known column."""
+        """Read rows as in fitting. Under ``whole``, what the signatures read must be given, or be a known column."""
         spec, members, side = self.fit.spec, self.signatures.members, self.fit.spec.side
         if env is None and "domain" not in spec.labels and any(each.label == "domain" for each in members):
             env, domain = domain, None

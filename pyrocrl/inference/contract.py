@@ -76,7 +76,8 @@ def check_guide(model: Sites, guide: Sites) -> None:
     for name, site in latents.items():
         if site["fn"].support.is_discrete:
             raise ValueError(
-                f"Site {name!r} is a discrete latent. Sum it out, with MixtureSameFamily say, or observe it."
+                f"Site {name!r} is a discrete latent. If it is measured, pass it in data={{...}}. Otherwise sum it "
+                "out, with MixtureSameFamily say."
             )
         if name not in guide and name != "z" and row_plate(site):
             raise ValueError(
@@ -121,7 +122,7 @@ def _check_site(name: str, site: Any, smaller: Any) -> None:
     try:
         site["log_prob"] = site["fn"].log_prob(site["value"])
         if row_plate(site):
-            check_site_shape(site, float("inf"))
+            check_site_shape(site, float("inf"))  # type: ignore[arg-type]
     except (ValueError, RuntimeError) as error:
         raise ValueError(f"Site {name!r} cannot be scored. Check its shape and its values. {error}") from error
     if site["is_observed"] and site["log_prob"].isnan().any():

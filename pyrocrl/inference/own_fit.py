@@ -9,6 +9,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
+from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
 from pyrocrl.inference.contract import Sites, by_row, row_plate, sites_of
@@ -24,8 +25,13 @@ from pyrocrl.models.own import LooseParameters, OwnModel, OwnProgram, Units
 Arrays = Mapping[str, tuple[tuple[int, ...], bool]]
 
 
-def programs(model: nn.Module, guide: nn.Module | None) -> tuple[OwnProgram, OwnProgram | None]:
+def programs(
+    model: nn.Module, guide: nn.Module | None, batch: Mapping[str, Tensor]
+) -> tuple[OwnProgram, OwnProgram | None]:
     """Copies, so that fitting leaves the user's modules alone. What those share, the copies share."""
+    if isinstance(guide, AutoGuide) and guide.prototype_trace is None:
+        # A copy of an autoguide has no model, so the original must first learn its sites.
+        sites_of(OwnProgram(guide, LooseParameters()), batch, "guide")
     (model, guide), loose = deepcopy((model, guide)), LooseParameters()
     return OwnProgram(model.float().cpu(), loose), None if guide is None else OwnProgram(guide.float().cpu(), loose)
 
@@ -35,10 +41,10 @@ class OwnFit(Fit):
 
     def __init__(self, builtin: Fit, model: nn.Module, guide: nn.Module | None, arrays: Arrays) -> None:
         self.builtin, self.arrays, self.spec = builtin, arrays, builtin.spec
-        (own, given), side, units = programs(model, guide), builtin.spec.side, Units(builtin.latent_dim)
+        batch, side, units = self.blank(3).read(), builtin.spec.side, Units(builtin.latent_dim)
         unused = ["covariates"] * bool(side.covariate_dim) + ["size"] * (side.size is not None)
         with pyro.validation_enabled(False):
-            batch = self.blank(3).read()
+            own, given = programs(model, guide, batch)
             sites, guided = sites_of(own, batch), {} if given is None else sites_of(given, batch, "guide")
         shared = {name: site for name, site in sites.items() if not site["is_observed"] and not row_plate(site)}
         self.global_names = list(shared)
@@ -140,7 +146,7 @@ class OwnFit(Fit):
     def draws(self, rows: Rows, num_draws: int, shared: dict[str, Tensor]) -> Draws:
         """A site that was observed in fitting, and is not given now, is drawn by the model and left out."""
         rows = Rows(**(rows if "code" in rows.tensors else self.with_codes(rows)).read())
-        z, observed, ratios = [], dict[str, list[Tensor]](), []
+        z, observed, ratios = [], dict[str, list[Tensor]](), list[Any]()
         for index in range(num_draws):
             drawn = {name: values[index] for name, values in shared.items()}
             with pyro.validation_enabled(index == 0):

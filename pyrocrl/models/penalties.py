@@ -88,8 +88,9 @@ def add_penalties(
 ) -> None:
     """Add a factor statement for each penalty that has weight, and the labels that it needs."""
     for name, penalty in penalties.items():
-        active = isinstance(penalty, Penalty) and penalty.weight > 0
-        if active and (value := penalty.statistic(z, env, domain)) is not None:
+        if not isinstance(penalty, Penalty) or penalty.weight <= 0:
+            continue
+        if (value := penalty.statistic(z, env, domain)) is not None:
             penalty_factor(name, value, weight=penalty.weight, num_rows=num_rows)
 
 
