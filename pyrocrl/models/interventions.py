@@ -4,7 +4,6 @@ import math
 from enum import IntEnum
 
 import networkx as nx
-import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
@@ -81,9 +80,8 @@ class InterventionalPrior(nn.Module):
     def draw(self, num_rows: int, env: Tensor | None) -> Tensor:
         env = torch.zeros(num_rows, dtype=torch.long) if env is None else env
         z = torch.empty(num_rows, len(self.scm.names))
-        with pyro.poutine.block():
-            for code in env.unique().tolist():
-                z[env == code] = self.scm(int((env == code).sum()), self.interventions(code))
+        for code in env.unique().tolist():
+            z[env == code] = self.scm.draw(int((env == code).sum()), self.interventions(code))
         return z
 
     def log_prob(self, z: Tensor, env: Tensor | None) -> Tensor:

@@ -50,6 +50,8 @@ class LatentModel(nn.Module):
         num_rows, views = (num_rows, ()) if x is None else (len(x), x.shape[1:-1])
         with pyro.plate("rows", num_rows, dim=-1):
             z = pyro.sample("z", self.prior(env).expand_by(views).to_event(len(views)))
+            if z.dim() < 2 + len(views):  # pyro.do leaves a forced value as it was given
+                z = z.expand(num_rows, *views, len(self.frame.bias))
             drawn = pyro.sample("x", self.x_dist(z, x, **given).to_event(len(views)), obs=x)
         if x is not None:
             add_penalties(self.penalties, z, env, domain, num_rows)

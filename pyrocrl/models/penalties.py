@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from pyrocrl.geometry.invariance import balanced_rows
 from pyrocrl.geometry.support import ioss_penalty
 
-_PARTICLE_PLATE = "num_particles_vectorized"
+# Those of a vectorised ELBO, and of a parallel `Predictive`.
+_PARTICLE_PLATES = ("num_particles_vectorized", "_num_predictive_samples")
 
 
 def penalty_factor(name: str, penalty: Tensor, *, weight: float, num_rows: int, in_guide: bool = False) -> None:
@@ -26,7 +27,7 @@ def penalty_factor(name: str, penalty: Tensor, *, weight: float, num_rows: int, 
     """
     shape: tuple[int, ...] = ()
     for plate in get_plates():
-        if plate.name != _PARTICLE_PLATE:
+        if plate.name not in _PARTICLE_PLATES:
             raise ValueError(
                 f"Penalty {name!r} is inside plate {plate.name!r}, which would count it once for every row. "
                 "Call penalty_factor after the plate's `with` block."

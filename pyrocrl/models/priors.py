@@ -24,6 +24,11 @@ def raw_triangular(matrix: Tensor) -> Tensor:
     return matrix.tril(-1) + torch.diag_embed(matrix.diagonal(dim1=-2, dim2=-1).log())
 
 
+def over_batch(log_prob: Tensor, law: Distribution) -> Tensor:
+    """Repeat the density of a value that a law's batch shares, as vectorised particles share what is observed."""
+    return log_prob.expand(torch.broadcast_shapes(log_prob.shape, law.batch_shape))
+
+
 class NormalMixture(dist.TorchDistribution):
     """A mixture in which component k makes ``(value - loc[k]) @ whitener[k]`` standard normal.
 
@@ -51,7 +56,8 @@ class NormalMixture(dist.TorchDistribution):
         white = (value @ self.whitener.transpose(0, 1).flatten(1)).unflatten(-1, self.loc.shape)
         white = white - (self.loc[:, None] @ self.whitener).squeeze(1)
         log_weight = self.logits.log_softmax(0) + self.whitener.diagonal(dim1=1, dim2=2).log().sum(1)
-        return (log_weight - white.square().sum(-1) / 2).logsumexp(-1) - value.shape[-1] * math.log(2 * math.pi) / 2
+        mixed = (log_weight - white.square().sum(-1) / 2).logsumexp(-1)
+        return over_batch(mixed - value.shape[-1] * math.log(2 * math.pi) / 2, self)
 
 
 class LabelledLaw(dist.TorchDistribution):
@@ -75,7 +81,7 @@ class LabelledLaw(dist.TorchDistribution):
         return self.prior.draw(shape[:-1].numel(), env).reshape(shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self.prior.log_prob(value, self.env)
+        return over_batch(self.prior.log_prob(value, self.env), self)
 
 
 class MixturePrior(nn.Module):

@@ -58,18 +58,12 @@ class LatentSCM(nn.Module):
 
     def forward(self, num_rows: int = 1, interventions: Mapping[str, Intervention] | None = None) -> Tensor:
         """Draw factors, shape ``(num_rows, latent_dim)``."""
-        interventions = self._checked(interventions)
-        columns = [torch.zeros(num_rows)] * len(self.names)
         with pyro.plate("rows", num_rows, dim=-1):
-            shared, own_scale = self._confounding(num_rows)
-            for j in self.causal_order():
-                z, name = torch.stack(torch.broadcast_tensors(*columns), -1), self.names[j]
-                if name in interventions:
-                    law = _as_distribution(interventions[name], z)
-                else:
-                    law = self.factor_dist(j, z, dist.Normal(shared[..., j], own_scale))
-                columns[j] = torch.as_tensor(pyro.sample(name, law), dtype=z.dtype)  # type: ignore[arg-type]
-        return torch.stack(torch.broadcast_tensors(*columns), -1)
+            return self._generate(num_rows, interventions, pyro.sample)
+
+    def draw(self, num_rows: int = 1, interventions: Mapping[str, Intervention] | None = None) -> Tensor:
+        """Draw the same factors with no Pyro statement, so that it can be done inside another program's plates."""
+        return self._generate(num_rows, interventions, lambda _, law: law.expand((num_rows,))())
 
     def factor_dist(self, j: int, z: Tensor, normal: Distribution) -> Distribution:
         """The law of factor j given its parents' values in ``z`` and the normal behind its noise."""
@@ -107,14 +101,35 @@ class LatentSCM(nn.Module):
             raise ValueError(f"Cannot intervene on {listing(unknown)}. The factors are {listing(self.names, 20)}.")
         return interventions or {}
 
-    def _confounding(self, num_rows: int) -> tuple[Tensor, Tensor]:
+    def _generate(
+        self, num_rows: int, interventions: Mapping[str, Intervention] | None, sample: Callable[..., Tensor]
+    ) -> Tensor:
+        interventions, blank = self._checked(interventions), torch.zeros(num_rows)
+        columns = [blank] * len(self.names)
+        shared, own_scale = self._confounding(num_rows, sample)
+        for j in self.causal_order():
+            if (name := self.names[j]) in interventions:
+                law = _as_distribution(interventions[name], _stack(columns))
+            else:
+                # Pyro reads a program's graph from the values that reach each site, even at a weight of zero.
+                is_parent = self.mechanisms.adjacency[:, j].tolist()
+                parents = [column if keep else blank for column, keep in zip(columns, is_parent, strict=True)]
+                law = self.factor_dist(j, _stack(parents), dist.Normal(shared[..., j], own_scale))
+            columns[j] = torch.as_tensor(sample(name, law), dtype=blank.dtype)
+        return _stack(columns)
+
+    def _confounding(self, num_rows: int, sample: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
         """Split the noises' normals into a shared part, drawn here, and the scale of each one's own part."""
         dim = len(self.names)
         if torch.equal(self.noise.correlation, torch.eye(dim)):
             return torch.zeros(num_rows, dim), torch.ones(())
         variances, axes = torch.linalg.eigh(self.noise.correlation)
-        causes = pyro.sample("hidden causes", dist.Normal(torch.zeros(dim), 1.0).to_event(1))
+        causes = sample("hidden causes", dist.Normal(torch.zeros(dim), 1.0).to_event(1))
         return causes * (variances - variances[0]).sqrt() @ axes.T, variances[0].sqrt()
+
+
+def _stack(columns: Sequence[Tensor]) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(*columns), -1)
 
 
 def _as_distribution(intervention: Intervention, z: Tensor) -> Distribution:

@@ -1,5 +1,6 @@
 """Sequences whose dynamics switch between regimes."""
 
+import math
 from typing import Any, NamedTuple, Self
 
 import pyro
@@ -11,6 +12,7 @@ from torch.distributions import constraints
 from pyrocrl.geometry.chains import log_marginal, stationary_law
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.likelihoods import Likelihood
+from pyrocrl.models.priors import over_batch
 from pyrocrl.models.transitions import Transitions, lagged
 
 # A simulated state is held within this range, since a polynomial or an unstable regime can run away.
@@ -135,11 +137,11 @@ class SwitchingLaw(dist.TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         evidence, lags = self.prior.evidence(value, self.observed, self.doubt), self.prior.transitions.lags
-        lengths = torch.full((value.shape[:-2].numel(),), value.shape[-2])
+        lengths = torch.full((math.prod(value.shape[:-2]),), value.shape[-2])
         result = log_marginal(evidence.flatten(0, -2), lengths, *self.prior.chain()).reshape(value.shape[:-2])
-        if self.given_start or not lags:
-            return result
-        return result + self.prior.start_dist().log_prob(value[..., :lags, :].flip(-2).flatten(-2))
+        if lags and not self.given_start:
+            result = result + self.prior.start_dist().log_prob(value[..., :lags, :].flip(-2).flatten(-2))
+        return over_batch(result, self)
 
 
 class SwitchingModel(nn.Module):

@@ -2,6 +2,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.infer.inspect import get_model_relations
 
 from pyrocrl.models import InterventionalPrior, LatentSCM
 from pyrocrl.models.interventions import CutSupportPenalty, Kind, PinPenalty
@@ -93,3 +94,27 @@ def test_penalties_measure_what_each_intervention_promises(prior):
     assert cut(tied, env) < 0.08  # a descendant may follow the target
     tied[env == 2, 2] = tied[env == 2, 1]
     assert cut(tied, env) > 0.2
+
+
+def test_pyro_reads_the_graph_from_the_program():
+    assert get_model_relations(chain(), (5,))["sample_sample"] == {"a": [], "b": ["a"], "c": ["b"]}
+    assert get_model_relations(chain(), (5, {"b": dist.Normal(0.0, 1.0)}))["sample_sample"] == {
+        "a": [],
+        "b": [],
+        "c": ["b"],
+    }
+
+
+def test_drawing_without_sites_repeats_the_program(prior):
+    prior.scm.noise.correlation[0, 2] = prior.scm.noise.correlation[2, 0] = 0.5
+    torch.manual_seed(1)
+    expected = prior.scm(20, prior.interventions(3))
+    torch.manual_seed(1)
+    assert torch.equal(prior.scm.draw(20, prior.interventions(3)), expected)
+
+
+def test_the_prior_can_be_sampled_inside_plates(prior):
+    with pyro.plate("copies", 500, dim=-2), pyro.plate("cells", 2, dim=-1):
+        z = pyro.sample("z", prior(torch.tensor([0, 1])))
+    assert z.shape == (500, 2, 3)
+    assert z[..., 1].mean(0).tolist() == pytest.approx([0, 0.5], abs=0.2)
