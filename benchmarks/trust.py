@@ -57,6 +57,20 @@ def sound(seed: int, case: str, true_level: str) -> dict:
     return {"confirms": level == LEVELS.index(true_level), "overclaims": level > LEVELS.index(true_level)}
 
 
+def many_factors(seed: int, size: tuple[int, int], law: str) -> dict:
+    """The share of factors that are identified on the training rows and on as many fresh ones. Mixing is linear."""
+    rng, (num_rows, d) = np.random.default_rng(seed), size
+    X = getattr(rng, law)(size=(2 * num_rows, d)) @ rng.normal(size=(d, 168))
+    X += 0.05 * X.std(0) * rng.normal(size=X.shape)
+    start = time.perf_counter()
+    model = crl.IndependentSupport(progress=False, random_state=seed).fit(X[:num_rows])
+    fitted = time.perf_counter()
+    training = model.diagnose(X[:num_rows])
+    figures = {"fit_seconds": fitted - start, "diagnose_seconds": time.perf_counter() - fitted}
+    reports = {"training": training, "fresh": model.diagnose(X[num_rows:])}
+    return {**{name: (each.factors["verdict"] == "identified").mean() for name, each in reports.items()}, **figures}
+
+
 def tunnel(seed: int) -> dict:
     table = pd.read_csv(data_file("light_tunnel.csv")).query("env == 'reference'").sample(frac=1, random_state=seed)
     X, true = table[SENSORS], table[TUNNEL_FACTORS][8000:]
@@ -119,9 +133,12 @@ SOUND = [
     *cases("factors", "interventions: hard", "interventions: perfect", "auxiliary", "regimes"),
     *cases("blocks", "domains", "pairs"),
 ]
+SIZES = [(300, 12), (1000, 12), (1000, 30), (2000, 20), (5000, 30)]
 SECTIONS = {
     "broken": Section(broken, BROKEN, num_seeds=10),
     "sound": Section(sound, SOUND, num_seeds=10),
+    "normal": Section(many_factors, grid(size=SIZES, law=["normal"]), num_seeds=4),
+    "uniform": Section(many_factors, grid(size=SIZES, law=["uniform"]), num_seeds=4),
     "tunnel": Section(tunnel),
     "coverage": Section(coverage, grid(noise=[0.05, 0.3])),
     "auto": Section(auto, grid(d=range(2, 11), degree=[1, 2, 3]), num_seeds=1),

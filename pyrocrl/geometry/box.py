@@ -4,8 +4,9 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from pyrocrl.geometry.linear import group_moments, inverse_root, random_rotation
+from pyrocrl.geometry.linear import covariance, group_moments, inverse_root, random_rotation
 from pyrocrl.geometry.optimize import minimize
 
 _MAX_ROWS = 10_000
@@ -27,17 +28,34 @@ def smallest_box(codes: Tensor, num_starts: int = 4, groups: Tensor | None = Non
     ]
     white = (torch.stack(parts) @ whitener).mT.contiguous()
 
-    def sharpen(directions: Tensor, rows: Tensor, levels: tuple[float, ...]) -> tuple[Tensor, float]:
-        for sharpness in levels:
-            directions, volume = minimize(partial(_log_volume, rows, sharpness), directions, 60, tolerance=1e-3)
-            directions = directions / directions.norm(dim=1, keepdim=True)
-        return directions, volume
-
     # A soft range has few local minima but favours the dense parts; a sharp one finds the true faces.
     some = white[..., : max(200, 3000 // len(counts))]
-    trials = [sharpen(random_rotation(codes.shape[1]), some, (2, 5, 15)) for _ in range(num_starts)]
-    directions, _ = sharpen(min(trials, key=lambda trial: trial[1])[0], white, (15, 50))
+    trials = [_sharpen(random_rotation(codes.shape[1]), some, (2, 5, 15)) for _ in range(num_starts)]
+    directions, _ = _sharpen(min(trials, key=lambda trial: trial[1])[0], white, (15, 50))
     return whitener @ directions.T
+
+
+def out_of_fold(z: Tensor, num_folds: int = 5) -> Tensor:
+    """Give each row the factors of a box that was fitted without it, starting from the frame of ``z``.
+
+    The result is standardised, and its columns keep their order and sign as far as the refitted boxes stay put.
+    """
+    centred = z - z.mean(0)
+    whitener = inverse_root(covariance(centred))
+    white, start = centred @ whitener, torch.linalg.inv(whitener).T
+    fold, result = torch.randperm(len(z)) % num_folds, torch.empty_like(z)
+    for left_out in (fold == k for k in range(num_folds)):
+        # A soft range comes first, because it lets go of faces that only the rows left out had held in place.
+        directions, _ = _sharpen(normalize(start), white[~left_out].T.contiguous()[None], (5, 15))
+        result[left_out] = white[left_out] @ directions.T
+    return result
+
+
+def _sharpen(directions: Tensor, white: Tensor, levels: tuple[float, ...]) -> tuple[Tensor, float]:
+    for sharpness in levels:
+        directions, volume = minimize(partial(_log_volume, white, sharpness), directions, 60, tolerance=1e-3)
+        directions = directions / directions.norm(dim=1, keepdim=True)
+    return directions, volume
 
 
 def _log_volume(white: Tensor, sharpness: float, directions: Tensor) -> Tensor:

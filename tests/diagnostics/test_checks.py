@@ -95,3 +95,14 @@ def test_sizes_that_span_the_same_nine_directions_are_told_apart(size):
     found = choose_size(torch.tensor(X - X.mean(0)).float(), None, None)
     assert found[:2] == size
     assert found.evidence.query("chosen")[["latent_dim", "degree", "directions_seen"]].values.tolist() == [[*size, 9]]
+
+
+@pytest.mark.parametrize(("draw", "expected"), [(torch.randn, 0), (torch.rand, 12)])
+def test_a_box_is_not_believed_for_fitting_its_own_rows(draw, expected):
+    def identified(held):
+        return (assess_support(z, names, held).factor_table(names)["verdict"] == "identified").sum()
+
+    codes, names = draw(400, 12), list("abcdefghijkl")
+    z = codes @ smallest_box(codes)
+    assert identified(None) > 0
+    assert identified(torch.zeros(400, dtype=torch.bool)) == expected

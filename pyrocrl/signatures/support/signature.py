@@ -44,7 +44,7 @@ class Support(Signature):
         return {"ioss": SupportPenalty(self.setting.penalty_weight)}
 
     def assess(self, factors: Factors) -> Assessment:
-        return assess_support(factors.z, factors.names)
+        return assess_support(factors.z, factors.names, factors.held)
 
     def canonical(self, factors: Factors) -> tuple[Tensor, Tensor]:
         setting, box = self.setting, torch.eye(self.setting.latent_dim)
