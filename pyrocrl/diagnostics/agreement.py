@@ -9,10 +9,9 @@ from sklearn.linear_model import LinearRegression
 from sklearn.metrics import r2_score
 
 from pyrocrl.diagnostics.checks import Check
+from pyrocrl.diagnostics.tolerances import MIN_AGREEMENT
 from pyrocrl.io.arrays import as_matrix
 from pyrocrl.metrics import match_factors
-
-_MIN_CORRELATION = 0.9
 
 
 def agreement(Z: Any, others: Mapping[Any, Any]) -> pd.DataFrame:
@@ -36,9 +35,7 @@ def restarts_agree(table: pd.DataFrame, single: Mapping[int, str], tolerance: fl
     worst = table[table["extra_loss"] <= tolerance].groupby("factor")["correlation"].min()
     advice = "The data allow more than one answer. Add rows or labels."
     return [
-        Check(
-            "Restarts agree", name, worst[name], _MIN_CORRELATION, False, f"Restarts disagree on {name}.", advice, [j]
-        )
+        Check("Restarts agree", name, worst[name], MIN_AGREEMENT, False, f"Restarts disagree on {name}.", advice, [j])
         for j, name in single.items()
         if name in worst
     ]

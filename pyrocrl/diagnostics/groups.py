@@ -4,6 +4,7 @@ import torch
 from scipy.stats import chi2
 from torch import Tensor
 
+from pyrocrl.diagnostics.tolerances import STRICT_SIGNIFICANCE
 from pyrocrl.geometry.linear import covariance, inverse_root
 
 
@@ -23,7 +24,7 @@ def divergence(rows: Tensor, reference: Tensor) -> tuple[float, float]:
     # Heavy tails make a covariance noisier than a normal's.
     tails = float((((reference - reference.mean(0)) / reference.std(0).clamp_min(1e-12)).pow(4).mean() - 1) / 2)
     share = 1 / max(1, len(rows) - dim) + 1 / max(1, len(reference) - dim)
-    return float(value), chi2.isf(1e-5, dim * (dim + 3) // 2) / 2 * share * min(3.0, max(1.0, tails))
+    return float(value), chi2.isf(STRICT_SIGNIFICANCE, dim * (dim + 3) // 2) / 2 * share * min(3.0, max(1.0, tails))
 
 
 def populous(z: Tensor, env: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,9 +5,9 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import pandas as pd
 
+from pyrocrl.diagnostics.tolerances import MAX_LOG_RATIO, MAX_SHIFT, RATIO_ERRORS, SHIFT_ERRORS
+
 _MIN_ROWS = 10
-_MAX_SHIFT = 0.2
-_MAX_LOG_RATIO = 0.25
 
 
 def predictive_table(
@@ -30,8 +30,8 @@ def predictive_table(
     count, variances = real.count(), real.var() + drawn.var()
     shift = drawn.mean() - real.mean()
     spread = ((drawn.var() + 0.01) / (real.var() + 0.01)) ** 0.5
-    flagged = (shift.abs() > _MAX_SHIFT + 4 * (variances / count) ** 0.5) | (
-        np.log(spread).abs() > _MAX_LOG_RATIO + 6 / count**0.5
+    flagged = (shift.abs() > MAX_SHIFT + SHIFT_ERRORS * (variances / count) ** 0.5) | (
+        np.log(spread).abs() > MAX_LOG_RATIO + RATIO_ERRORS / count**0.5
     )
     index = pd.MultiIndex.from_product(
         [pd.Index(items, tupleize_cols=False) for items in ([labels[code] for code in count.index], list(columns))],

@@ -9,6 +9,7 @@ from scipy.stats import chi2
 from torch import Tensor
 
 from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim
+from pyrocrl.diagnostics.tolerances import MAX_FORESEEN, MIN_REGIME_GAIN, MIN_REGIME_SHARE, SIGNIFICANCE
 from pyrocrl.dynamics.steps import Steps
 from pyrocrl.geometry.chains import smooth
 from pyrocrl.geometry.linear import covariance, inverse_root, least_squares
@@ -16,8 +17,6 @@ from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.models.switching import MarkovSwitching
 from pyrocrl.models.transitions import lagged
 
-_MIN_GAIN = 0.03
-_MAX_FORESEEN = 0.1
 _CANDIDATES = 3
 DISTINCT = "The regime is distinct"
 CAVEAT = (
@@ -68,13 +67,13 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
     near = alike.topk(min(_CANDIDATES, size - 1)).indices.tolist()
     losses = {(a, b): merging_loss(a, b) for a, b in combinations(range(size), 2) if b in near[a] or a in near[b]}
     for k, name in enumerate(names):
-        use, least = float(weights[:, k].sum()), max(10.0, 0.005 * len(steps))
+        use, least = float(weights[:, k].sum()), max(10.0, MIN_REGIME_SHARE * len(steps))
         finding, advice = f"{name} holds only {use:.0f} steps.", "Lower num_regimes, or set it to 'auto'."
         checks.append(Check("The regime is used", name, use, least, False, finding, advice, [k]))
         a, b = min((pair for pair in losses if k in pair), key=losses.__getitem__)
         finding = f"{names[a]} and {names[b]} have the same dynamics: one regime explains their steps as well."
         subject = f"{name} against {names[a + b - k]}"
-        checks.append(Check(DISTINCT, subject, losses[a, b], _MIN_GAIN, False, finding, advice, [k]))
+        checks.append(Check(DISTINCT, subject, losses[a, b], MIN_REGIME_GAIN, False, finding, advice, [k]))
     if transitions.lags and whole.sum() > 50:
         checks.append(_markov(prior, posterior.filtered, past, whole))
     return Assessment(claims, checks, [CAVEAT])
@@ -95,7 +94,7 @@ def _markov(prior: MarkovSwitching, filtered: Tensor, past: Tensor, whole: Tenso
     surprise = (filtered - filtered.roll(1, 0) @ prior.chain()[0])[whole].double()
     features = _curves(past, whole, len(surprise))[whole].double()
     explained = (features @ least_squares(features, surprise)).square().sum() / surprise.square().sum().clamp_min(1e-12)
-    limit = _MAX_FORESEEN + chi2.isf(1e-4, features.shape[1]) / len(surprise)
+    limit = MAX_FORESEEN + chi2.isf(SIGNIFICANCE, features.shape[1]) / len(surprise)
     finding = "The state foretells the switches, so the regimes may be pieces of one curved law."
     advice = "Try dynamics='neural', more lags or fewer regimes."
     return Check("Switches do not depend on the state", "all regimes", float(explained), limit, True, finding, advice)

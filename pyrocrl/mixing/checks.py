@@ -4,15 +4,18 @@ import torch
 from torch import Tensor
 
 from pyrocrl.diagnostics.checks import Check
+from pyrocrl.diagnostics.tolerances import (
+    EXPLAINED,
+    EXPLAINED_BY_NETWORK,
+    LEFT_IN_IMAGES,
+    MIN_SIGNAL,
+    SPARE_MARGIN,
+    SPARE_RATIO,
+)
 from pyrocrl.geometry.components import signal_rank
 from pyrocrl.geometry.linear import covariance, inverse_root
-from pyrocrl.inference.residuals import EXPLAINED, Decoded, LackOfFit
+from pyrocrl.inference.residuals import Decoded, LackOfFit
 from pyrocrl.mixing.sizing import span, unexplained, usual_rows
-
-# A network only approximates, and an image's residuals are always alike in neighbouring pixels.
-_EXPLAINED_BY_NETWORK = 0.02
-_LEFT_IN_IMAGES = 0.2
-_MIN_SIGNAL = 0.5
 
 
 def explains_data(found: LackOfFit, degree: int | None) -> Check:
@@ -22,7 +25,7 @@ def explains_data(found: LackOfFit, degree: int | None) -> Check:
         advice = "Raise max_steps." if degree is None else f"Try degree={degree + 1}, or decoder='mlp'."
         advice += " If that does not help, raise latent_dim."
     finding = f"The decoder leaves structure in its residuals, {found.share:.1%} of the signal, that is not noise."
-    limit = _EXPLAINED_BY_NETWORK if degree is None else EXPLAINED
+    limit = EXPLAINED_BY_NETWORK if degree is None else EXPLAINED
     return Check("The decoder explains the data", "all columns", found.share, limit, True, finding, advice)
 
 
@@ -30,7 +33,7 @@ def explains_images(x: Tensor, reconstructions: Tensor) -> Check:
     left = float((x - reconstructions).square().mean() / x.var(0).mean().clamp_min(1e-12))
     finding = f"The reconstructions miss {left:.0%} of the images' variance."
     advice = "Raise max_steps, or latent_dim."
-    return Check("The decoder explains the data", "all pixels", left, _LEFT_IN_IMAGES, True, finding, advice)
+    return Check("The decoder explains the data", "all pixels", left, LEFT_IN_IMAGES, True, finding, advice)
 
 
 def above_noise(rows: Decoded) -> Check:
@@ -41,7 +44,7 @@ def above_noise(rows: Decoded) -> Check:
     share = 1 - float(torch.linalg.eigvalsh(whitener @ posterior_variance @ whitener)[-1])
     finding = f"One direction of the factors is mostly noise: only {max(share, 0):.0%} of its variance is signal."
     advice = "Lower latent_dim, or set it to 'auto'."
-    return Check("No factor is spare", "signal in the faintest direction", share, _MIN_SIGNAL, False, finding, advice)
+    return Check("No factor is spare", "signal in the faintest direction", share, MIN_SIGNAL, False, finding, advice)
 
 
 def none_to_spare(values: Tensor, latent_dim: int, degree: int, share: float) -> list[Check]:
@@ -52,7 +55,7 @@ def none_to_spare(values: Tensor, latent_dim: int, degree: int, share: float) ->
     if latent_dim == 1 or narrow or signal_rank(values) > span(latent_dim - 1, degree):
         return []
     finding = f"{latent_dim - 1} factors explain the data as well as {latent_dim} do, so at least one is spare."
-    advice, limit = "Lower latent_dim, or set it to 'auto'.", 2 * share + 1e-4
+    advice, limit = "Lower latent_dim, or set it to 'auto'.", SPARE_RATIO * share + SPARE_MARGIN
     smaller = min(1.0, unexplained(values, latent_dim - 1, degree))
     return [Check("No factor is spare", "lack of fit with one factor fewer", smaller, limit, False, finding, advice)]
 

@@ -7,6 +7,7 @@ from scipy.stats import chi2
 from torch import Tensor
 
 from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim
+from pyrocrl.diagnostics.tolerances import MAX_SQUARED_CORRELATION, STRICT_SIGNIFICANCE
 from pyrocrl.geometry.linear import group_moments
 from pyrocrl.signatures.auxiliary.modulation import modulation_contrast
 
@@ -16,7 +17,7 @@ def assess_modulation(z: Tensor, env: Tensor, names: Sequence[str]) -> Assessmen
     (counts, _, covariances), dim, checks = group_moments(z, env), z.shape[1], []
     spreads = covariances.diagonal(dim1=1, dim2=2).clamp_min(1e-12).sqrt()
     squared = torch.tensordot(counts / counts.sum(), (covariances / spreads[:, None] / spreads[..., None]) ** 2, 1)
-    allowed = 0.01 + chi2.isf(1e-5, len(counts)) / len(z)
+    allowed = MAX_SQUARED_CORRELATION + chi2.isf(STRICT_SIGNIFICANCE, len(counts)) / len(z)
     contrasts = modulation_contrast(z, env).fill_diagonal_(torch.inf)
     for j in range(dim) if dim > 1 else ():
         i = int(squared.fill_diagonal_(0)[j].argmax())

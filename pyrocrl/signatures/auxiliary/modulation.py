@@ -5,6 +5,7 @@ import torch
 from scipy.stats import chi2
 from torch import Tensor
 
+from pyrocrl.diagnostics.tolerances import SIGNIFICANCE
 from pyrocrl.geometry.linear import group_moments, inverse_root, random_rotation
 from pyrocrl.geometry.optimize import minimize
 
@@ -32,7 +33,7 @@ def modulation_contrast(z: Tensor, env: Tensor) -> Tensor:
     ratios = log_variances[:, :, None] - log_variances[:, None]
     ratios = ratios - torch.tensordot(counts / counts.sum(), ratios, 1)
     # The frame was chosen to spread these ratios, which gives chance two directions to work in.
-    null_bound = chi2.isf(1e-4, 2 * (len(counts) - 1)) + 4 * z.shape[1]
+    null_bound = chi2.isf(SIGNIFICANCE, 2 * (len(counts) - 1)) + 4 * z.shape[1]
     return torch.tensordot(counts / 4, ratios.square(), 1) / null_bound
 
 

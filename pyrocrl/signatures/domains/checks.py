@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pyrocrl.diagnostics.checks import BLOCK, COMPLETES_BLOCK, IDENTIFIED, UNIDENTIFIED, Assessment, Check, Claim
 from pyrocrl.diagnostics.groups import divergence, min_rows
+from pyrocrl.diagnostics.tolerances import MAX_BLOCK_GAP, MAX_LAW_GAP, MAX_OUTSIDE, RANGE_SLACK, STRICT_SIGNIFICANCE
 
 
 def assess_domains(
@@ -27,7 +28,7 @@ def assess_domains(
         checks.append(Check("The stable block is invariant", names[j], gap, 1, True, finding, advice, stable))
     if whole_law and size > 1 and groups:
         gaps = [divergence(block[env == code], block[env != code]) for code in groups]
-        gap = max(value / (null_bound + 0.03) for value, null_bound in gaps)
+        gap = max(value / (null_bound + MAX_BLOCK_GAP) for value, null_bound in gaps)
         finding = "The stable factors' correlations differ between domains."
         checks.append(Check("The stable block is invariant", "the block", gap, 1, True, finding, advice, stable))
     ordered = variation.sort().values.tolist()
@@ -52,12 +53,12 @@ def assess_domains(
 
 def _law_gap(rows: Tensor, others: Tensor) -> float:
     """The Kolmogorov-Smirnov distance, over what chance and an encoder's errors allow."""
-    allowed = kstwobign.isf(1e-5) * (1 / len(rows) + 1 / len(others)) ** 0.5 + 0.04
+    allowed = kstwobign.isf(STRICT_SIGNIFICANCE) * (1 / len(rows) + 1 / len(others)) ** 0.5 + MAX_LAW_GAP
     return float(ks_2samp(rows.numpy(), others.numpy(), method="asymp").statistic / allowed)
 
 
 def _range_gap(rows: Tensor, others: Tensor) -> float:
     """The share of a domain's rows that lie clearly beyond the others' range, over what is allowed."""
-    slack = 0.15 * others.std()
+    slack = RANGE_SLACK * others.std()
     outside = ((rows < others.min() - slack) | (rows > others.max() + slack)).float().mean()
-    return float(outside / (0.03 + 3 / len(rows) + 10 / len(others)))
+    return float(outside / (MAX_OUTSIDE + 3 / len(rows) + 10 / len(others)))

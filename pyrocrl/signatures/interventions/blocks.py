@@ -5,14 +5,12 @@ import torch
 from scipy.stats import chi2, ks_2samp
 from torch import Tensor
 
+from pyrocrl.diagnostics.tolerances import BOUNDED, MIN_DEPENDENCE, MIN_MOVE, SIGNIFICANCE
 from pyrocrl.geometry.box import smallest_box
 from pyrocrl.geometry.linear import affine_regression, inverse_root
 from pyrocrl.geometry.subspaces import orthonormal
 from pyrocrl.geometry.support import ioss
 from pyrocrl.signatures.interventions.regressions import features
-
-# Columns whose `tail_weight` is above this show no edges, and so no support to compare.
-BOUNDED = 2.8
 
 
 def pinned_directions(
@@ -39,7 +37,7 @@ def pinned_directions(
     return directions, ratios, int(pinned.cumprod(0).sum())
 
 
-def still_depends(target: Tensor, others: Tensor, least: float = 0.02) -> bool:
+def still_depends(target: Tensor, others: Tensor, least: float = MIN_DEPENDENCE) -> bool:
     """Whether a factor's level or spread, within an environment, varies with the ``others`` that it does not cause."""
     if others.shape[1] == 0:
         return False
@@ -48,13 +46,13 @@ def still_depends(target: Tensor, others: Tensor, least: float = 0.02) -> bool:
     outputs = torch.stack([rank, rank.abs(), rank.pow(3) - 0.15 * rank], 1)
     weight, bias = affine_regression(inputs, outputs)
     explained = 1 - (outputs - inputs @ weight - bias).var(0) / outputs.var(0)
-    return bool(explained.max() > least + chi2.isf(1e-4, inputs.shape[1]) / len(target))
+    return bool(explained.max() > least + chi2.isf(SIGNIFICANCE, inputs.shape[1]) / len(target))
 
 
-def moved_columns(rows: Tensor, control: Tensor, least: float = 0.05) -> Tensor:
+def moved_columns(rows: Tensor, control: Tensor, least: float = MIN_MOVE) -> Tensor:
     """Mask the columns whose law differs from the control's, by a Kolmogorov-Smirnov distance above ``least``."""
     test = ks_2samp(rows.numpy(), control.numpy(), method="asymp")
-    return torch.from_numpy((test.pvalue < 1e-4) & (test.statistic > least))
+    return torch.from_numpy((test.pvalue < SIGNIFICANCE) & (test.statistic > least))
 
 
 def tail_weight(rows: Tensor) -> float:
@@ -80,7 +78,7 @@ def support_blocks(rows: Tensor, control: Tensor) -> tuple[Tensor, Tensor] | Non
         if ioss(faces[:, pair], num_probes=2000) > 0.02 + 2.5 * ioss(shuffled, num_probes=2000):
             linked.add_edge(*pair.tolist())
     # A face that leans a little on the other block moves a little too, so ask for more until some block is left.
-    for least in (0.05, 0.07, 0.1):
+    for least in (MIN_MOVE, 0.07, 0.1):
         moved = moved_columns(faces, before, least)
         for j in moved.nonzero().flatten().tolist():
             moved[list(nx.node_connected_component(linked, j))] = True

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from pyrocrl.diagnostics.checks import BLOCK, IDENTIFIED, UNIDENTIFIED, VISIBLE, Assessment, Check, Claim
 from pyrocrl.diagnostics.groups import divergence, min_rows
+from pyrocrl.diagnostics.tolerances import BOUNDED, LEAK_SHARE, MAX_DEPENDENCE, MAX_LEAK, MAX_PINNED, MIN_EFFECT
 from pyrocrl.models.interventions import InterventionalPrior, Kind
-from pyrocrl.signatures.interventions.blocks import BOUNDED, still_depends, tail_weight
+from pyrocrl.signatures.interventions.blocks import still_depends, tail_weight
 
-_MAX_PINNED = 0.25
 CAVEAT = (
     "An experiment that shifts several factors in a fixed proportion looks like one that hits their mixture, and a "
     "hidden common cause of two factors can look like an edge."
@@ -35,7 +35,7 @@ def assess_experiments(
             continue
         (effect, null_bound), hit = divergence(z[rows], z[control]), prior.kinds[code] > 0
         finding, advice = f"{label!r} has no visible effect.", "Add rows, strengthen it, or check the labels."
-        own = [Check(VISIBLE, str(label), effect, null_bound + 0.005, False, finding, advice, [])]
+        own = [Check(VISIBLE, str(label), effect, null_bound + MIN_EFFECT, False, finding, advice, [])]
         if own[0].passed and hit.any():
             own += _isolation(z, noise, rows, control, prior.kinds[code], scm.graph(), label, effect)
         checks += own
@@ -78,15 +78,16 @@ def _isolation(
     if kinds.max() == Kind.HARD:  # a pinned factor is identified whatever happens to the others
         left = float((z[rows].var(0) / z[control].var(0).clamp_min(1e-12))[targets].max())
         finding = f"{label!r} does not pin its target, which keeps {left:.0%} of its variance."
-        return [Check(assumption, str(label), left, _MAX_PINNED, True, finding, advice, [])]
+        return [Check(assumption, str(label), left, MAX_PINNED, True, finding, advice, [])]
     moved = set(targets) | {names.index(name) for j in targets for name in nx.descendants(graph, names[j])}
     spared = [j for j in range(len(names)) if j not in moved]
     compared = spared if kinds.max() == Kind.IMPERFECT else (kinds == 0).nonzero().flatten().tolist()
     leak, null_bound = divergence(noise[rows][:, compared], noise[control][:, compared])
     finding = f"{label!r} also changes the equations of factors that it is not meant to hit."
-    checks = [Check(assumption, str(label), leak, null_bound + 0.02 + 0.15 * min(effect, 3), True, finding, advice, [])]
+    allowed = null_bound + MAX_LEAK + LEAK_SHARE * min(effect, 3)
+    checks = [Check(assumption, str(label), leak, allowed, True, finding, advice, [])]
     if kinds.max() == Kind.PERFECT:
-        tied = any(still_depends(z[rows, j].double(), z[rows][:, spared].double(), 0.1) for j in targets)
+        tied = any(still_depends(z[rows, j].double(), z[rows][:, spared].double(), MAX_DEPENDENCE) for j in targets)
         finding = f"Under {label!r} its target still depends on other factors."
         checks.append(Check("The experiment cuts its targets loose", str(label), tied, 0.5, True, finding, advice, []))
     else:

@@ -4,12 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from pyrocrl.diagnostics.tolerances import ON_A_LINE
+from pyrocrl.diagnostics.tolerances import SHARED as SHARED
 from pyrocrl.geometry.linear import affine_regression, covariance, inverse_root
-
-# Pairs share a direction if its two views correlate by at least 1 minus this.
-SHARED = 0.1
-# Changes are one at a time if the typical one has this share of its square on a single line.
-_ON_A_LINE = 0.95
 
 
 def rank_by_agreement(codes: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,7 +36,7 @@ def change_axes(change: Tensor) -> tuple[Tensor, bool]:
         closeness, nearest = (unit @ lines.T).square().max(1)
         weights = (nearest[:, None] == torch.arange(dim)) * closeness[:, None].pow(4)
         lines = normalize(((white @ lines.T) * weights).T @ white + 1e-6 * lines)
-    on_lines = float(closeness.median()) > _ON_A_LINE and float(torch.linalg.cond(lines)) < 10
+    on_lines = float(closeness.median()) > ON_A_LINE and float(torch.linalg.cond(lines)) < 10
     return whitener @ torch.linalg.pinv(lines), on_lines
 
 

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from pyrocrl.diagnostics.checks import BLOCK, COMPLETES_BLOCK, IDENTIFIED, UNIDENTIFIED, Assessment, Check, Claim
-from pyrocrl.signatures.pairs.changes import SHARED, change_axes, rank_by_agreement
+from pyrocrl.diagnostics.tolerances import SHARED, SHARED_RATIO
+from pyrocrl.signatures.pairs.changes import change_axes, rank_by_agreement
 
 
 def assess_pairs(z: Tensor, names: Sequence[str], shared_dim: int, one_factor: bool) -> Assessment:
     """Test factors ``(pairs, 2, latent_dim)``, of which the first ``shared_dim`` should not change within a pair."""
     dim, shared, checks = z.shape[2], range(shared_dim), []
     directions, disagreement = rank_by_agreement(z)
-    limit = min(SHARED, 0.1 * float(disagreement.max()) + 1e-6)
+    limit = min(SHARED, SHARED_RATIO * float(disagreement.max()) + 1e-6)
     for j in shared:
         value = float((z[:, 0, j] - z[:, 1, j]).square().mean() / (2 * z[..., j].var()))
         finding, advice = f"{names[j]} changes within pairs.", "Check that the rows are paired, or lower shared_dim."

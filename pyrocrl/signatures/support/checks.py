@@ -10,15 +10,12 @@ from scipy.stats import norm
 from torch import Tensor
 
 from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim
+from pyrocrl.diagnostics.tolerances import MAX_TAIL, MIN_AGREEMENT, MIN_CONTRAST, MIN_CORNER
 from pyrocrl.geometry.box import out_of_fold
 from pyrocrl.geometry.outliers import remote_rows
 
 _MIN_ROWS = 300
 _MAX_ROWS = 6000
-_MAX_TAIL = 0.72
-_MIN_CORNER = 0.02
-_MIN_CONTRAST = 0.1
-_MIN_AGREEMENT = 0.9
 _MAX_PARTNER_SETS = 45
 
 _LABELS = "With labels, Interventional, MultiDomain and AuxiliaryICA need no box."
@@ -69,7 +66,7 @@ def _stability(columns: np.ndarray, refitted: np.ndarray, names: Sequence[str]) 
     for j, correlation in enumerate((columns * refitted).mean(1).tolist()):
         finding = f"{names[j]} changes when the box is fitted to other rows."
         assumption = "The box holds on other rows"
-        checks.append(Check(assumption, names[j], correlation, _MIN_AGREEMENT, False, finding, advice, [j], True))
+        checks.append(Check(assumption, names[j], correlation, MIN_AGREEMENT, False, finding, advice, [j], True))
     return checks
 
 
@@ -81,7 +78,7 @@ def _ends(columns: np.ndarray, j: int, names: Sequence[str]) -> Check:
     tail = float(reach / ((norm.isf((skipped + 0.7) / len(ordered)) / norm.isf(0.05) - 1) / 2))
     finding = f"{names[j]} shows no edge: its tail is {tail:.2f} times as long as a normal's."
     advice = f"It is unbounded or too noisy. {_LABELS}"
-    return Check("The support is bounded", names[j], tail, _MAX_TAIL, True, finding, advice, [j])
+    return Check("The support is bounded", names[j], tail, MAX_TAIL, True, finding, advice, [j])
 
 
 def _corners(columns: np.ndarray, names: Sequence[str]) -> list[Check]:
@@ -109,7 +106,7 @@ def _corners(columns: np.ndarray, names: Sequence[str]) -> list[Check]:
         finding = f"The range of {names[j]} depends on {partners_named}: a corner of their box is empty."
         advice = f"If that combination is only rare, add rows. {_LABELS}"
         assumption, subject = "The support is a product", f"{names[j]} with {partners_named}"
-        checks.append(Check(assumption, subject, float(shares[worst]), _MIN_CORNER, False, finding, advice, [j], True))
+        checks.append(Check(assumption, subject, float(shares[worst]), MIN_CORNER, False, finding, advice, [j], True))
     return checks
 
 
@@ -129,6 +126,6 @@ def _frames(columns: np.ndarray, names: Sequence[str]) -> list[Check]:
         finding = f"{names[j]} and {names[i]} could be turned into each other: a turned box fits them as well."
         assumption, subject = "The box has one orientation", f"{names[j]} with {names[i]}"
         checks.append(
-            Check(assumption, subject, float(contrast[j, i]), _MIN_CONTRAST, False, finding, _LABELS, [j], True)
+            Check(assumption, subject, float(contrast[j, i]), MIN_CONTRAST, False, finding, _LABELS, [j], True)
         )
     return checks

@@ -1,0 +1,99 @@
+"""The significance levels and the least effect sizes of every check.
+
+With enough rows any flaw is significant. So most checks allow what chance would give at a significance level, plus an
+effect too small to matter. A solver that must agree with a check reads its limit here too.
+"""
+
+# --- Significance levels. They are small because a report holds many tests.
+
+# The chance that one test finds an effect where there is none.
+SIGNIFICANCE = 1e-4
+# The same, for a test that is repeated over labels or pairs of factors.
+STRICT_SIGNIFICANCE = 1e-5
+
+# --- The decoder
+
+# The most structure in a polynomial's residuals, as a share of the signal.
+EXPLAINED = 0.003
+# The same for a network, which only approximates.
+EXPLAINED_BY_NETWORK = 0.02
+# The most variance that reconstructions may miss. An image's residuals always have structure.
+LEFT_IN_IMAGES = 0.2
+# The least share of signal in the variance of any direction of the factors.
+MIN_SIGNAL = 0.5
+# How many times the lack of fit must grow with one factor fewer.
+SPARE_RATIO = 2
+# The share of the signal by which it must grow beyond that.
+SPARE_MARGIN = 1e-4
+
+# --- Any fit
+
+# The least correlation of a factor with its match in another fit.
+MIN_AGREEMENT = 0.9
+# The largest gap between a column's simulated and real means, in standard deviations.
+MAX_SHIFT = 0.2
+# The largest log ratio of their standard deviations.
+MAX_LOG_RATIO = 0.25
+# The standard errors allowed on top of MAX_SHIFT.
+SHIFT_ERRORS = 4
+# The standard errors, as normal rows would have them, allowed on top of MAX_LOG_RATIO.
+RATIO_ERRORS = 6
+
+# --- Independent support
+
+# The longest tail of a bounded factor, over a normal's.
+MAX_TAIL = 0.72
+# The fewest rows in a corner, over those that independent factors would put there.
+MIN_CORNER = 0.02
+# The least growth in the log area of a pair's box when it is turned.
+MIN_CONTRAST = 0.1
+
+# --- Interventions
+
+# The least divergence from the control, in nats beyond chance, of a visible experiment.
+MIN_EFFECT = 0.005
+# The most of its variance that a pinned factor may keep.
+MAX_PINNED = 0.25
+# The most that an experiment may change other equations, in nats beyond chance.
+MAX_LEAK = 0.02
+# The share of the experiment's own effect that is allowed on top of MAX_LEAK.
+LEAK_SHARE = 0.15
+# The largest R² beyond chance of a perfect intervention's target on its non-descendants.
+MAX_DEPENDENCE = 0.1
+# The least such R² that the solver takes for dependence.
+MIN_DEPENDENCE = 0.02
+# The least Kolmogorov-Smirnov distance from the control of a direction that has moved.
+MIN_MOVE = 0.05
+# The largest median kurtosis of factors that show edges. Uniform ones have 1.8, and normal ones 3.
+BOUNDED = 2.8
+
+# --- Domains and auxiliary labels
+
+# The Kolmogorov-Smirnov distance beyond chance that an encoder's errors may give a stable factor.
+MAX_LAW_GAP = 0.04
+# The largest divergence of the stable block between domains, in nats beyond chance.
+MAX_BLOCK_GAP = 0.03
+# How far past the other domains' range a row must lie to be outside it, in standard deviations.
+RANGE_SLACK = 0.15
+# The largest share of a domain's rows, beyond chance, that may be outside.
+MAX_OUTSIDE = 0.03
+# The largest mean squared correlation of two factors within labels, beyond chance.
+MAX_SQUARED_CORRELATION = 0.01
+
+# --- Pairs
+
+# Pairs share a direction if its two views correlate by at least 1 minus this.
+SHARED = 0.1
+# The most that a shared direction may change, over the direction that changes most.
+SHARED_RATIO = 0.1
+# Changes are one at a time if the typical one has this share of its square on a single line.
+ON_A_LINE = 0.95
+
+# --- Regimes
+
+# The least share of the steps in a regime that is used.
+MIN_REGIME_SHARE = 0.005
+# The least likelihood that merging two distinct regimes loses, in nats for each of their steps.
+MIN_REGIME_GAIN = 0.03
+# The largest share of the surprise in a switch, beyond chance, that the state may foretell.
+MAX_FORESEEN = 0.1
