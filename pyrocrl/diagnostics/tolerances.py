@@ -38,6 +38,10 @@ MAX_LOG_RATIO = 0.25
 SHIFT_ERRORS = 4
 # The standard errors, as normal rows would have them, allowed on top of MAX_LOG_RATIO.
 RATIO_ERRORS = 6
+# The least correlation of a factor of a user's own model with the one that the signatures found.
+MIN_KEPT = 0.95
+# The squared sine up to which two signatures mean the same direction: a correlation of 0.95.
+SAME_DIRECTION = 0.1
 
 # --- Independent support
 

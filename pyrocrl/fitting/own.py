@@ -10,6 +10,7 @@ from pyro import poutine
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import Assessment, Check
+from pyrocrl.diagnostics.tolerances import EXPLAINED_BY_NETWORK, MIN_KEPT
 from pyrocrl.fitting.run import history_table
 from pyrocrl.inference.contract import check_guide, check_model, sites_of
 from pyrocrl.inference.fit import Fit
@@ -26,8 +27,8 @@ from pyrocrl.io.stored import read
 from pyrocrl.signatures.combination import Combination
 
 _MAX_START_STEPS = 3000
-_EXPLAINED = 0.02
-_KEPT = 0.95
+# The posterior of the global latents is annealed over five rounds of this many steps.
+_ROUND = 80
 
 
 def check_own(options: Mapping[str, Any], rows: Rows, names: Sequence[str]) -> int | None:
@@ -105,7 +106,7 @@ def fit_own(
         width = float(guide.shared.log_scale.detach().exp().median().clamp(max=0.1)) if guide.shared.sites else rate
         rates = [([guide.shared.loc], 0.3 * width), (shared, 0.02), (given, 0.005)]
         batch_size = options["batch_size"] or max(size, min(len(rows) // 20, 8 * size))
-        last = descend(plain, rates, Schedule(400, batch_size, 80, 1, 4, tolerance=math.inf), rows[usable])
+        last = descend(plain, rates, Schedule(5 * _ROUND, batch_size, _ROUND, 1, 4, tolerance=math.inf), rows[usable])
         run.status = "interrupted" if last.status == "interrupted" else run.status
     some = validation if len(validation) >= 200 else rows[usable][:2000]
     return fit, run.status, Assessment([], own_checks(fit, some, signatures.names)).warnings()
@@ -119,14 +120,14 @@ def own_checks(fit: OwnFit, rows: Rows, names: Sequence[str]) -> list[Check]:
     left = lack_of_fit(z, signal, (x - signal).nan_to_num(), 1).share
     finding = f"Your model leaves structure in its residuals, {left:.1%} of the signal, that is not noise."
     advice = "Give it a more flexible decoder, or more factors."
-    checks = [Check("Your model explains the data", "all columns", left, _EXPLAINED, True, finding, advice)]
+    checks = [Check("Your model explains the data", "all columns", left, EXPLAINED_BY_NETWORK, True, finding, advice)]
     if fit.spec.image_shape:  # an image's residuals are always alike in neighbouring pixels
         checks = []
     for j, name in enumerate(names):
         kept = float(torch.stack([z[:, j], rows.code[:, 0, j]]).corrcoef()[0, 1].abs().nan_to_num())
         finding = f"Your model's {name} correlates at only {kept:.2f} with the factor that the signatures found."
         advice = "Loosen its prior on z, raise penalty_weight, or leave guide= out."
-        checks.append(Check("Your model keeps the factor", name, kept, _KEPT, False, finding, advice, [j], True))
+        checks.append(Check("Your model keeps the factor", name, kept, MIN_KEPT, False, finding, advice, [j], True))
     return checks
 
 

@@ -13,8 +13,6 @@ from pyrocrl.inference.newton import laplace
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import NormalLikelihood
 
-# A decoder explains the data if the structure in its residuals is below this share of the signal.
-EXPLAINED = 0.003
 _MAX_TERMS = 300
 
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from pyrocrl.diagnostics.checks import Assessment
+from pyrocrl.diagnostics.tolerances import EXPLAINED
 from pyrocrl.geometry.outliers import unexplained_rows
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.options import FitOptions
-from pyrocrl.inference.residuals import EXPLAINED
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.base import Guidance, Mixing

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from pyrocrl.diagnostics.tolerances import EXPLAINED
 from pyrocrl.geometry.components import principal_components
 from pyrocrl.geometry.polynomial import num_monomials
 from pyrocrl.inference.isolation import isolated
-from pyrocrl.inference.residuals import EXPLAINED
 from pyrocrl.io.memory import check_memory
 from pyrocrl.io.options import is_auto
 from pyrocrl.io.rows import Rows

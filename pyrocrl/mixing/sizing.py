@@ -11,11 +11,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyrocrl.diagnostics.tolerances import EXPLAINED
 from pyrocrl.geometry.components import principal_components, signal_rank
 from pyrocrl.geometry.linear import least_squares
 from pyrocrl.geometry.outliers import typical_rows
 from pyrocrl.geometry.polynomial import monomials, num_monomials
-from pyrocrl.inference.residuals import EXPLAINED, lack_of_fit
+from pyrocrl.inference.residuals import lack_of_fit
 from pyrocrl.mixing.codes import affine_codes, gauss_newton
 
 MAX_AUTO_DEGREE = 3

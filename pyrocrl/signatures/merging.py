@@ -8,11 +8,10 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from pyrocrl.diagnostics.tolerances import SAME_DIRECTION
 from pyrocrl.geometry.subspaces import complement, intersection, orthonormal, outside
 from pyrocrl.signatures.base import Identification
 
-# The squared sine up to which two signatures mean the same direction: a correlation of 0.95.
-_SAME = 0.1
 # What a later signature's direction needs outside the span of those already taken. The first's are all taken.
 _NEW = 0.02
 
@@ -29,14 +28,14 @@ def merged(found: Sequence[Sequence[Tensor]], dim: int) -> Identification:
     """
     blocks = [(orthonormal(block), owner) for owner, own in enumerate(found) for block in own]
     for (first, owner), (second, other) in combinations(list(blocks), 2):
-        meet = intersection(first, second, _SAME)
+        meet = intersection(first, second, SAME_DIRECTION)
         if owner != other and 0 < meet.shape[1] < min(first.shape[1], second.shape[1]):
             blocks.append((meet, other))
     basis, owners, groups = torch.zeros(dim, 0), list[int](), list[list[int]]()
     for block, owner in sorted(blocks, key=lambda entry: (entry[0].shape[1], entry[1])):
         apart = torch.tensor([block.shape[1] == 1 and other == owner for other in owners], dtype=torch.bool)
         distance = outside(basis, block).masked_fill(apart, 1)
-        members = [j for j in distance.argsort()[: block.shape[1]].tolist() if distance[j] < _SAME]
+        members = [j for j in distance.argsort()[: block.shape[1]].tolist() if distance[j] < SAME_DIRECTION]
         for direction in (block @ complement(block.T @ basis[:, members])).T:
             if outside(direction[:, None], orthonormal(basis)) > (_NEW if owner else 1e-5):
                 members.append(len(owners))

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import pyrocrl as crl
+from pyrocrl.diagnostics.tolerances import EXPLAINED
 from pyrocrl.geometry.box import smallest_box
 from pyrocrl.geometry.linear import whiten
-from pyrocrl.inference.residuals import EXPLAINED, lack_of_fit
+from pyrocrl.inference.residuals import lack_of_fit
 from pyrocrl.mixing.sizing import choose_size
 from pyrocrl.signatures.auxiliary.checks import assess_modulation
 from pyrocrl.signatures.domains.checks import assess_domains

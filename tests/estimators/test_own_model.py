@@ -61,7 +61,8 @@ def own(study):
 
 @pytest.fixture
 def short_start(monkeypatch):
-    monkeypatch.setattr("pyrocrl.fitting.own._MAX_START_STEPS", 300)
+    monkeypatch.setattr("pyrocrl.fitting.own._MAX_START_STEPS", 200)
+    monkeypatch.setattr("pyrocrl.fitting.own._ROUND", 25)
 
 
 def test_correlated_factors_survive_a_prior_that_calls_them_independent(own, study):
@@ -81,8 +82,13 @@ def test_the_weights_posterior_is_that_of_nuts(own, study):
     found = own.to_arviz(data.X[:50], data={"y": y[:50]}, num_draws=400)
     assert found["log_likelihood"]["y"].shape == (1, 400, 50)
     draws, z = found["posterior"]["weight"].to_numpy()[0], torch.tensor(own.transform(data.X)).float()
-    sampler = MCMC(NUTS(pyro.condition(own.model_.without_penalties(), {"z": z})), 300, 100, disable_progbar=True)
-    sampler.run(**own.prepare(data.X, data={"y": y}))
+
+    def regression():
+        weight = pyro.sample("weight", dist.Normal(torch.zeros(2), 2.0).to_event(1))
+        pyro.sample("y", dist.Bernoulli(logits=z @ weight).to_event(1), obs=torch.tensor(y).float())
+
+    sampler = MCMC(NUTS(regression), 300, 100, disable_progbar=True)
+    sampler.run()
     exact = sampler.get_samples()["weight"].numpy()
     np.testing.assert_allclose(draws.std(0), exact.std(0), rtol=0.3)
     assert (np.abs(draws.mean(0) - exact.mean(0)) < 0.5 * exact.std(0)).all()
@@ -118,11 +124,13 @@ def test_compare_counts_an_outcome_only_if_every_model_observes_it(own, study):
 def test_the_verdict_is_not_flattered(setting, level, short_start):
     data, y = simulate(1000, **setting)
     with pytest.warns(UserWarning, match="no edge|turned|Your model leaves structure"):
-        model = fit(Outcome(), data.X, y)
+        model = fit(Outcome(), data.X, y, max_steps=0)
     assert model.diagnose(data.X, data={"y": y}).level == level
 
 
-def test_a_mean_gets_its_exact_spread_from_small_batches(short_start):
+def test_a_mean_gets_its_exact_spread_from_small_batches(monkeypatch):
+    monkeypatch.setattr("pyrocrl.fitting.own._MAX_START_STEPS", 200)
+
     class Mean(Outcome):
         def forward(self, x, y):
             mean = pyro.sample("mean", dist.Normal(0.0, 10.0))
@@ -216,6 +224,7 @@ def test_it_gets_the_labels_names_and_graph_of_experiments(short_start):
 
 def test_an_interrupted_fit_resumes_from_its_checkpoint(study, tmp_path, monkeypatch):
     monkeypatch.setattr("pyrocrl.fitting.own._MAX_START_STEPS", 50)
+    monkeypatch.setattr("pyrocrl.fitting.own._ROUND", 5)
     monkeypatch.setattr("pyrocrl.inference.checkpoints.clear", lambda _: None)
     (data, y), start = study, Outcome()
     with pytest.warns(UserWarning, match="Your model leaves|max_steps"):

@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from pyrocrl.diagnostics.groups import divergence, min_rows
-
-_MIN_CHANGE = 0.02
+from pyrocrl.diagnostics.tolerances import MAX_LEAK
 
 
 def spared_factors(z: Tensor, env: Tensor, kinds: Tensor) -> list[int]:
@@ -14,4 +13,4 @@ def spared_factors(z: Tensor, env: Tensor, kinds: Tensor) -> list[int]:
     if spared.all() or not spared.any() or not kinds[groups].any(0)[~spared].all():
         return []
     gaps = (divergence(z[env == code][:, spared], z[env == 0][:, spared]) for code in groups)
-    return spared.nonzero().flatten().tolist() if all(gap <= bound + _MIN_CHANGE for gap, bound in gaps) else []
+    return spared.nonzero().flatten().tolist() if all(gap <= bound + MAX_LEAK for gap, bound in gaps) else []

@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from pyrocrl.diagnostics.tolerances import ON_A_LINE
-from pyrocrl.diagnostics.tolerances import SHARED as SHARED
 from pyrocrl.geometry.linear import affine_regression, covariance, inverse_root
 
 

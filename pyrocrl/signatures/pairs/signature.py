@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import Assessment
+from pyrocrl.diagnostics.tolerances import SHARED, SHARED_RATIO
 from pyrocrl.geometry.linear import random_rotation
 from pyrocrl.inference.encoders import Flow
 from pyrocrl.io.options import check_choice, is_auto
@@ -17,7 +18,7 @@ from pyrocrl.models.penalties import Penalty
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.blocks import block_evidence, check_block_size
 from pyrocrl.signatures.canonical import canonical_blocks, canonical_form
-from pyrocrl.signatures.pairs.changes import SHARED, causal_directions, change_axes, rank_by_agreement
+from pyrocrl.signatures.pairs.changes import causal_directions, change_axes, rank_by_agreement
 from pyrocrl.signatures.pairs.checks import assess_pairs
 
 
@@ -160,5 +161,5 @@ class Pairs(Signature):
 def _compare(codes: Tensor) -> tuple[Tensor, Any]:
     directions, disagreement = rank_by_agreement(codes)
     # When one factor changes at a time, each changes in few pairs, so shared directions must also stand apart.
-    limit = min(SHARED, 0.1 * float(disagreement.max()) + 1e-6)
+    limit = min(SHARED, SHARED_RATIO * float(disagreement.max()) + 1e-6)
     return directions, block_evidence("shared_dim", disagreement, "disagreement", "shared", limit)
