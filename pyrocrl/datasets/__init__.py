@@ -7,6 +7,7 @@ from pyrocrl.datasets.observational import make_factors
 from pyrocrl.datasets.pairs import Pairs, make_pairs
 from pyrocrl.datasets.simulation import Simulation
 from pyrocrl.datasets.switching import Sequences, make_switching
+from pyrocrl.datasets.unlabelled import make_mixture, make_non_gaussian
 
 __all__ = [
     "ColouredDigits",
@@ -22,7 +23,9 @@ __all__ = [
     "make_factors",
     "make_imperfect_intervention",
     "make_interventions",
+    "make_mixture",
     "make_modulated",
+    "make_non_gaussian",
     "make_pairs",
     "make_sprites",
     "make_switching",
