@@ -17,6 +17,7 @@ from pyrocrl.models.pairs import AgreementPenalty, OneChangePenalty
 from pyrocrl.models.penalties import Penalty, SupportPenalty, penalty_factor
 from pyrocrl.models.priors import MixturePrior
 from pyrocrl.models.scm import LatentSCM
+from pyrocrl.models.shapes import DiagonalMixturePrior, IndependentPrior
 from pyrocrl.models.switching import LatentSwitchingModel, MarkovSwitching, SwitchingModel
 from pyrocrl.models.transitions import Transitions
 
@@ -24,8 +25,10 @@ __all__ = [
     "AgreementPenalty",
     "BernoulliLikelihood",
     "ConvDecoder",
+    "DiagonalMixturePrior",
     "DomainPrior",
     "Frame",
+    "IndependentPrior",
     "InterventionalPrior",
     "LatentModel",
     "LatentSCM",
