@@ -1,0 +1,1 @@
+"""Independent factors that are not normal."""
