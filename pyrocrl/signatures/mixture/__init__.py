@@ -1,0 +1,1 @@
+"""Clusters, unlabelled, within which the factors are independent normals."""
