@@ -48,7 +48,9 @@ def test_one_normal_factor_is_identified_and_two_are_not(num_normal, expected):
 
 @pytest.mark.parametrize("shape", [(60, 3), (300, 2), (300, 12), (1000, 30)])
 def test_a_search_in_noise_certifies_nothing(shape):
-    assert not identified(solve(np.random.default_rng(0).normal(size=shape))).any()
+    z = solve(np.random.default_rng(0).normal(size=shape))
+    assert not identified(z).any()
+    assert not identified(z, held_share=1).any(), "training rows that pass for fresh ones"
 
 
 @pytest.mark.parametrize(

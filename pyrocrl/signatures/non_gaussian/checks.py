@@ -31,7 +31,7 @@ CAVEATS = [
 
 
 def assess_independence(z: Tensor, names: Sequence[str], held: Tensor) -> Assessment:
-    """Test factors ``z``. ``held`` masks the rows that did not shape them; if those are few, the test cross-fits."""
+    """Test factors ``z``. ``held`` masks the rows that did not shape them. The directions are found again."""
     if z.shape[1] == 1:
         return Assessment([Claim(IDENTIFIED, "A single factor has nothing to be mixed with.")])
     claims = [Claim(IDENTIFIED, "It is independent of each other factor, and a mixture of the two is not.")] * len(
@@ -42,13 +42,12 @@ def assess_independence(z: Tensor, names: Sequence[str], held: Tensor) -> Assess
     if failed := too_few_rows(z):
         return Assessment(claims, failed, list(CAVEATS))
     z = standardize(z[torch.randperm(len(z))[:_MAX_ROWS]])
-    if fresh:
-        refits, unseen = [align(independent_frame(z), z)], z
-    else:
-        folds = torch.arange(len(z)) % _NUM_FOLDS
-        refits = [align(independent_frame(z[folds != fold], num_starts=2), z) for fold in range(_NUM_FOLDS)]
-        unseen = torch.cat([z[folds == fold] @ directions for fold, directions in enumerate(refits)])
-    checks = _independence(z, names) + _orientation(unseen, names) + agreement_checks(z, refits, names)
+    # Rows that pass for fresh may be some of the training rows, so even they are cross-fitted.
+    folds = torch.arange(len(z)) % _NUM_FOLDS
+    refits = [align(independent_frame(z[folds != fold], num_starts=2), z) for fold in range(_NUM_FOLDS)]
+    unseen = torch.cat([z[folds == fold] @ directions for fold, directions in enumerate(refits)])
+    checks = _independence(z, names) + _orientation(unseen, names)
+    checks += agreement_checks(z, [align(independent_frame(z), z)] if fresh else refits, names)
     return Assessment(claims, checks, list(CAVEATS))
 
 
