@@ -39,14 +39,21 @@ class DiagonalMixturePrior(nn.Module):
             counts = shares.sum(1, keepdim=True) + 1e-6
             loc = shares @ z / counts
             scale = ((shares @ z.square() / counts - loc.square()).clamp_min(0) + 1e-5 * z.var(0) + 1e-12).sqrt()
-            joint = counts.log() + dist.Normal(loc[:, None], scale[:, None]).log_prob(z).sum(2)
-            shares = joint.softmax(0)
+            shares = _shares(z, counts[:, 0].log(), loc, scale)
         self.logits.copy_((counts[:, 0] / len(z)).log())
         self.loc.copy_(loc)
         self.log_scale.copy_(scale.log())
 
+    def shares(self, z: Tensor) -> Tensor:
+        """The ``(components, rows)`` probabilities that each component drew each row of ``z``."""
+        return _shares(z, self.logits, self.loc, self.log_scale.exp())
+
     def forward(self, env: Tensor | None = None) -> Distribution:
         return NormalMixture(self.logits, self.loc, torch.diag_embed((-self.log_scale).exp()))
+
+
+def _shares(z: Tensor, logits: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
+    return (logits[:, None] + dist.Normal(loc[:, None], scale[:, None]).log_prob(z).sum(2)).softmax(0)
 
 
 class LogisticMixtures(dist.TorchDistribution):
