@@ -5,6 +5,8 @@ from pyrocrl.signatures.auxiliary.signature import Auxiliary
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.domains.signature import Domains
 from pyrocrl.signatures.interventions.signature import Interventions
+from pyrocrl.signatures.mixture.signature import Mixture
+from pyrocrl.signatures.non_gaussian.signature import NonGaussian
 from pyrocrl.signatures.pairs.signature import Pairs
 from pyrocrl.signatures.support.signature import Support
 
@@ -17,6 +19,8 @@ __all__ = [
     "Factors",
     "Identification",
     "Interventions",
+    "Mixture",
+    "NonGaussian",
     "Pairs",
     "Signature",
     "Support",
