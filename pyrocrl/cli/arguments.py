@@ -5,29 +5,46 @@ import csv
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pyrocrl._version import __version__
-from pyrocrl.estimators import AuxiliaryICA, IndependentSupport, Interventional, MultiDomain, SwitchingDynamics
+from pyrocrl.estimators import (
+    AuxiliaryICA,
+    CausalRepresentation,
+    IndependentSupport,
+    Interventional,
+    MultiDomain,
+    SwitchingDynamics,
+)
 from pyrocrl.io.files import Request
 from pyrocrl.models.likelihoods import LIKELIHOODS
+from pyrocrl.signatures import Mixture, NonGaussian
+
+
+def _mixture(num_components: int | str = "auto", **options: Any) -> CausalRepresentation:
+    return CausalRepresentation([Mixture(num_components)], **options)
+
 
 METHODS: dict[str, Any] = {
     "support": IndependentSupport,
+    "mixture": _mixture,
+    "non-gaussian": partial(CausalRepresentation, [NonGaussian()]),
     "interventions": Interventional,
     "domains": MultiDomain,
     "auxiliary": AuxiliaryICA,
     "switching": SwitchingDynamics,
 }
 LABELLED = ("interventions", "domains", "auxiliary")
-_ROWS = ("support", *LABELLED)
+_ROWS = ("support", "mixture", "non-gaussian", *LABELLED)
 # The estimators' options, by the flags that set them.
 OPTIONS = {
     "--latent-dim": "latent_dim",
     "--degree": "degree",
     "--control": "control",
     "--stable-dim": "stable_dim",
+    "--num-components": "num_components",
     "--num-regimes": "num_regimes",
     "--lags": "lags",
     "--dynamics": "dynamics",
@@ -48,6 +65,7 @@ _OPTION = re.compile(rf"(?<![\w'-])(?:({'|'.join(_FLAGS)})=|({'|'.join(name for 
 _ONLY_FOR = {
     "--control": ("interventions",),
     "--stable-dim": ("domains",),
+    "--num-components": ("mixture",),
     "--covariates": _ROWS,
     "--size-factors": _ROWS,
     **dict.fromkeys(("--num-regimes", "--lags", "--dynamics", "--sequence"), ("switching",)),
@@ -61,6 +79,8 @@ report.html to DIR, and prints how far the factors are identified.
 
 methods:
   support        rows alone; the factors are bounded
+  mixture        rows alone; the factors form clusters, and are independent within each
+  non-gaussian   rows alone; the factors are independent and not normal
   interventions  rows labelled by experiment (--env), one of them the --control
   domains        rows labelled by domain (--env); finds the factors that stay the same
   auxiliary      rows with a label (--env) given which the factors are independent
@@ -88,7 +108,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     fit.add_argument("file", type=_path, metavar="FILE", help=_FILE)
-    fit.add_argument("--method", required=True, choices=METHODS, metavar="METHOD", help="one of those above")
+    fit.add_argument(
+        "--method", required=True, type=_method, choices=METHODS, metavar="METHOD", help="one of those above"
+    )
     fit.add_argument("--out", required=True, type=_path, metavar="DIR", help="folder for the results")
     _add_model(fit)
     _add_columns(fit, fitting=True)
@@ -140,6 +162,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--likelihood", choices=LIKELIHOODS, metavar="NAME", help=f"the noise: {', '.join(LIKELIHOODS)} (normal)")
     add("--control", metavar="LABEL", help="interventions: label of the rows without intervention (ctrl)")
     add("--stable-dim", type=size, metavar="N", help="domains: number of stable factors (auto)")
+    add("--num-components", type=size, metavar="K", help="mixture: number of clusters (auto)")
     add("--num-regimes", type=size, metavar="K", help="switching: number of regimes (auto)")
     add("--lags", type=_count(0), metavar="L", help="switching: earlier steps that drive a step (1)")
     add("--dynamics", choices=("linear", "polynomial", "neural"), help="switching: each regime's law (neural)")
@@ -212,6 +235,10 @@ def _count(minimum: int, auto: bool = False) -> Callable[[str], int | str]:
         return int(text)
 
     return convert
+
+
+def _method(text: str) -> str:
+    return "non-gaussian" if text.lower() in ("non_gaussian", "nongaussian") else text
 
 
 def _names(text: str) -> list[str]:

@@ -20,7 +20,7 @@ from pyrocrl.io.files.names import as_text, folded
 from pyrocrl.io.matrices import annotations
 from pyrocrl.io.side import SideColumns
 
-_CHOSEN = ("latent_dim", "degree", "stable_dim", "num_regimes")
+_CHOSEN = ("latent_dim", "degree", "stable_dim", "num_components", "num_regimes")
 
 
 @dataclass
@@ -61,7 +61,7 @@ def run_fit(arguments: Namespace, console: Console) -> int:
         raise ValueError(in_flags(str(error))) from error
     if outputs is None:
         return 0
-    if chosen := [name for name in _CHOSEN if getattr(model, name, None) == "auto"]:
+    if chosen := [name for name in _CHOSEN if hasattr(model, f"{name}_") and _was_auto(model, options, name)]:
         console.say(in_flags("Chose " + " ".join(f"{name}={getattr(model, f'{name}_')}" for name in chosen) + "."))
     console.say(f"Fitted in {time.monotonic() - start:.0f} s. Writing the results...")
     return _write_results(_Fit(model, given), outputs, console)
@@ -95,6 +95,10 @@ def run_transform(arguments: Namespace, console: Console) -> int:
     outputs.write(target.name, lambda path: write_csv(factors, path, "\t" if ".tsv" in path.name.lower() else ","))
     console.say(f"Wrote {len(factors):,} rows to {outputs.folder / target.name}.")
     return 0
+
+
+def _was_auto(model: Any, options: dict[str, Any], name: str) -> bool:
+    return options.get(name, getattr(model, name, "auto")) == "auto"
 
 
 def _match_covariates(data: Data, side: SideColumns) -> None:

@@ -10,6 +10,9 @@ effect too small to matter. A solver that must agree with a check reads its limi
 SIGNIFICANCE = 1e-4
 # The same, for a test that is repeated over labels or pairs of factors.
 STRICT_SIGNIFICANCE = 1e-5
+# Tests of independence are looser, within clusters and overall, since a miss there would be a false claim.
+CLUSTER_SIGNIFICANCE = 1e-3
+INDEPENDENCE_SIGNIFICANCE = 0.01
 
 # --- The decoder
 
@@ -51,6 +54,21 @@ MAX_TAIL = 0.72
 MIN_CORNER = 0.02
 # The least growth in the log area of a pair's box when it is turned.
 MIN_CONTRAST = 0.1
+
+# --- Clusters and non-normal factors
+
+# The least gain in likelihood, in nats a row, of clusters with their own spreads over those that share one.
+MIN_MIXTURE_GAIN = 0.003
+# The largest correlation of two factors within clusters, beyond chance.
+MAX_CLUSTER_CORRELATION = 0.07
+# The least loss of likelihood, in standard errors, when the ratio of two factors' variances is tied across clusters.
+MIN_RATIO_CONTRAST = 2.0
+# The largest squared correlation between polynomials of two factors' normal scores, beyond chance.
+MAX_SCORE_DEPENDENCE = 0.001
+# The least growth in a pair's dependence when it is turned, in standard errors.
+MIN_TURN_CONTRAST = 3.0
+# The most by which a factor's correlation with its refits may fall short of 1.
+MAX_REFIT_ERROR = 0.05
 
 # --- Interventions
 

@@ -90,7 +90,8 @@ class Factors:
     names
         The name of each column.
     held
-        Masks the rows that did not shape the fit. What chose a direction cannot certify it, so judge on those.
+        Masks the rows that did not shape the fit. What chose a direction cannot certify it, so judge on those. The
+        quick looks that `fit` itself takes mask every row, and give no verdict.
     rows
         The standardised cells ``x``, and each row's label code ``env`` if the signature reads a label.
     prior, frame

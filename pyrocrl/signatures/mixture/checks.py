@@ -8,15 +8,16 @@ from scipy.stats import chi2
 from torch import Tensor
 
 from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim
+from pyrocrl.diagnostics.tolerances import (
+    CLUSTER_SIGNIFICANCE,
+    MAX_CLUSTER_CORRELATION,
+    MIN_MIXTURE_GAIN,
+    MIN_RATIO_CONTRAST,
+)
 from pyrocrl.geometry.linear import covariance, inverse_root
 from pyrocrl.signatures.mixture.em import Components, fit_components, refine, row_products
 from pyrocrl.signatures.mixture.search import SEARCH_ROWS
-from pyrocrl.signatures.non_gaussian.refits import agreement_checks, align, standardize, too_few_rows
-
-MIN_RATIO_CONTRAST = 2.0
-MIN_GAIN = 0.003
-MAX_CLUSTER_CORRELATION = 0.07
-_SIGNIFICANCE = 1e-3
+from pyrocrl.signatures.refits import agreement_checks, align, standardize, too_few_rows
 
 _OTHERS = "Try Support or NonGaussian, or a signature that uses labels."
 CAVEATS = [
@@ -65,7 +66,7 @@ def _rivals(white: Tensor, whole: Components, most: int) -> list[Check]:
     alike = "Clusters with one covariance explain the factors as well, and means alone leave an affine map."
     tilted = "Clusters that are tilted each in its own way explain the factors better."
     return [
-        Check("The clusters differ in spread", subject, lead, MIN_GAIN, False, alike, _OTHERS, everyone),
+        Check("The clusters differ in spread", subject, lead, MIN_MIXTURE_GAIN, False, alike, _OTHERS, everyone),
         Check("The clusters share their axes", subject, deficit, tie, True, tilted, _OTHERS, everyone),
     ]
 
@@ -77,7 +78,7 @@ def _correlations(z: Tensor, shares: Tensor, names: Sequence[str]) -> list[Check
     scatter = (shares[..., None] * centred).mT @ centred
     variances = scatter.diagonal(dim1=1, dim2=2) + 1e-12
     squared = torch.tensordot(counts / len(z), scatter.square() / variances[:, None] / variances[..., None], 1)
-    limit = MAX_CLUSTER_CORRELATION**2 + chi2.isf(_SIGNIFICANCE / len(names), len(counts)) / len(z)
+    limit = MAX_CLUSTER_CORRELATION**2 + chi2.isf(CLUSTER_SIGNIFICANCE / len(names), len(counts)) / len(z)
     assumption, checks = "The factors are independent within clusters", []
     for j, i in enumerate(squared.fill_diagonal_(0).argmax(1).tolist()):
         finding, subject = f"{names[j]} and {names[i]} are correlated within clusters.", f"{names[j]} with {names[i]}"

@@ -8,12 +8,10 @@ from scipy.stats import chi2, rankdata
 from torch import Tensor
 
 from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim
+from pyrocrl.diagnostics.tolerances import INDEPENDENCE_SIGNIFICANCE, MAX_SCORE_DEPENDENCE, MIN_TURN_CONTRAST
 from pyrocrl.signatures.non_gaussian.ica import independent_frame
-from pyrocrl.signatures.non_gaussian.refits import agreement_checks, align, standardize, too_few_rows
+from pyrocrl.signatures.refits import agreement_checks, align, standardize, too_few_rows
 
-MAX_DEPENDENCE = 0.001
-MIN_TURN_CONTRAST = 3.0
-_SIGNIFICANCE = 0.01
 _MAX_ROWS = 10_000
 _NUM_FOLDS = 4
 _JITTER = 0.15
@@ -55,7 +53,9 @@ def _independence(z: Tensor, names: Sequence[str]) -> list[Check]:
     """For each factor, its strongest dependence of any kind on another."""
     # Ranks magnify a sharp edge or a discrete level until a harmless tilt of a degree looks like dependence.
     features, checks = _rank_features(z.T + _JITTER * torch.randn(z.T.shape)), []
-    limit = MAX_DEPENDENCE + chi2.isf(_SIGNIFICANCE / len(names) ** 2, int(_GROUPS.sum((1, 2)).max())) / len(z)
+    limit = MAX_SCORE_DEPENDENCE + chi2.isf(
+        INDEPENDENCE_SIGNIFICANCE / len(names) ** 2, int(_GROUPS.sum((1, 2)).max())
+    ) / len(z)
     for j, name in enumerate(names):
         values = _dependence(features[j], features).amax(1).index_fill(0, torch.tensor(j), 0)
         value, i = float(values.max()), int(values.argmax())

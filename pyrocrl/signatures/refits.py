@@ -7,8 +7,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from pyrocrl.diagnostics.checks import Check
-
-MAX_REFIT_ERROR = 0.05
+from pyrocrl.diagnostics.tolerances import MAX_REFIT_ERROR
 
 
 def standardize(z: Tensor) -> Tensor:
