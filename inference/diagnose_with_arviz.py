@@ -11,7 +11,7 @@ parser.add_argument("--rows", type=int, default=5000)
 rows = parser.parse_args().rows
 
 train, test = crl.datasets.make_factors(rows + 200, 2, num_columns=20, noise=0.05, random_state=0).split(200)
-model = crl.IndependentSupport(random_state=0).fit(train.X)
+model = crl.CausalRepresentation([crl.signatures.Support()], random_state=0).fit(train.X)
 print(model.size_evidence_, model.diagnose(train.X), sep="\n\n")
 
 data = model.to_arviz(test.X[:3])

@@ -15,6 +15,7 @@ arguments = parser.parse_args()
 
 train, test = crl.datasets.make_factors(3000, 2, num_columns=20, noise=0.3, random_state=0).split(arguments.rows)
 fitted = crl.IndependentSupport(2, random_state=0).fit(train.X)
+print(fitted.diagnose(train.X))
 guide = torch.from_numpy(fitted.to_arviz(test.X, num_draws=1000)["posterior"]["z"].to_numpy()[0])
 
 # A penalty is no part of a row's posterior. The chain starts at the guide's mean, and is free to leave it.

@@ -33,3 +33,4 @@ targets = {label: label.removeprefix("fix ") for label in list(programs)[1:]}
 model = crl.Interventional(3, targets=targets, random_state=0).fit(X, env)
 print("edges:", sorted(model.graph_.edges))
 print("mechanisms:", model.mechanisms_)
+print(model.diagnose(X, env))

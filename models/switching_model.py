@@ -1,40 +1,33 @@
-"""Write a Markov switching model by hand, with a prior on its coefficients, and fit it with stock SVI."""
+"""Fit regimes, then hand their evidence to a Pyro model of your own that puts a prior on the switches."""
 
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.infer import SVI, Trace_ELBO
-from pyro.infer.autoguide import AutoNormal, init_to_value
+from pyro.infer import MCMC, NUTS
 from torch import Tensor
 
 import pyrocrl as crl
-from pyrocrl.geometry import log_marginal, smooth, stationary_law
-
-
-def evidence(x: Tensor, slopes: Tensor) -> Tensor:
-    """Each step's log-density in each regime. The noise is heavy-tailed, which no built-in estimator offers."""
-    return dist.StudentT(5, slopes * x[:-1, None], 0.3).log_prob(x[1:, None])
-
-
-def model(x: Tensor) -> None:
-    slopes = pyro.sample("slopes", dist.Normal(0, 1).expand([2]).to_event(1))
-    transition = pyro.sample("transition", dist.Dirichlet(1 + 9 * torch.eye(2)).to_event(1))
-    # The regimes are summed out, so the guide needs no discrete site.
-    lengths = torch.tensor([len(x) - 1])
-    pyro.factor("x", log_marginal(evidence(x, slopes), lengths, transition, stationary_law(transition)).sum())
-
+from pyrocrl.geometry import log_marginal, stationary_law
 
 pyro.set_rng_seed(0)
 truth = crl.models.MarkovSwitching.linear(
     torch.tensor([[0.97, 0.03], [0.05, 0.95]]), torch.tensor([[[0.0], [0.9]], [[0], [-0.7]]]), torch.tensor([[[0.1]]])
 )
-states, regimes = truth.draw(1, 1500)
-x = states[0, :, 0]
-guide = AutoNormal(model, init_loc_fn=init_to_value(values={"slopes": torch.tensor([0.2, -0.2])}))
-svi = SVI(model, guide, pyro.optim.Adam({"lr": 0.03}), Trace_ELBO())
-for _ in range(250):
-    svi.step(x)
-slopes, transition = guide.median().values()
-posterior = smooth(evidence(x, slopes), torch.tensor([len(x) - 1]), transition, stationary_law(transition))
-print(f"slopes {slopes[0]:.2f} and {slopes[1]:.2f}; the true ones are 0.9 and -0.7")
-print(f"regime F1 {crl.metrics.regime_f1(regimes[0, 1:], posterior.smoothed.argmax(1)):.3f}")
+states, regimes = truth.draw(2, 1000)
+fitted = crl.SwitchingDynamics(2, dynamics="linear", random_state=0).fit(states[:1])
+print(fitted.diagnose(states[:1]))
+print(f"held-out regime F1 {crl.metrics.regime_f1(regimes[1], fitted.predict(states[1:])[0]):.3f}")
+
+
+def switches(evidence: Tensor) -> None:
+    """``evidence`` is each step's log-density in each regime. The regimes are summed out, so NUTS applies."""
+    transition = pyro.sample("transition", dist.Dirichlet(1 + 9 * torch.eye(2)).to_event(1))
+    pyro.factor(
+        "x", log_marginal(evidence, torch.tensor([len(evidence)]), transition, stationary_law(transition)).sum()
+    )
+
+
+sampler = MCMC(NUTS(switches, max_tree_depth=3), 80, 40, disable_progbar=True)
+sampler.run(fitted.model_.prior.evidence(fitted.prepare(states[:1])["x"][0]).detach())
+staying = sampler.get_samples()["transition"][:, 0, 0]
+print(f"chance of staying in regime 0 {staying.mean():.3f} ± {staying.std():.3f}; the true one is 0.97")

@@ -97,6 +97,18 @@ def test_labelled_methods(table, tmp_path, capsys, flags, kind, option, value):
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize(
+    ("flags", "signature"),
+    [(["mixture", "--num-components", 3], "Mixture(num_components=3)"), (["non-gaussian"], "NonGaussian()")],
+)
+def test_methods_that_are_a_signature(table, tmp_path, flags, signature):
+    assert run("fit", table, "--env", "env", "--out", tmp_path, *QUICK, "--method", *flags) == 0
+    assert repr(crl.load(tmp_path / "model.pt").signatures) == f"[{signature}]"
+    assert run("transform", tmp_path / "model.pt", table, "--env", "env", "--out", tmp_path / "again.csv") == 0
+    pd.testing.assert_frame_equal(written(tmp_path / "again.csv"), written(tmp_path / "factors.csv"))
+
+
+@pytest.mark.usefixtures("no_report")
 def test_interleaved_sequences_keep_their_rows(table, frame, tmp_path):
     flags = ["--sequence", "env", "--num-regimes", 2, "--dynamics", "linear", "--restarts", 1, "--max-steps", 0]
     assert run("fit", table, "--method", "switching", "--features", "a,b", "--out", tmp_path, *flags) == 0

@@ -58,11 +58,24 @@ def test_readme_code(run, tmp_path):
 
 
 def test_own_model(run):
-    assert "ioss dist" in run("models/support_model.py")
+    output = run("models/outcome_model.py", "--rows", 2500)
+    assert figure("MCC", output) > 0.98
+    assert "level 'factors'" in output
+    assert "weight[3]" in output
+
+
+def test_own_signature(run):
+    output = run("models/own_signature.py")
+    assert figure("MCC", output) > 0.98
+    assert "level 'factors'" in output
+    assert "the level is affine" in output
+    assert len((ROOT / "models" / "own_signature.py").read_text().splitlines()) <= 60
 
 
 def test_stock_svi(run):
-    assert figure("MCC", run("inference/stock_svi.py", "--steps", 450)) > 0.95
+    output = run("inference/stock_svi.py", "--steps", 200)
+    assert figure("after: held-out MCC", output) > 0.98 > figure("before: held-out MCC", output)
+    assert output.strip().endswith("level 'factors'")
 
 
 def test_light_tunnel(run, data_folder):
@@ -79,8 +92,10 @@ def test_effect_from_rows(run):
     assert abs(figure("plain regression", output)) > 1.2
 
 
-def test_domain_model(run):
-    assert figure("stable factor", run("models/domain_model.py")) > 0.95
+def test_experiments_at_sites(run):
+    output = run("models/experiments_at_sites.py")
+    assert figure("both: health is identified, at correlation", output) > 0.98
+    assert output.count("health is identified,") == 1
 
 
 def test_tunnel_domains(run, data_folder):
@@ -100,7 +115,9 @@ def test_coloured_digits(run, monkeypatch):
 
 
 def test_switching_model(run):
-    assert figure("regime F1", run("models/switching_model.py")) > 0.85
+    output = run("models/switching_model.py")
+    assert figure("regime F1", output) > 0.85
+    assert figure("staying in regime 0", output) == pytest.approx(0.97, abs=0.025)
 
 
 def test_mocap6(run, data_folder):
@@ -142,5 +159,5 @@ def test_every_script_is_run_here():
 
 def test_the_api_reference_names_everything_public():
     page = (ROOT / "docs" / "api.md").read_text()
-    modules = [crl, crl.datasets, crl.diagnostics, crl.geometry, crl.inference, crl.models, crl.plots]
+    modules = [crl, crl.datasets, crl.diagnostics, crl.geometry, crl.inference, crl.models, crl.plots, crl.signatures]
     assert [name for module in modules for name in module.__all__ if not re.search(rf"`(crl\.)?{name}\b", page)] == []

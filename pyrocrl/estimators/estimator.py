@@ -56,7 +56,7 @@ class Estimator(BaseEstimator):
             self.restore(*fitted)
 
     def __getattr__(self, name: str) -> NoReturn:
-        if _is_fitted_name(name):
+        if _is_fitted_name(name) or name == "_fitted":  # Python comes here after a property's NotFittedError too
             self._check_fitted()
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 

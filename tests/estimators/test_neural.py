@@ -91,7 +91,7 @@ INPUTS = {
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.usefixtures("short_lessons")
+@pytest.mark.usefixtures("short_pretraining")
 @pytest.mark.parametrize("kind", INPUTS)
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_every_estimator_takes_every_input(estimator, kind, tmp_path):
@@ -109,7 +109,7 @@ def test_every_estimator_takes_every_input(estimator, kind, tmp_path):
     assert crl.load(tmp_path / "model.pt").score(X, second) == model.score(X, second)
 
 
-@pytest.mark.usefixtures("short_lessons")
+@pytest.mark.usefixtures("short_pretraining")
 def test_a_frozen_backbone_stays_as_it_is_and_is_passed_again_to_load(balls, tmp_path):
     def backbone():
         return nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.BatchNorm2d(4), nn.Tanh()).requires_grad_(False)

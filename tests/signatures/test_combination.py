@@ -48,7 +48,8 @@ def test_interventions_with_domains_identify_what_neither_does(pinned, unstable,
     correlations, verdicts = found(model, X, Z, report)
     assert (correlations[1] > 0.98, verdicts[1]) == (True, "identified")
     assert (correlations[verdicts == "identified"] > 0.98).all()
-    assert any("its own noise instead" in caveat for caveat in report.caveats) == (pinned == [0])
+    spared = report.factors.index[crl.metrics.match_factors(Z, model.transform(X)).estimated[len(pinned)]]
+    assert [caveat.split()[0] for caveat in report.caveats if "its own noise instead" in caveat] == [spared]
     assert {"do", "distribution"} <= set(model.history_)
     for alone, labels in (
         ((crl.Interventional(3, **QUICK), env), (crl.MultiDomain(3, **QUICK), site)) if order > 0 else ()
