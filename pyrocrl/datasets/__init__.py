@@ -5,6 +5,7 @@ from pyrocrl.datasets.domains import Domains, make_domains, make_modulated
 from pyrocrl.datasets.images import ColouredDigits, make_ball_domains, make_balls, make_coloured_digits, make_sprites
 from pyrocrl.datasets.observational import make_factors
 from pyrocrl.datasets.pairs import Pairs, make_pairs
+from pyrocrl.datasets.rough import make_rough
 from pyrocrl.datasets.simulation import Simulation
 from pyrocrl.datasets.switching import Sequences, make_switching
 from pyrocrl.datasets.unlabelled import make_mixture, make_non_gaussian
@@ -27,6 +28,7 @@ __all__ = [
     "make_modulated",
     "make_non_gaussian",
     "make_pairs",
+    "make_rough",
     "make_sprites",
     "make_switching",
 ]
