@@ -14,16 +14,33 @@ from torch.distributions import Distribution
 from pyrocrl.datasets.observational import LAWS
 from pyrocrl.datasets.scms import SCMS, draw, two_block_scm
 from pyrocrl.datasets.simulation import Simulation, observe
+from pyrocrl.docstrings import documented
 from pyrocrl.io.options import check_choice, check_count
 from pyrocrl.models.scm import Intervention, LatentSCM
 
 
+@documented(Simulation)
 @dataclass(frozen=True)
 class Experiments(Simulation):
-    """A simulation with a label ``env`` for each row, ``"ctrl"`` being the control.
+    """A simulation of a control and experiments.
 
-    ``targets`` and ``values`` say what each environment did, in the form that `pyrocrl.Interventional` takes. ``scm``
-    is the true model, or ``None`` for a law without causal links.
+    Parameters
+    ----------
+    env
+        Each row's label, ``(rows,)``. ``"ctrl"`` is the control.
+    targets, values
+        By label, the names of the factors that were hit and, for a hard intervention, the value that they were pinned
+        at, in the form that `pyrocrl.Interventional` takes.
+    graph
+        The true graph over the factors' names.
+    scm
+        The true `LatentSCM`, or ``None`` for a law without causal links and for `make_balls`.
+
+    Examples
+    --------
+    >>> data = crl.datasets.make_interventions(50, 2, num_columns=10, random_state=0)
+    >>> data.targets, data.values
+    ({'env0': ['z0'], 'env1': ['z1']}, {'env0': 2.0, 'env1': 2.0})
     """
 
     env: np.ndarray

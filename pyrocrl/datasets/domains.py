@@ -9,12 +9,28 @@ import torch
 
 from pyrocrl.datasets.scms import SCMS, draw
 from pyrocrl.datasets.simulation import Simulation, observe
+from pyrocrl.docstrings import documented
 from pyrocrl.io.options import check_choice, check_count
 
 
+@documented(Simulation)
 @dataclass(frozen=True)
 class Domains(Simulation):
-    """A simulation with an integer label ``env`` for each row. The first ``stable_dim`` factors are stable."""
+    """A simulation whose rows come from several domains.
+
+    Parameters
+    ----------
+    env
+        Each row's domain, as an integer, ``(rows,)``.
+    stable_dim
+        How many factors, the first ones, are stable.
+
+    Examples
+    --------
+    >>> data = crl.datasets.make_domains(90, 4, num_domains=3, num_columns=20, random_state=0)
+    >>> np.bincount(data.env).tolist(), data.stable_dim
+    ([30, 30, 30], 2)
+    """
 
     env: np.ndarray
     stable_dim: int

@@ -11,6 +11,7 @@ from pyrocrl.datasets.causal import Experiments
 from pyrocrl.datasets.domains import Domains
 from pyrocrl.datasets.drawing import draw_balls, draw_sprites
 from pyrocrl.datasets.simulation import Simulation
+from pyrocrl.docstrings import documented
 from pyrocrl.io.options import check_choice, check_count
 
 _BALL_FACTORS = ["x1", "y1", "x2", "y2"]
@@ -108,9 +109,26 @@ def _red_over_blue(Z: np.ndarray, size: int) -> np.ndarray:
     return draw_balls(Z[:, [2, 3, 0, 1]], size, np.array([(0, 10, 255), (255, 0, 0)]) / 255)
 
 
+@documented(Simulation)
 @dataclass(frozen=True)
 class ColouredDigits(Simulation):
-    """Images with a domain ``env``. ``Z`` holds each one's red, green and blue, and ``source`` its digit's position."""
+    """Images of digits whose colour depends on the domain. ``Z`` holds each one's red, green and blue.
+
+    Parameters
+    ----------
+    mixing
+        Colours all the digits that were simulated, so it takes a row for each, even after `split`.
+    env
+        Each row's domain, as an integer, ``(rows,)``.
+    source, digit
+        The position of each row's grey image among those given, and its class, each ``(rows,)``.
+
+    Examples
+    --------
+    >>> data = crl.datasets.make_coloured_digits(random_state=0)
+    >>> data.X.shape, data.Z.shape
+    ((1797, 8, 8, 3), (1797, 3))
+    """
 
     env: np.ndarray
     source: np.ndarray

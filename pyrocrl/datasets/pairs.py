@@ -8,12 +8,26 @@ import torch
 from pyrocrl.datasets.observational import LAWS
 from pyrocrl.datasets.scms import SCMS, draw
 from pyrocrl.datasets.simulation import Simulation, observe
+from pyrocrl.docstrings import documented
 from pyrocrl.io.options import check_choice, check_count
 
 
+@documented(Simulation)
 @dataclass(frozen=True)
 class Pairs(Simulation):
-    """A simulation in which each row has a partner, in ``X_other`` and ``Z_other``."""
+    """A simulation in which each row has a partner.
+
+    Parameters
+    ----------
+    X_other, Z_other
+        The partners' observations and factors, in the shapes of ``X`` and ``Z``.
+
+    Examples
+    --------
+    >>> data = crl.datasets.make_pairs(100, 3, shared_dim=2, num_columns=10, random_state=0)
+    >>> np.isclose(data.Z, data.Z_other).all(0).tolist()
+    [True, True, False]
+    """
 
     X_other: np.ndarray
     Z_other: np.ndarray

@@ -12,7 +12,23 @@ from pyrocrl.io.options import check_choice, check_count, check_number
 
 @dataclass(frozen=True)
 class Simulation:
-    """Observations ``X``, the factors ``Z`` behind them, and the noise-free map ``mixing`` from one to the other."""
+    """Observations, with the truth behind them.
+
+    Parameters
+    ----------
+    X
+        The observations: ``(rows, columns)``, or images ``(rows, height, width[, channels])``.
+    Z
+        The true factors, ``(rows, latent_dim)``.
+    mixing
+        The noise-free map from factors to observations.
+
+    Examples
+    --------
+    >>> training, test = crl.datasets.make_factors(100, 2, num_columns=10, random_state=0).split(20)
+    >>> training.X.shape, test.Z.shape, test.mixing(test.Z).shape
+    ((80, 10), (20, 2), (20, 10))
+    """
 
     X: np.ndarray
     Z: np.ndarray

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pyrocrl.datasets.drawing import draw_disc
 from pyrocrl.datasets.simulation import Simulation
+from pyrocrl.docstrings import documented
 from pyrocrl.geometry.chains import smooth
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.io.arrays import as_tensor
@@ -45,9 +46,26 @@ class TrueDynamics:
         return smoothed.argmax(1).reshape(z.shape[:2]).numpy()
 
 
+@documented(Simulation)
 @dataclass(frozen=True)
 class Sequences(Simulation):
-    """``X``, ``Z`` and ``regimes`` have the axes (sequences, steps, ...). `split` divides whole sequences."""
+    """A simulation of sequences that switch between regimes. `split` divides whole sequences.
+
+    Parameters
+    ----------
+    X, Z
+        The observations, ``(sequences, steps, ...)``, and the true states, ``(sequences, steps, dim)``.
+    regimes
+        Each step's true regime, ``(sequences, steps)``.
+    dynamics
+        The simulator's `TrueDynamics`: its ``graphs``, its ``transition_matrix``, and a ``predict`` that knows them.
+
+    Examples
+    --------
+    >>> data = crl.datasets.make_switching(4, 30, emission="vector", num_columns=6, random_state=0)
+    >>> data.X.shape, data.Z.shape, data.regimes.shape
+    ((4, 30, 6), (4, 30, 2), (4, 30))
+    """
 
     regimes: np.ndarray
     dynamics: TrueDynamics

@@ -14,10 +14,34 @@ _MAX_MARGIN = 10.0
 
 @dataclass(frozen=True)
 class Check:
-    """A measured ``value`` that must stay ``below`` its ``limit``, or else reach it.
+    """One test of an assumption: a measured value against a limit.
 
-    ``factors`` are the positions of those that rest on it, and ``None`` means all. ``finding`` and ``advice`` say what
-    a failure means and what to try. A ``joint`` check can fail through another factor's fault.
+    Parameters
+    ----------
+    assumption
+        What is tested, as a short sentence. `fit` warns once for each that fails.
+    subject
+        What it was measured on, such as a factor's name.
+    value, limit, below
+        It passes if ``value <= limit`` when ``below`` is true, and otherwise if ``value >= limit``. NaN fails.
+    finding, advice
+        What a failure means and what to try, as sentences.
+    factors
+        The positions of the factors that rest on it. ``None`` means all.
+    joint
+        Whether it can fail through another factor's fault.
+
+    Attributes
+    ----------
+    passed, margin
+        Whether it is met, and how many times over, from 0.1 to 10. The margin is a ratio, so it needs a value and a
+        limit that are not negative.
+
+    Examples
+    --------
+    >>> check = crl.signatures.Check("It is skewed", "z0", 1.0, 0.5, False, "z0 is symmetric.", "Add labels.", [0])
+    >>> check.passed, check.margin
+    (True, 2.0)
     """
 
     assumption: str
@@ -42,7 +66,22 @@ class Check:
 
 
 class Claim(NamedTuple):
-    """A factor's verdict if its checks pass, with the reason and, if it is less than identified, what to try."""
+    """What a signature says of a factor, provided that its checks pass.
+
+    Parameters
+    ----------
+    verdict
+        ``"identified"``, ``"identified as a block"`` or ``"not identified"``.
+    reason
+        Why, as a sentence.
+    advice
+        What to try, if it is less than identified.
+
+    Examples
+    --------
+    >>> crl.signatures.Claim("identified as a block", "It is stable.", "Add experiments.").verdict
+    'identified as a block'
+    """
 
     verdict: str
     reason: str
@@ -54,9 +93,27 @@ COMPLETES_BLOCK = Claim(UNIDENTIFIED, "It only completes the block, and the meth
 
 @dataclass
 class Assessment:
-    """A ``claims`` entry for each factor, the ``checks`` that they rest on, and what no test can see.
+    """What a signature's ``assess`` returns. A factor keeps its claim unless a check that it rests on fails.
 
-    ``spared`` lists factors that are not claimed, but are shown to form a block that another signature may cut into.
+    Parameters
+    ----------
+    claims
+        A `Claim` for each factor, in order.
+    checks
+        Each `Check` that the claims rest on.
+    caveats
+        What no test can see, as sentences.
+    spared
+        The positions of factors that are not claimed, but are shown to form a block that another signature may cut
+        into.
+
+    Examples
+    --------
+    >>> from pyrocrl.signatures import Assessment, Check, Claim
+    >>> failed = Check("It is skewed", "z1", 0.1, 0.5, False, "z1 is symmetric.", "Add labels.", [1])
+    >>> found = Assessment([Claim("identified", "It is skewed.")] * 2, [failed])
+    >>> found.factor_table(["z0", "z1"])["verdict"].tolist()
+    ['identified', 'not identified']
     """
 
     claims: list[Claim]

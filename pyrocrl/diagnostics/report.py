@@ -32,6 +32,8 @@ _HEADLINES = {
 class Report:
     """What the data identify, judged without the true factors.
 
+    An estimator's ``diagnose`` builds it. The attributes down to ``pictures`` are also the constructor's arguments.
+
     Attributes
     ----------
     level
@@ -53,6 +55,21 @@ class Report:
         The evidence for sizes that were ``"auto"``, and the agreement between restarts, or ``None``.
     sample
         The factors, or regime probabilities, of the rows that were examined.
+    estimator, basis
+        The estimator's name, and a sentence on the rows that the verdict rests on.
+    noun
+        ``"factor"`` or ``"regime"``: what the verdicts are about.
+    pictures
+        The figures of `to_html`, each a caption, the name of a function in `pyrocrl.plots`, and its arguments.
+    headline, weakest, notes
+        The verdict in plain words, the factor with the least support, and remarks on the fit.
+
+    Examples
+    --------
+    >>> data = crl.datasets.make_factors(1000, 2, num_columns=10, noise=0.05, random_state=0)
+    >>> report = crl.IndependentSupport(2, progress=False, random_state=0).fit(data.X).diagnose(data.X)
+    >>> report.level, report.factors["verdict"].tolist()
+    ('factors', ['identified', 'identified'])
     """
 
     estimator: str

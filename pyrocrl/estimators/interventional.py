@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from pyrocrl.estimators.docstrings import documented
+from pyrocrl.docstrings import documented
 from pyrocrl.estimators.representation import CausalRepresentation
 from pyrocrl.signatures import Interventions, Signature
 

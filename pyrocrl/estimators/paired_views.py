@@ -7,7 +7,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.report import Report
-from pyrocrl.estimators.docstrings import documented
+from pyrocrl.docstrings import documented
 from pyrocrl.estimators.representation import CausalRepresentation
 from pyrocrl.signatures import Pairs, Signature
 

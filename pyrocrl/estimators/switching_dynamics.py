@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from pyrocrl.diagnostics import export
 from pyrocrl.diagnostics.report import Report
+from pyrocrl.docstrings import documented
 from pyrocrl.dynamics import posterior
 from pyrocrl.dynamics.fit import SequenceFit
 from pyrocrl.dynamics.forecast import Forecast, forecasts
@@ -19,7 +20,6 @@ from pyrocrl.dynamics.graphs import regime_graphs
 from pyrocrl.dynamics.run import fit_sequences
 from pyrocrl.dynamics.steps import Steps
 from pyrocrl.dynamics.verdict import diagnose
-from pyrocrl.estimators.docstrings import documented
 from pyrocrl.estimators.estimator import Estimator
 from pyrocrl.estimators.representation import CausalRepresentation
 from pyrocrl.geometry.chains import viterbi

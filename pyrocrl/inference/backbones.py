@@ -36,6 +36,30 @@ class ConvBackbone(Backbone):
 
     Higher frequencies are scaled down, so smooth weight maps are learned first. That is the only assumption about
     images: what is learned at one place then carries over to its surroundings.
+
+    Parameters
+    ----------
+    image_shape
+        ``(height, width[, channels])``. Rows are flat, ``(rows, prod(image_shape))``, with channels last.
+    num_maps
+        The number of learned maps.
+
+    Attributes
+    ----------
+    width
+        The code is ``(rows, width)``.
+    maps, patch
+        The convolutions, and the stride of the first in pixels.
+    centre, spread
+        Each channel's mean and the pixels' standard deviation, which `start_from` sets.
+    pace
+        The share of the encoder's learning rate at which it trains.
+
+    Examples
+    --------
+    >>> backbone = crl.inference.ConvBackbone((16, 16, 3))
+    >>> crl.inference.Encoder(768, 2, backbone=backbone)(torch.rand(5, 768)).shape
+    torch.Size([5, 2])
     """
 
     def __init__(self, image_shape: tuple[int, ...], num_maps: int = 32) -> None:

@@ -43,9 +43,28 @@ class Flow(nn.Module):
 
 
 class Encoder(nn.Module):
-    """A linear map plus a neural correction, from ``(..., num_columns)`` to codes ``(..., latent_dim)``.
+    """A linear map plus a neural correction, from standardised rows to codes.
 
-    With a ``backbone`` both read its wide code instead of the columns. With a ``flow``, that bends the result.
+    Parameters
+    ----------
+    num_columns, latent_dim
+        It maps ``(..., num_columns)`` to ``(..., latent_dim)``.
+    hidden_dim
+        The width of the correction's two hidden layers.
+    backbone
+        A module such as `ConvBackbone`, whose wide code both terms read instead of the columns.
+    flow
+        An invertible `Flow` that bends the result.
+
+    Attributes
+    ----------
+    linear, correction
+        The two terms. The correction's output starts at zero.
+
+    Examples
+    --------
+    >>> crl.inference.Encoder(10, 2)(torch.randn(5, 10)).shape
+    torch.Size([5, 2])
     """
 
     def __init__(

@@ -18,6 +18,24 @@ class AmortizedGuide(nn.Module):
 
     The covariance is full, because posteriors are correlated in the identified frame. It is a shared matrix times a
     correction that depends on where the row's code lies, as the decoder's slope does.
+
+    Parameters
+    ----------
+    encoder
+        The `Encoder` from rows, ``(rows[, views], columns)``, to the means of their codes.
+    frame
+        The model's own `Frame`, from the code to the factors.
+
+    Attributes
+    ----------
+    shared_spread, spread
+        The shared Cholesky factor, ``(latent_dim, latent_dim)``, and the network that gives its correction.
+
+    Examples
+    --------
+    >>> guide = crl.inference.AmortizedGuide(crl.inference.Encoder(10, 2), crl.models.Frame(2))
+    >>> guide(torch.randn(5, 10)).shape
+    torch.Size([5, 2])
     """
 
     def __init__(self, encoder: Encoder, frame: Frame) -> None:
@@ -52,6 +70,22 @@ class SequenceGuide(nn.Module):
     """A normal posterior for each step of ``(sequences, steps, columns)``, at site ``"z"``.
 
     It is the posterior of the step by itself, moved and rescaled by a network that reads the two steps on each side.
+
+    Parameters
+    ----------
+    each_step
+        The `AmortizedGuide` of a step by itself.
+
+    Attributes
+    ----------
+    context
+        The network that reads a step and its neighbours. It starts by changing nothing.
+
+    Examples
+    --------
+    >>> each_step = crl.inference.AmortizedGuide(crl.inference.Encoder(6, 2), crl.models.Frame(2))
+    >>> crl.inference.SequenceGuide(each_step)(torch.randn(4, 10, 6)).shape
+    torch.Size([4, 10, 2])
     """
 
     def __init__(self, each_step: AmortizedGuide) -> None:
@@ -78,7 +112,14 @@ class SequenceGuide(nn.Module):
 
 
 class EmptyGuide(nn.Module):
-    """The guide of a model with no latent site, for which the ELBO is the likelihood."""
+    """The guide of a model with no latent site, for which the ELBO is the likelihood.
+
+    Examples
+    --------
+    >>> model = crl.models.SwitchingModel(crl.models.MarkovSwitching(crl.models.Transitions(3, dim=2)))
+    >>> list(crl.inference.PenalizedELBO(model, crl.inference.EmptyGuide())(torch.randn(4, 10, 2)))
+    ['loss', 'elbo']
+    """
 
     def forward(self, *args: object, **kwargs: object) -> None:
         """Sample nothing."""

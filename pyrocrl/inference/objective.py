@@ -34,6 +34,9 @@ class PenalizedELBO(nn.Module):
 
     Parameters
     ----------
+    model, guide
+        Pyro programs, as modules that take a batch ``x`` and the call's keywords. ``code`` goes to the guide alone,
+        which must draw every latent site by reparameterisation.
     num_rows
         The number of rows that the batches come from, which `train` sets. By default the batch is all of them.
 
@@ -41,6 +44,15 @@ class PenalizedELBO(nn.Module):
     ----------
     entropies
         The last call's estimate of the guide's entropy, per element, at each global latent that is not a point mass.
+
+    Examples
+    --------
+    >>> from pyrocrl.models import Frame, LatentModel, MixturePrior, MLPDecoder, NormalLikelihood, SupportPenalty
+    >>> frame, penalties = Frame(2), {"support": SupportPenalty(10.0)}
+    >>> model = LatentModel(MixturePrior(2), frame, MLPDecoder(2, 10), NormalLikelihood(10), penalties)
+    >>> guide = crl.inference.AmortizedGuide(crl.inference.Encoder(10, 2), frame)
+    >>> list(crl.inference.PenalizedELBO(model, guide)(torch.randn(64, 10)))
+    ['loss', 'elbo', 'support']
     """
 
     num_rows: int | None = None

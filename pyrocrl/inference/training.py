@@ -33,12 +33,26 @@ class DivergenceError(RuntimeError):
 
 @dataclass(frozen=True)
 class Schedule:
-    """How long to train.
+    """How long to train. The learning rates fall each time that the held-out loss stalls.
 
-    Every ``check_every`` steps the loss is measured on held-out rows. After ``patience`` checks in a row that gain
-    less than ``tolerance``, the learning rates fall; when that has happened ``num_decays`` times, training stops.
-    While the posterior spread of a global latent is still changing, that counts as a gain. With
-    ``tolerance=math.inf`` nothing does, and the rates fall every ``patience * check_every`` steps.
+    Parameters
+    ----------
+    max_steps, batch_size
+        The most gradient steps to take, and the rows in each, as `Rows.batches` shares them out.
+    check_every
+        The steps between measurements of the loss on held-out rows.
+    patience
+        The rates fall after this many checks in a row without a gain.
+    num_decays
+        How often they may fall. The next stall ends training.
+    tolerance
+        The least drop in the loss that counts as a gain. So does a global latent whose posterior spread is still
+        changing. With ``math.inf`` nothing does, and the rates fall every ``patience * check_every`` steps.
+
+    Examples
+    --------
+    >>> crl.inference.Schedule(max_steps=500, patience=4).batch_size
+    512
     """
 
     max_steps: int = 3000

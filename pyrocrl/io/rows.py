@@ -13,7 +13,28 @@ _MIN_ROWS_EACH = 16
 
 
 class Rows:
-    """Named tensors that share their first axis: ``x``, and whatever else the model is given for each row."""
+    """Named tensors that share their first axis: ``x``, and whatever else the model is given for each row.
+
+    Parameters
+    ----------
+    **tensors
+        ``x``, of shape ``(rows, ...)``, and any others, such as the integer label codes ``env``.
+
+    Attributes
+    ----------
+    tensors
+        All of them, by name.
+    x, env, code
+        The cells, the label codes and the encoder's output. One that was not passed raises `KeyError`.
+    given
+        The ``covariates`` and ``size``, by name, if they were passed.
+
+    Examples
+    --------
+    >>> rows = crl.inference.Rows(x=torch.randn(100, 3), env=torch.arange(100) % 2)
+    >>> next(rows.batches(40)).env.bincount().tolist()
+    [20, 20]
+    """
 
     def __init__(self, **tensors: Observations) -> None:
         self.tensors = tensors

@@ -25,10 +25,22 @@ class PolynomialDecoder(nn.Module):
     If the true mixing is an injective polynomial of this degree, reconstruction alone identifies the factors up to an
     affine map (Ahuja, Mahajan, Wang and Bengio, ICML 2023).
 
+    Parameters
+    ----------
+    latent_dim, num_columns
+        It maps ``(..., latent_dim)`` to ``(..., num_columns)``.
+    degree
+        The highest total degree of a monomial, at least 1.
+
     Attributes
     ----------
     coefficients
         Shape ``(monomials, num_columns)``, in the order of `pyrocrl.geometry.monomials`.
+
+    Examples
+    --------
+    >>> crl.models.PolynomialDecoder(3, 10, degree=2)(torch.randn(5, 3)).shape
+    torch.Size([5, 10])
     """
 
     def __init__(self, latent_dim: int, num_columns: int, degree: int = 2) -> None:
@@ -45,7 +57,25 @@ class PolynomialDecoder(nn.Module):
 
 
 class MLPDecoder(nn.Module):
-    """A linear map plus a neural network, for mixing that is smooth but not polynomial."""
+    """A linear map plus a neural network, for mixing that is smooth but not polynomial.
+
+    Parameters
+    ----------
+    latent_dim, num_columns
+        It maps ``(..., latent_dim)`` to ``(..., num_columns)``.
+    hidden_dim
+        The width of the two hidden layers.
+
+    Attributes
+    ----------
+    linear, network
+        The two terms. The network's output starts at zero.
+
+    Examples
+    --------
+    >>> crl.models.MLPDecoder(3, 10)(torch.randn(5, 3)).shape
+    torch.Size([5, 10])
+    """
 
     def __init__(self, latent_dim: int, num_columns: int, hidden_dim: int = 128) -> None:
         super().__init__()
@@ -57,7 +87,31 @@ class MLPDecoder(nn.Module):
 
 
 class ConvDecoder(nn.Module):
-    """A perceptron onto a coarse grid, then convolutions up to images of ``(height, width[, channels])``, flattened."""
+    """A perceptron onto a coarse grid, then convolutions up to images of ``(height, width[, channels])``, flattened.
+
+    Parameters
+    ----------
+    latent_dim, image_shape
+        It maps ``(..., latent_dim)`` to ``(..., prod(image_shape))``, with channels last.
+    num_maps
+        The number of feature maps.
+
+    Attributes
+    ----------
+    grid, coarse
+        The coarse grid's ``(height, width, num_maps)``, and the perceptron onto it.
+    fine
+        The convolution that doubles the grid's height and width.
+    patch, patches
+        The side in pixels of the square that each fine cell paints, and the layer that paints it.
+    background
+        The flat image that is added to every output. An untrained decoder returns it alone.
+
+    Examples
+    --------
+    >>> crl.models.ConvDecoder(3, (16, 16, 3))(torch.randn(5, 3)).shape
+    torch.Size([5, 768])
+    """
 
     def __init__(self, latent_dim: int, image_shape: tuple[int, ...], num_maps: int = 32) -> None:
         super().__init__()

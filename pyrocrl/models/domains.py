@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from pyrocrl.docstrings import documented
 from pyrocrl.geometry.invariance import decorrelate, mmd, range_gaps
 from pyrocrl.geometry.linear import each_particle, group_moments
 from pyrocrl.models.penalties import Penalty
@@ -19,6 +20,32 @@ class DomainPrior(nn.Module):
 
     With ``independent`` the unstable factors depend on nothing but the domain, as in an iVAE. Called without ``env``,
     the prior mixes the domains in the proportions of the training rows.
+
+    Parameters
+    ----------
+    latent_dim, stable_dim
+        The number of factors, and how many of them, the first ones, are stable. That may be 0.
+    num_domains
+        ``env`` holds codes below this number.
+    independent
+        Whether the unstable factors are independent given the domain.
+
+    Attributes
+    ----------
+    stable
+        The stable block's `MixturePrior`, or ``None``.
+    loc
+        Each domain's centre, ``(num_domains, latent_dim)``.
+    raw_whitener
+        The unconstrained form of `whitener`, ``(num_domains, latent_dim, latent_dim)``.
+    shares
+        The domains' proportions, ``(num_domains,)``.
+
+    Examples
+    --------
+    >>> prior = crl.models.DomainPrior(3, stable_dim=1, num_domains=2)
+    >>> prior(torch.tensor([0, 1, 1, 0])).sample().shape
+    torch.Size([4, 3])
     """
 
     def __init__(self, latent_dim: int, stable_dim: int, num_domains: int, independent: bool = False) -> None:
@@ -79,8 +106,15 @@ class DomainPrior(nn.Module):
             self.stable.start_from(z[:, : self.stable_dim])
 
 
+@documented(Penalty)
 class _StableBlockPenalty(Penalty):
-    """A measure of how the first ``stable_dim`` factors differ between domains, once whitened."""
+    """A measure of how the first ``stable_dim`` factors differ between domains, once whitened.
+
+    Parameters
+    ----------
+    stable_dim
+        How many factors, the first ones, should not differ between domains.
+    """
 
     def __init__(self, weight: float, stable_dim: int) -> None:
         super().__init__(weight)
@@ -93,15 +127,33 @@ class _StableBlockPenalty(Penalty):
         raise NotImplementedError
 
 
+@documented(_StableBlockPenalty)
 class RangePenalty(_StableBlockPenalty):
-    """Support invariance: the root mean square gap between domains' trimmed minima and maxima."""
+    """Support invariance: the root mean square gap between domains' trimmed minima and maxima.
+
+    Examples
+    --------
+    >>> z, env = torch.rand(400, 2), torch.arange(400) % 2
+    >>> penalty = crl.models.RangePenalty(10.0, stable_dim=1)
+    >>> bool(penalty(z, env) < penalty(z + env[:, None], env))
+    True
+    """
 
     def measure(self, block: Tensor, env: Tensor) -> Tensor:
         return (range_gaps(block, env) + 1e-8).sqrt().mean()
 
 
+@documented(_StableBlockPenalty)
 class MMDPenalty(_StableBlockPenalty):
-    """Distribution invariance: the squared maximum mean discrepancy between domains."""
+    """Distribution invariance: the squared maximum mean discrepancy between domains.
+
+    Examples
+    --------
+    >>> z, env = torch.randn(400, 2), torch.arange(400) % 2
+    >>> penalty = crl.models.MMDPenalty(10.0, stable_dim=1)
+    >>> bool(penalty(z, env) < penalty(z + 3 * env[:, None], env))
+    True
+    """
 
     def measure(self, block: Tensor, env: Tensor) -> Tensor:
         return mmd(block, env)

@@ -14,6 +14,23 @@ class Frame(nn.Module):
     Reconstruction fixes a code only up to an affine map. To choose among those maps a plain VAE has to turn encoder
     and decoder together, which gradient descent barely manages. Here both networks work on the code, so turning the
     frame costs no reconstruction and a penalty or a prior can do it alone.
+
+    Parameters
+    ----------
+    latent_dim
+        The width of the code and of the factors.
+
+    Attributes
+    ----------
+    weight, bias
+        Shapes ``(latent_dim, latent_dim)`` and ``(latent_dim,)``. They start as the identity map.
+
+    Examples
+    --------
+    >>> frame = crl.models.Frame(2)
+    >>> frame.compose(2 * torch.eye(2), 1.0)
+    >>> frame(torch.tensor([0.0, 1.0])).tolist()
+    [1.0, 3.0]
     """
 
     def __init__(self, latent_dim: int) -> None:

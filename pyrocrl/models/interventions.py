@@ -32,9 +32,31 @@ class Kind(IntEnum):
 class InterventionalPrior(nn.Module):
     """The factors' law in each environment, as one vectorised site. Environment 0, the default, is the control.
 
-    Where ``kinds[e, j]`` is not `Kind.NONE`, factor j's equation is replaced in environment e by a normal with its own
-    ``loc`` and ``log_scale``, in the SCM's standardised units. An imperfect one also keeps a ``slope`` on the parents.
-    ``given`` marks the entries of ``loc`` that the user fixed.
+    Parameters
+    ----------
+    scm
+        The `LatentSCM` whose equations hold unless they are replaced.
+    num_environments
+        Their number, counting the control.
+
+    Attributes
+    ----------
+    kinds
+        ``(num_environments, latent_dim)``: 0 where an environment leaves a factor's equation alone, as all do at first,
+        and 1, 2 or 3 where a hard, perfect or imperfect intervention replaces it by a normal.
+    loc, log_scale
+        Those normals, in the same shape and in the SCM's standardised units.
+    slope
+        ``slope[e, i, j]`` is the weight that factor j keeps on its parent i under an imperfect intervention.
+    given, values
+        The mask of the entries of ``loc`` that the user fixed, and ``loc`` with no gradient to those.
+
+    Examples
+    --------
+    >>> prior = crl.models.InterventionalPrior(crl.models.LatentSCM(["a", "b"], [[0, 1], [0, 0]]), 2)
+    >>> prior.kinds[1, 0] = 2
+    >>> list(prior.interventions(1)), prior(torch.tensor([0, 1, 1])).sample().shape
+    (['a'], torch.Size([3, 2]))
     """
 
     def __init__(self, scm: LatentSCM, num_environments: int) -> None:

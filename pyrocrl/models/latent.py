@@ -18,7 +18,29 @@ class LatentModel(nn.Module):
 
     The sites are ``"z"``, ``"x"`` and one for each penalty. The module owns its parameters and leaves Pyro's store
     alone; `pyrocrl.inference.register` hands it to stock `pyro.infer.SVI`. Cells that are NaN are left out of the
-    likelihood. ``nuisance`` is a module from a row's covariates to what they add to the decoder's output.
+    likelihood.
+
+    Parameters
+    ----------
+    prior
+        A module from environment codes, or ``None``, to the distribution of a row's factors.
+    frame
+        The `Frame` from the code to the factors.
+    decoder
+        A module from codes, ``(..., latent_dim)``, to ``(..., num_columns)``.
+    likelihood
+        The `Likelihood` of a row, given the decoder's output.
+    penalties
+        Each `Penalty`, under the name of its site.
+    nuisance
+        A module from a row's covariates to what they add to the decoder's output.
+
+    Examples
+    --------
+    >>> from pyrocrl.models import Frame, LatentModel, MixturePrior, MLPDecoder, NormalLikelihood
+    >>> model = LatentModel(MixturePrior(2), Frame(2), MLPDecoder(2, 10), NormalLikelihood(10))
+    >>> pyro.poutine.trace(model).get_trace(num_rows=5).nodes["z"]["value"].shape
+    torch.Size([5, 2])
     """
 
     def __init__(

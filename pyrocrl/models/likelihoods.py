@@ -8,11 +8,34 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from pyrocrl.docstrings import documented
+
 _MAX_LOG_RATE = 25.0
 
 
 class Likelihood(nn.Module):
-    """Subclasses define ``forward(output)``, and say how the decoder's output relates to a row."""
+    """The law of a row, given the decoder's output. Both are ``(..., num_columns)``.
+
+    Subclasses define ``forward(output)``, and say how that output relates to a row. The base takes no arguments.
+
+    Parameters
+    ----------
+    num_columns
+        The width of a row, for likelihoods with a parameter in each column. Bernoulli and Poisson ones ignore it.
+
+    Attributes
+    ----------
+    scale
+        The size of the noise, in the units of the decoder's output. It is 1 for binary cells and counts.
+
+    Examples
+    --------
+    >>> class Laplace(crl.models.Likelihood):
+    ...     def forward(self, output):
+    ...         return pyro.distributions.Laplace(output, self.scale).to_event(1)
+    >>> Laplace()(torch.zeros(5, 3)).event_shape
+    torch.Size([3])
+    """
 
     @property
     def scale(self) -> Tensor:
@@ -50,10 +73,24 @@ class _ColumnNormal(dist.Normal):
         return torch.addcmul(constant, (value - self.loc).square(), -0.5 / self.column_scale.square())
 
 
+@documented(Likelihood)
 class NormalLikelihood(Likelihood):
     """Normal noise with a learned scale for each column. With ``num_columns=1`` any number of columns share one.
 
-    The scale stays above ``min_scale``, or noise-free, constant and duplicated columns would have unbounded density.
+    Parameters
+    ----------
+    min_scale
+        The scale's floor, without which noise-free, constant and duplicated columns would have unbounded density.
+
+    Attributes
+    ----------
+    log_scale
+        The log of ``scale - min_scale``, ``(num_columns,)``.
+
+    Examples
+    --------
+    >>> crl.models.NormalLikelihood(3)(torch.zeros(5, 3)).log_prob(torch.randn(5, 3)).shape
+    torch.Size([5])
     """
 
     def __init__(self, num_columns: int, min_scale: float = 1e-3) -> None:
@@ -77,8 +114,20 @@ class NormalLikelihood(Likelihood):
         return _ColumnNormal(output, self.scale).to_event(1)
 
 
+@documented(NormalLikelihood)
 class StudentTLikelihood(NormalLikelihood):
-    """Heavy-tailed noise, for data in which single cells are sometimes far off. The degrees of freedom are learned."""
+    """Heavy-tailed noise, for data in which single cells are sometimes far off. The degrees of freedom are learned.
+
+    Attributes
+    ----------
+    log_excess_df
+        The log of the degrees of freedom beyond 2, one number for all columns.
+
+    Examples
+    --------
+    >>> crl.models.StudentTLikelihood(3)(torch.zeros(5, 3)).log_prob(torch.randn(5, 3)).shape
+    torch.Size([5])
+    """
 
     def __init__(self, num_columns: int, min_scale: float = 1e-3) -> None:
         super().__init__(num_columns, min_scale)
@@ -96,8 +145,15 @@ class StudentTLikelihood(NormalLikelihood):
         return dist.StudentT(2 + self.log_excess_df.exp(), output, self.scale).to_event(1)
 
 
+@documented(Likelihood)
 class BernoulliLikelihood(Likelihood):
-    """Binary cells, given logits. Values between 0 and 1, such as grey pixels, are scored by cross-entropy."""
+    """Binary cells, given logits. Values between 0 and 1, such as grey pixels, are scored by cross-entropy.
+
+    Examples
+    --------
+    >>> crl.models.BernoulliLikelihood()(torch.zeros(2)).mean.tolist()
+    [0.5, 0.5]
+    """
 
     def __init__(self, num_columns: int = 1) -> None:
         super().__init__()
@@ -116,8 +172,22 @@ class BernoulliLikelihood(Likelihood):
         return dist.Independent(dist.Bernoulli(logits=output, validate_args=False), 1, validate_args=False)
 
 
+@documented(Likelihood)
 class PoissonLikelihood(Likelihood):
-    """Counts, given log-rates. `sized` turns a decoder's output into those of a row of known size."""
+    """Counts, given log-rates. `sized` turns a decoder's output into those of a row of known size.
+
+    Attributes
+    ----------
+    usual_total
+        The expected total of a simulated row. While it is 0, as at first, rates are not matched to totals.
+    excess
+        The variance beyond the mean, over the squared mean. It is 0 for Poisson counts.
+
+    Examples
+    --------
+    >>> crl.models.PoissonLikelihood()(torch.zeros(2)).mean.tolist()
+    [1.0, 1.0]
+    """
 
     def __init__(self, num_columns: int = 1) -> None:
         super().__init__()
@@ -150,8 +220,21 @@ class PoissonLikelihood(Likelihood):
         return dist.Poisson(self.mean(output)).to_event(1)
 
 
+@documented(PoissonLikelihood)
 class NegativeBinomialLikelihood(PoissonLikelihood):
-    """Counts that vary more than Poisson ones do, by a learned amount in each column."""
+    """Counts that vary more than Poisson ones do, by a learned amount in each column.
+
+    Attributes
+    ----------
+    log_excess
+        The log of ``excess - 0.001``, ``(num_columns,)``.
+
+    Examples
+    --------
+    >>> law = crl.models.NegativeBinomialLikelihood(3)(torch.zeros(5, 3))
+    >>> bool((law.variance > law.mean).all())
+    True
+    """
 
     def __init__(self, num_columns: int) -> None:
         super().__init__()

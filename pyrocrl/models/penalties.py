@@ -6,6 +6,7 @@ import pyro
 from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 
+from pyrocrl.docstrings import documented
 from pyrocrl.geometry.invariance import balanced_rows
 from pyrocrl.geometry.support import ioss_penalty
 
@@ -45,7 +46,28 @@ def penalty_factor(name: str, penalty: Tensor, *, weight: float, num_rows: int, 
 class Penalty(nn.Module):
     """A weighted statistic of a batch of factors. Subclasses define ``forward(z, env)``.
 
-    One that ``needs_env`` is left out when the model is called on unlabelled rows.
+    ``z`` is ``(rows, latent_dim)``, after any axis of ELBO particles, and ``env`` has each row's label code.
+
+    Parameters
+    ----------
+    weight
+        The model adds this multiple of the statistic to the loss per row, and leaves it out at 0. Calling the penalty
+        returns the statistic unweighted.
+
+    Attributes
+    ----------
+    needs_env
+        Whether it is left out when the model is called on unlabelled rows.
+
+    Examples
+    --------
+    >>> class Sparse(crl.models.Penalty):
+    ...     needs_env = False
+    ...
+    ...     def forward(self, z, env=None):
+    ...         return z.abs().mean((-2, -1))
+    >>> Sparse(weight=10.0)(torch.ones(5, 2))
+    tensor(1.)
     """
 
     needs_env = True
@@ -95,8 +117,16 @@ def add_penalties(
             penalty_factor(name, value, weight=penalty.weight, num_rows=num_rows)
 
 
+@documented(Penalty)
 class SupportPenalty(Penalty):
-    """Pairwise IOSS of the batch."""
+    """Pairwise IOSS of the batch: how far each pair of factors is from filling a rectangle.
+
+    Examples
+    --------
+    >>> square, penalty = torch.rand(500, 2), crl.models.SupportPenalty(100.0)
+    >>> bool(penalty(square) < penalty(square.cumsum(1)))
+    True
+    """
 
     needs_env = False
 

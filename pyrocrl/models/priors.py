@@ -89,6 +89,26 @@ class MixturePrior(nn.Module):
 
     Given a frame, the mixture lives on the code and so has no preference among frames. A standard normal would pull
     towards uncorrelated factors, which is wrong when the true ones are correlated.
+
+    Parameters
+    ----------
+    latent_dim, num_components
+        The number of factors, and of normals.
+    frame
+        The model's `Frame`, or ``None`` for a mixture on the factors themselves.
+
+    Attributes
+    ----------
+    logits, loc
+        The components' unnormalised log-weights, ``(num_components,)``, and means, ``(num_components, latent_dim)``.
+    raw_whitener
+        The Cholesky factors of their precisions, with the log of the diagonal,
+        ``(num_components, latent_dim, latent_dim)``.
+
+    Examples
+    --------
+    >>> crl.models.MixturePrior(3, num_components=4)().sample((5,)).shape
+    torch.Size([5, 3])
     """
 
     def __init__(self, latent_dim: int, num_components: int = 8, frame: Frame | None = None) -> None:

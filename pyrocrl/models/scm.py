@@ -29,17 +29,29 @@ class LatentSCM(nn.Module):
 
     Parameters
     ----------
+    names
+        A distinct name for each factor.
     adjacency
-        ``adjacency[i, j]`` is true where factor i is a parent of factor j.
+        ``adjacency[i, j]`` is true where factor i is a parent of factor j. It must have no cycle.
     mechanisms
         ``"linear"`` or ``"neural"``.
     noise
-        A family of `Noise`.
+        ``"normal"``, ``"uniform"``, ``"laplace"``, or ``"flexible"``, which learns its skew and tails.
 
     Attributes
     ----------
     loc, scale
         The factors' units. Mechanisms and noise work on ``(z - loc) / scale``.
+    mechanisms
+        The module of the factors' means, with the ``adjacency`` and each edge's linear ``weight``.
+    noise
+        The module of the noises, with their ``log_scale`` and the ``correlation`` that hidden causes give them.
+
+    Examples
+    --------
+    >>> scm = crl.models.LatentSCM(["rain", "mud"], [[0, 1], [0, 0]])
+    >>> scm(3, interventions={"rain": 2.0})[:, 0].tolist()
+    [2.0, 2.0, 2.0]
     """
 
     def __init__(self, names: Sequence[str], adjacency: Any, mechanisms: str = "linear", noise: str = "normal") -> None:

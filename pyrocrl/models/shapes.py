@@ -19,7 +19,26 @@ _MIN_SCALE = 0.02
 
 
 class DiagonalMixturePrior(nn.Module):
-    """A mixture of normals in each of which the factors are independent."""
+    """A mixture of normals in each of which the factors are independent.
+
+    Parameters
+    ----------
+    latent_dim, num_components
+        The number of factors, and of normals.
+
+    Attributes
+    ----------
+    logits
+        The components' unnormalised log-weights, ``(num_components,)``.
+    loc, log_scale
+        Their means and log standard deviations, ``(num_components, latent_dim)``.
+
+    Examples
+    --------
+    >>> prior = crl.models.DiagonalMixturePrior(2, num_components=3)
+    >>> prior.shares(prior().sample((5,))).shape
+    torch.Size([3, 5])
+    """
 
     def __init__(self, latent_dim: int, num_components: int) -> None:
         super().__init__()
@@ -85,6 +104,22 @@ class IndependentPrior(nn.Module):
     """Independent factors of about unit scale, each with a learned, smooth density that may be skewed or multimodal.
 
     The components are logistic, so that a far row of a heavy-tailed factor pulls no harder than a near one.
+
+    Parameters
+    ----------
+    latent_dim, num_components
+        The number of factors, and of components in the density of each.
+
+    Attributes
+    ----------
+    logits, loc, raw_scale
+        The components' unnormalised log-weights, centres, and log of ``scale - 0.02``, each
+        ``(num_components, latent_dim)``.
+
+    Examples
+    --------
+    >>> crl.models.IndependentPrior(3)().log_prob(torch.randn(5, 3)).shape
+    torch.Size([5])
     """
 
     def __init__(self, latent_dim: int, num_components: int = 6) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import constraints
 
+from pyrocrl.docstrings import documented
 from pyrocrl.geometry.chains import log_marginal, stationary_law
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.likelihoods import Likelihood
@@ -29,7 +30,24 @@ class Paths(NamedTuple):
 class MarkovSwitching(nn.Module):
     """A Markov chain of regimes, started from its stationary law, each with its own `Transitions`.
 
-    The first ``lags`` steps have no past. They are jointly normal, with ``start_loc`` and ``start_scale``.
+    Parameters
+    ----------
+    transitions
+        The law of a step in each regime. It sets ``num_regimes``, ``dim`` and ``lags``.
+
+    Attributes
+    ----------
+    logits
+        ``(num_regimes, num_regimes)``. The softmax of row k is the law of the regime that follows k.
+    start_loc, start_scale
+        The first ``lags`` steps have no past, and are jointly normal. These are their mean, ``(lags * dim,)`` with the
+        latest first, and the Cholesky factor of their covariance.
+
+    Examples
+    --------
+    >>> paths = crl.models.MarkovSwitching(crl.models.Transitions(3, dim=2)).draw(4, 10)
+    >>> paths.states.shape, paths.regimes.shape
+    (torch.Size([4, 10, 2]), torch.Size([4, 10]))
     """
 
     def __init__(self, transitions: Transitions) -> None:
@@ -145,7 +163,19 @@ class SwitchingLaw(dist.TorchDistribution):
 
 
 class SwitchingModel(nn.Module):
-    """The Markov switching model: the sequences at site "x" follow the regimes, which are summed out."""
+    """The Markov switching model: the sequences at site "x" follow the regimes, which are summed out.
+
+    Parameters
+    ----------
+    prior
+        The `MarkovSwitching` law of the state.
+
+    Examples
+    --------
+    >>> prior = crl.models.MarkovSwitching(crl.models.Transitions(3, dim=2))
+    >>> crl.models.SwitchingModel(prior)(num_sequences=4, num_steps=10).shape
+    torch.Size([4, 10, 2])
+    """
 
     def __init__(self, prior: MarkovSwitching) -> None:
         super().__init__()
@@ -169,8 +199,25 @@ class SwitchingModel(nn.Module):
         return pyro.sample("x", self.prior(num_steps, observed, doubt, given_start=True), obs=x)
 
 
+@documented(SwitchingModel)
 class LatentSwitchingModel(SwitchingModel):
-    """The switching dynamical system: a state at site "z" follows the regimes, and a decoder emits each step."""
+    """The switching dynamical system: a state at site "z" follows the regimes, and a decoder emits each step.
+
+    Parameters
+    ----------
+    frame
+        The `Frame` from the code to the state.
+    decoder, likelihood
+        A module from codes, ``(..., dim)``, to ``(..., num_columns)``, and the `Likelihood` of a step given that.
+
+    Examples
+    --------
+    >>> from pyrocrl.models import Frame, MarkovSwitching, MLPDecoder, NormalLikelihood, Transitions
+    >>> prior = MarkovSwitching(Transitions(3, dim=2))
+    >>> model = crl.models.LatentSwitchingModel(prior, Frame(2), MLPDecoder(2, 6), NormalLikelihood(6))
+    >>> model(num_sequences=4, num_steps=10).shape
+    torch.Size([4, 10, 6])
+    """
 
     def __init__(self, prior: MarkovSwitching, frame: Frame, decoder: nn.Module, likelihood: Likelihood) -> None:
         super().__init__(prior)

@@ -23,6 +23,35 @@ class Transitions(nn.Module):
     Both are analytic, as identification of the regimes requires (Balsells-Rodas, Wang and Li, ICML 2024). `anchor`
     sets the coefficients and the noise; the parameters are corrections to them in units of that noise, so that one
     learning rate suits any data. Methods take ``past`` as ``(rows, lags * dim)`` and put regimes on the first axis.
+
+    Parameters
+    ----------
+    num_regimes, dim
+        The number of regimes, and the width of a step.
+    lags
+        How many earlier steps the mean reads. With 0 it is a constant, and ``degree`` and ``hidden_dim`` become 0.
+    degree, hidden_dim
+        The polynomial's degree, and the network's width, 0 for no network.
+    covariance
+        ``"full"`` or ``"diagonal"`` for each regime, or one full matrix that is ``"shared"``.
+
+    Attributes
+    ----------
+    coefficients, scale_tril
+        The polynomial, ``(regimes, monomials, dim)``, and the noise's Cholesky factor, ``(regimes, dim, dim)``.
+    base, unit
+        Those two as `anchor` set them.
+    correction, raw_scale
+        The learned corrections to each.
+    whitener
+        ``(lags * dim, lags * dim)``. The linear correction and the network read ``past @ whitener``.
+    hidden_weight, hidden_bias, output_weight
+        Each regime's network.
+
+    Examples
+    --------
+    >>> crl.models.Transitions(3, dim=2, lags=2)(torch.randn(5, 4)).shape
+    torch.Size([3, 5, 2])
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Complete an estimator's docstring from those that already describe its options and attributes."""
+"""Complete a class's docstring from those that already describe its options and attributes."""
 
 import inspect
 import re
@@ -12,6 +12,7 @@ def documented(*sources: type, attributes_of: slice = slice(None)) -> Callable[[
     """List every option of the class, in its constructor's order, and its attributes and those of ``sources``.
 
     The first source also lends its summary of assumptions, where the class's docstring has ``{assumptions}``.
+    An option's own entry wins over a source's, and a section that would be empty is left out.
     """
 
     def complete(kind: Kind) -> Kind:
@@ -20,12 +21,16 @@ def documented(*sources: type, attributes_of: slice = slice(None)) -> Callable[[
         own, *others = (_sections(each) for each in (kind, *sources))
         entries = [entry for each in (own, *others) for entry in _entries(each.get("Parameters", ""))]
         names = list(inspect.signature(kind).parameters)
-        options = dict.fromkeys(next(entry for entry in entries if name in _names(entry)) for name in names)
+        options = dict.fromkeys(next((entry for entry in entries if name in _names(entry)), "") for name in names)
         attributes = [each["Attributes"] for each in (own, *others[attributes_of]) if "Attributes" in each]
-        sections = {"Parameters": "\n".join(options), "Attributes": "\n".join(attributes), "Examples": own["Examples"]}
+        sections = {
+            "Parameters": "\n".join(filter(None, options)),
+            "Attributes": "\n".join(attributes),
+            "Examples": own.get("Examples"),
+        }
         head = own[""].replace("{assumptions}", others[0][""].partition("\n\n")[2])
         kind.__doc__ = "\n\n".join(
-            [head, *(f"{title}\n{'-' * len(title)}\n{text}" for title, text in sections.items())]
+            [head, *(f"{title}\n{'-' * len(title)}\n{text}" for title, text in sections.items() if text)]
         )
         return kind
 
