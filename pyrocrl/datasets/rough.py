@@ -62,7 +62,11 @@ def make_rough(
     size = (len(Z), nuisance_dim)
     others = rng.standard_normal(size) if nuisance_law == "normal" else rng.standard_t(5, size) * 0.6**0.5
     waves = 2**0.5 * np.sin(np.linspace(0, np.pi, len(Z))[:, None] * rng.uniform(1, 6, 3) + rng.uniform(0, 6, 3))
-    X = (Z - centre) @ weight + others @ loadings(nuisance * tail / max(tail.sum(), 1)) + waves @ loadings(np.full(3, drift / 3))
+    X = (
+        (Z - centre) @ weight
+        + others @ loadings(nuisance * tail / max(tail.sum(), 1))
+        + waves @ loadings(np.full(3, drift / 3))
+    )
     spread = X.std(0)
 
     def sensors(values: np.ndarray) -> np.ndarray:
@@ -70,5 +74,7 @@ def make_rough(
 
     X, errors = sensors(X), rng.standard_normal(X.shape)
     for column in range(1, num_columns):
-        errors[:, column] = noise_correlation * errors[:, column - 1] + (1 - noise_correlation**2) ** 0.5 * errors[:, column]
+        errors[:, column] = (
+            noise_correlation * errors[:, column - 1] + (1 - noise_correlation**2) ** 0.5 * errors[:, column]
+        )
     return replace(simulation, X=X + noise * X.std(0) * errors, mixing=lambda Z: sensors((Z - centre) @ weight))

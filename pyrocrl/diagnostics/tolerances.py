@@ -29,6 +29,19 @@ SPARE_RATIO = 2
 # The share of the signal by which it must grow beyond that.
 SPARE_MARGIN = 1e-4
 
+# --- Factors among nuisance
+
+# The most of the white components above the noise that a polynomial may leave, if there is no nuisance.
+MAX_LEFT = 0.3
+# The least share of the held-out residuals that a higher degree must remove.
+MIN_DEGREE_GAIN = 0.5
+# The least negative fourth cumulant of a direction that counts as bounded. A uniform one has 1.2.
+MIN_FLATNESS = 0.55
+# The least divergence between labels, in nats beyond chance, of a direction that differs.
+MIN_DIFFERENCE = 0.01
+# The least squared Wasserstein distance from a normal, beyond chance, of a direction that has a shape.
+MIN_SHAPE = 0.005
+
 # --- Any fit
 
 # The least correlation of a factor with its match in another fit.

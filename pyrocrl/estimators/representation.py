@@ -40,7 +40,11 @@ class CausalRepresentation(TransformerMixin, Estimator):
         A list of kinds of evidence, from `pyrocrl.signatures` or of your own. Where two disagree, the earlier holds.
         Their fitted attributes, such as ``graph_`` or ``stable_dim_``, appear on the estimator.
     latent_dim
-        The number of factors, or ``"auto"`` for the fewest that explain the rows down to their noise.
+        The number of factors of interest. ``"auto"`` takes the fewest that explain the rows down to their noise or,
+        among nuisance, those for which there is evidence.
+    nuisance_dim
+        Further latent directions, which are modelled but not returned. The factors are then sought among them, however
+        faint. ``"auto"`` adds them where a table holds more than a polynomial of the factors spans.
     model
         A torch module with ``forward(x, env=None, **data)``, where ``x`` is a standardised batch. Inside
         ``pyro.plate("rows", len(x))`` it samples ``"z"``, of event size ``latent_dim``, and observes ``"x"``. Sites
@@ -68,6 +72,8 @@ class CausalRepresentation(TransformerMixin, Estimator):
     penalty_weight
         The weight of the penalties beside the ELBO of one row. 0 turns them off, and ``None`` leaves each signature
         its own.
+    outliers
+        ``"auto"`` sets lone rows aside that lie far from all others, and ``"keep"`` fits every row.
     init
         ``"geometric"`` solves for the factors before SVI. ``"affine"`` solves only up to an affine map and starts from
         a random rotation. ``"random"`` starts from random weights.
@@ -92,7 +98,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
     ----------
     model_, guide_
         The Pyro programs. They work in standardised units: call them as ``model_(**estimator.prepare(X))``.
-    latent_dim_, degree_, size_evidence_
+    latent_dim_, nuisance_dim_, degree_, size_evidence_
         The sizes in use and, if one was ``"auto"``, the candidates that were weighed.
     environments_, domains_
         The labels in ``env`` and ``domain``, where the model reads them. It takes a row's position in these lists.
@@ -101,8 +107,8 @@ class CausalRepresentation(TransformerMixin, Estimator):
     history_
         Held-out ``loss``, ``elbo`` and each weighted penalty, by ``restart`` and ``step``. ``kept`` marks the row whose
         weights the estimator holds.
-    outliers_
-        Positions of the training rows that were set aside as gross outliers.
+    outliers_, outlier_columns_
+        Positions of the training rows that were set aside as gross outliers, and the column furthest out in each.
     n_features_in_, feature_names_in_, spec_
         The number of columns, their names if they had any, and all that was learned of the data's form and units.
 
@@ -123,6 +129,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         *,
         model: nn.Module | None = None,
         guide: nn.Module | None = None,
+        nuisance_dim: int | str = "auto",
         decoder: str | nn.Module = "polynomial",
         encoder: nn.Module | None = None,
         degree: int | str = "auto",
@@ -130,6 +137,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         covariates: Hashable | Sequence[Hashable] | None = None,
         size_factors: Hashable | None = None,
         penalty_weight: float | None = None,
+        outliers: str = "auto",
         init: str = "geometric",
         num_restarts: int = 1,
         max_steps: int = 3000,
@@ -301,5 +309,6 @@ class CausalRepresentation(TransformerMixin, Estimator):
             **self._common_attributes(fit),
             **{"latent_dim_": mixing.latent_dim, "degree_": mixing.degree, "size_evidence_": mixing.evidence},
             **{"environments_": fit.spec.labels.get("env"), "domains_": fit.spec.labels.get("domain")},
-            **{"outliers_": fit.record.outliers, "restart_agreement_": fit.record.agreement},
+            **{"outliers_": fit.record.outliers, "outlier_columns_": fit.record.outlier_columns},
+            **{"nuisance_dim_": mixing.nuisance_dim, "restart_agreement_": fit.record.agreement},
         }

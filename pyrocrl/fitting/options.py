@@ -21,6 +21,9 @@ def check_options(options: Mapping[str, Any]) -> None:
     for name in ("latent_dim", "degree"):
         if not is_auto(options[name]):
             check_count(f"{name}, unless it is 'auto',", options[name])
+    if not is_auto(nuisance_dim := options.get("nuisance_dim", 0)):
+        check_count("nuisance_dim, unless it is 'auto',", nuisance_dim, minimum=0)
+    check_choice("outliers", options.get("outliers", "auto"), ("auto", "keep"))
     check_count("num_restarts", options["num_restarts"])
     if options["n_jobs"] is not None and (options["n_jobs"] == 0 or not isinstance(options["n_jobs"], Integral)):
         raise ValueError(f"n_jobs must be a number of processes, -1 for all cores, or None, got {options['n_jobs']!r}.")

@@ -91,7 +91,7 @@ def fit_own(
     descend(plain, [(theirs, 0.03), (shared, 0.03), (units, 0.01)], start).raise_if_interrupted()
     guide.starting = False
     if guide.has_z:
-        descend(_Imitation(guide), [(guide.given.parameters(), 0.01)], start).raise_if_interrupted()
+        descend(_Imitation(guide), [(guide.given.parameters(), 0.03)], start).raise_if_interrupted()
     # Adam's steps have a fixed size, and steps larger than the noise would undo a good start.
     rate = 2e-3 * float(builtin.model.likelihood.scale.detach().median().clamp(max=1))
     rates = [(theirs, rate), (shared, rate), (guide.local.correction.parameters(), 1e-3)]

@@ -95,7 +95,9 @@ class Representation:
         mixing = self.signatures.mixing
         return {
             "spec": mixing.spec.get_state(),
-            "size": {"latent_dim": mixing.latent_dim, "degree": mixing.degree, "evidence": mixing.evidence},
+            "size": {
+                name: getattr(mixing, name) for name in ("latent_dim", "degree", "evidence", "nuisance_dim", "width")
+            },
             "signatures": self.signatures.get_state(),
             "record": vars(self.builtin.record),
             "refines": self.builtin.guide.refines,

@@ -112,8 +112,7 @@ def _start_and_train(signatures: Combination, rows: Rows, held: Tensor, options:
     signatures.start(fit, started[inliers & ~held[some]])
     usable = inliers if whole else mixing.screen(fit, rows, signatures).index_put((some,), inliers)
     fit.record.outliers = (~usable).nonzero().squeeze(1).numpy()
-    # Under a neural decoder, reconstruction would undo what labels or pairs identified, so SVI holds that encoder.
-    holding = signatures.holds_encoder and not mixing.affine and options.init == "geometric"
+    holding = mixing.holds_encoder(signatures) and options.init == "geometric"
     rows = started if whole and (holding or refined) else rows
     schedule, rates = mixing.schedule(rows.x.shape[1:].numel(), options), _rates(fit, mixing, options, holding, refined)
     run = train(

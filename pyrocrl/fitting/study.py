@@ -1,8 +1,12 @@
 """From a user's rows, labels and options to a fitted representation."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import torch
 
 from pyrocrl.fitting.own import check_own, fit_own
 from pyrocrl.fitting.representation import Representation
@@ -15,11 +19,13 @@ from pyrocrl.io.labels import code_labels, labels_in, ordered, read_labels
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.side import SideColumns
 from pyrocrl.io.spec import DataSpec
+from pyrocrl.io.stored import read
 from pyrocrl.mixing.selection import select_size
+from pyrocrl.mixing.wide_sizing import with_nuisance
 from pyrocrl.models.likelihoods import COUNTS
 from pyrocrl.signatures import Signature
 from pyrocrl.signatures.combination import Combination
-from pyrocrl.signatures.inputs import check_combination, ordered_labels
+from pyrocrl.signatures.inputs import check_combination, ordered_labels, search_together
 
 
 def fit_representation(
@@ -40,6 +46,7 @@ def fit_representation(
         order = code_labels(spec.labels["env"], len(labels["env"]), labels["env"])
         mixing = replace(mixing, spec=replace(spec, labels=labels))
         rows, plain = (each.having(env=order[each.env]) for each in (rows, plain))
+    mixing = with_nuisance(mixing, options, plain, partial(search_together, signatures))
     combination = Combination(signatures, mixing, options)
     combination.check_rows(plain)
     batch_size = options["batch_size"] or mixing.batch_size(max(each.batch_size for each in signatures))
@@ -50,7 +57,7 @@ def fit_representation(
         fit.record.fingerprint = fingerprint(plain)
         untrained = steering.max_steps == 0 and steering.init == "random"
         left = [] if untrained else mixing.findings(fit, described)
-        findings = [*_outliers(fit), *left, *found.findings(fit, described, explained=not left)]
+        findings = [*_outliers(fit, plain), *left, *found.findings(fit, described, explained=not left)]
         own = None
         if has_own:
             own, status, more = fit_own(fit, found, options, rows, own_names, steering, status)
@@ -79,10 +86,17 @@ def _read(
     return spec, spec.attach(rows, X, env, **side)
 
 
-def _outliers(fit: Fit) -> list[str]:
-    rows = fit.record.outliers.tolist()
-    message = (
-        f"{len(rows)} rows lie far from the rest and were set aside as outliers: rows {listing(rows)}. outliers_ lists "
-        "them all; transform still encodes them."
+def _outliers(fit: Fit, rows: Rows) -> list[str]:
+    """Note, for each outlier, the column in which it lies furthest out. Return the warning."""
+    if not len(positions := fit.record.outliers):
+        return []
+    furthest = rows[torch.from_numpy(positions)].mapped(
+        lambda part: read(part.x).nan_to_num().abs().flatten(1).argmax(1)
     )
-    return [message] if rows else []
+    fit.record.outlier_columns = [fit.spec.column_names[j % fit.spec.num_columns] for j in furthest.tolist()]
+    columns = [name for name, _ in Counter(fit.record.outlier_columns).most_common()]
+    return [
+        f"{len(positions)} rows lie far from the rest and were set aside as outliers: rows "
+        f"{listing(positions.tolist())}, furthest out in the columns {listing(columns, 5)}. outliers_ and "
+        "outlier_columns_ list them all; transform still encodes them. To fit them too, set outliers='keep'."
+    ]

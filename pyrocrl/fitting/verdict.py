@@ -29,6 +29,10 @@ _NETWORK = (
     "A neural decoder can bend a factor without changing the fit, so a factor is identified at best up to a monotone "
     "map, and a block up to a smooth one."
 )
+_NUISANCE = (
+    "Directions without evidence were taken for nuisance, and further factors may be among them. A curve of a factor, "
+    "such as one level of a discrete one, can pass for the factor itself."
+)
 _HIDDEN = "A factor that moves only one column, or less than the noise, cannot be told from noise."
 
 
@@ -49,7 +53,7 @@ def diagnose(representation: Representation, data: Examined, estimator: Any) -> 
         z = fit.factors(first.rows)
         found = signatures.assess(builtin, rows, held, affine, None if own is None else own.in_builtin_units(z))
         found.checks[:0] = general + ([] if own is None else own_checks(own, first.rows, names))
-        found.caveats += [_HIDDEN] + [_NETWORK] * (not affine)
+        found.caveats += [_HIDDEN] + [_NETWORK] * (not affine) + [_NUISANCE] * bool(mixing.width)
         if fit.record.agreement is not None:
             single = {j: names[j] for j, claim in enumerate(found.claims) if claim.verdict == IDENTIFIED}
             found.checks += restarts_agree(fit.record.agreement, single, 0.5 + 0.005 * spec.num_columns)
@@ -61,7 +65,7 @@ def diagnose(representation: Representation, data: Examined, estimator: Any) -> 
             spec.title,
             found,
             names,
-            found.level(affine),
+            found.level(affine and not mixing.width),
             basis=basis,
             pointwise=fit.pointwise(scored.rows, 100 if spec.image_shape else 250).set_axis(scored.names),
             predictive=_predictive(fit, first),

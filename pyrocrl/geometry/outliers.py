@@ -35,3 +35,18 @@ def remote_rows(codes: Tensor) -> Tensor:
         bulk = codes[radius <= 2 * radius.quantile(0.9)]
         radius = ((codes - bulk.mean(0)) @ inverse_root(covariance(bulk))).norm(dim=1)
     return radius > torch.minimum(2 * radius.quantile(0.98), 4 * radius.quantile(0.9))
+
+
+def clustered_rows(x: Tensor, odd: Tensor, num_rows: int | None = None) -> Tensor:
+    """Mask those of the ``odd`` rows that have many like them: they are a state of the system, and no glitch.
+
+    Many is 1% of ``num_rows``, which is by default that of ``x``, and at least 10.
+    """
+    result, needed, rows = torch.zeros_like(odd), max(10, (num_rows or len(x)) // 100), x[odd]
+    if needed < len(rows) < len(x):
+        step = 1 + len(rows) // 2000
+        reach = torch.cat(
+            [torch.cdist(part, rows[::step]).kthvalue(1 + needed // step).values for part in rows.split(2048)]
+        )
+        result[odd] = reach < 0.5 * (rows - x[~odd].median(0).values).norm(dim=1)
+    return result

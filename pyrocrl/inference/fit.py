@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pyrocrl.inference.importance import Draws, draw, log_mean_weight, pareto_k
 from pyrocrl.inference.isolation import isolated
+from pyrocrl.inference.nuisance import nuisance_dist
 from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.inference.residuals import Decoded, LackOfFit, decoded
 from pyrocrl.inference.training import evaluate
@@ -27,6 +28,7 @@ class Record:
     fingerprint: str = ""
     held_out: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     outliers: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    outlier_columns: list[Any] = field(default_factory=list)
     agreement: pd.DataFrame | None = None
 
 
@@ -84,12 +86,17 @@ class Fit:
 
         Global latents come from their posterior. With ``shared`` they take its values, or else come from their prior.
         """
+        model, is_posterior = self.model, z is not None
         if z is None:
-            z = self.model.prior(rows.tensors.get("env")).expand((len(rows),)).sample()
-        drawn = rows.having(code=z).mapped(
-            lambda part: self.model.x_dist(part.code, read(part.x), **part.given).sample()
-        )
-        return z, drawn
+            z = model.prior(rows.tensors.get("env")).expand((len(rows),)).sample()
+
+        def draw_rows(part: Rows) -> Tensor:
+            x, rest = read(part.x), None
+            if model.nuisance_dim and is_posterior:
+                rest = nuisance_dist(model, model.frame.inverse(part.code), x, part.given).sample()
+            return model.x_dist(part.code, x, rest, **part.given).sample()
+
+        return z, rows.having(code=z).mapped(draw_rows)
 
     @torch.no_grad()
     def encoder_errors(self, rows: Rows) -> Tensor:

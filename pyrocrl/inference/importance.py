@@ -8,10 +8,12 @@ import torch
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
+from pyrocrl.inference.nuisance import nuisance_dist
 from pyrocrl.inference.row_guide import RowGuide
 from pyrocrl.io.arrays import as_matrix, as_tensor
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import chunk_rows, read
+from pyrocrl.models.gaps import has_gaps
 from pyrocrl.models.latent import LatentModel
 
 MIN_DRAWS = 25
@@ -36,11 +38,23 @@ def draw(model: LatentModel, guide: RowGuide, rows: Rows, num_draws: int) -> Dra
     posterior, prior = guide.z_dist(x, **given), model.prior(env)
     z = posterior.sample((num_draws,))
     parts = [
-        (model.x_dist(part, x, **given).log_prob(x), prior.log_prob(part), posterior.log_prob(part))
-        for part in z.split(min(chunk_rows(x.numel()), max(1, 2**15 // len(x))))
+        (_likelihood(model, part, x, given), prior.log_prob(part), posterior.log_prob(part))
+        for part in z.split(
+            min(chunk_rows(x.numel() * (1 + model.nuisance_dim * has_gaps(x))), max(1, 2**15 // len(x)))
+        )
     ]
     likelihood, log_prior, log_guide = (torch.cat(part) for part in zip(*parts, strict=True))
     return Draws(z, {"x": likelihood}, log_prior.double() - log_guide)
+
+
+def _likelihood(model: LatentModel, z: Tensor, x: Tensor, given: dict[str, Tensor]) -> Tensor:
+    """Any nuisance is integrated out, by one draw from its posterior. Under normal noise every draw gives the same."""
+    if not model.nuisance_dim:
+        return model.x_dist(z, x, **given).log_prob(x)
+    posterior = nuisance_dist(model, model.frame.inverse(z), x, given)
+    rest = posterior.sample()
+    prior = -(rest.square() + math.log(2 * math.pi)).sum(-1) / 2
+    return model.x_dist(z, x, rest, **given).log_prob(x) + prior - posterior.log_prob(rest)
 
 
 def log_mean_weight(log_weights: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from pyrocrl.geometry.polynomial import polynomial_jacobian
-from pyrocrl.models.decoders import PolynomialDecoder
+from pyrocrl.inference.nuisance import nuisance_dist
+from pyrocrl.models.decoders import NuisanceDecoder, PolynomialDecoder
 from pyrocrl.models.gaps import has_gaps
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import PoissonLikelihood
@@ -26,6 +27,9 @@ class Laplace(NamedTuple):
 def decoder_slopes(model: LatentModel, code: Tensor, step: float = 0.02) -> Tensor:
     """The decoder's Jacobian, ``(rows, latent_dim, columns)``."""
     decoder = model.decoder
+    if isinstance(decoder, NuisanceDecoder):
+        slopes = polynomial_jacobian(code[:, : decoder.latent_dim], decoder.coefficients, decoder.degree)
+        return torch.cat([slopes, decoder.loadings.expand(len(code), -1, -1)], 1)[:, : code.shape[1]]
     if isinstance(decoder, PolynomialDecoder):
         return polynomial_jacobian(code, decoder.coefficients, decoder.degree)
     shifts = step * torch.eye(code.shape[1]).to(code)
@@ -37,8 +41,11 @@ def laplace(model: LatentModel, code: Tensor, x: Tensor, given: dict[str, Tensor
     """Take Gauss-Newton steps from ``code``, ``(rows, latent_dim)``.
 
     The prior is a standard normal, since codes are white and no label may be used. It is widened for a row that
-    starts far out, as those of a strong experiment do.
+    starts far out, as those of a strong experiment do. Any nuisance moves too, and is then integrated out.
     """
+    dim = code.shape[1]
+    if model.nuisance_dim:
+        code = torch.cat([code, nuisance_dist(model, code, x, given).mean], 1)
     size = max(1, _CHUNK_CELLS // (code.shape[1] * x.shape[1]))
     parts = [
         _descend(model, code[rows].clone(), x[rows], {name: part[rows] for name, part in given.items()}, max_steps)
@@ -48,7 +55,7 @@ def laplace(model: LatentModel, code: Tensor, x: Tensor, given: dict[str, Tensor
     # Reversing the factors turns the Cholesky factor of a precision into the inverse of its covariance's.
     root = torch.linalg.cholesky_ex(precision.flip(1, 2)).L.flip(1, 2).mT
     identity = torch.eye(code.shape[1]).to(root)
-    return Laplace(mean, torch.linalg.solve_triangular(root, identity, upper=False).to(code))
+    return Laplace(mean[:, :dim], torch.linalg.solve_triangular(root, identity, upper=False)[:, :dim, :dim].to(code))
 
 
 def _descend(

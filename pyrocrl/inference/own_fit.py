@@ -31,7 +31,8 @@ def programs(
     """Copies, so that fitting leaves the user's modules alone. What those share, the copies share."""
     if isinstance(guide, AutoGuide) and guide.prototype_trace is None:
         # A copy of an autoguide has no model, so the original must first learn its sites.
-        sites_of(OwnProgram(guide, LooseParameters()), batch, "guide")
+        with pyro.get_param_store().scope():
+            sites_of(guide, batch, "guide")
     (model, guide), loose = deepcopy((model, guide)), LooseParameters()
     return OwnProgram(model.float().cpu(), loose), None if guide is None else OwnProgram(guide.float().cpu(), loose)
 

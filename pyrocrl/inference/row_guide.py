@@ -9,6 +9,7 @@ from pyrocrl.geometry.completion import complete
 from pyrocrl.inference.encoders import Encoder
 from pyrocrl.inference.guides import AmortizedGuide
 from pyrocrl.inference.newton import Laplace, laplace
+from pyrocrl.inference.nuisance import nuisance_dist
 from pyrocrl.models.gaps import has_gaps
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import PoissonLikelihood
@@ -63,7 +64,10 @@ class RowGuide(AmortizedGuide):
     ) -> Tensor:
         """Draw factors. ``code`` spares the work of an encoder that is not being trained."""
         with pyro.plate("rows", len(x), dim=-1):
-            return pyro.sample("z", self.z_dist(x, code, **given).to_event(x.dim() - 2))
+            z, model = pyro.sample("z", self.z_dist(x, code, **given).to_event(x.dim() - 2)), self._model[0]
+            if model.nuisance_dim:
+                pyro.sample("nuisance", nuisance_dist(model, self.frame.inverse(z), x, given).to_event(x.dim() - 2))
+            return z
 
     def z_dist(self, x: Tensor, code: Tensor | None = None, **given: Tensor) -> dist.TransformedDistribution:
         mean, scale_tril = self.posterior(x, given, code)
@@ -101,7 +105,7 @@ class RowGuide(AmortizedGuide):
     def _filled(self, x: Tensor) -> Tensor:
         """Fill gaps from the subspace that the decoder's rows span, which leaves Newton's method no wrong basin."""
         model, generator = self._model[0], torch.Generator().manual_seed(0)
-        codes = torch.randn(_NUM_ANCHORS, len(self.frame.bias), generator=generator).to(x)
+        codes = torch.randn(_NUM_ANCHORS, len(self.frame.bias) + model.nuisance_dim, generator=generator).to(x)
         anchors, noise = model.likelihood.mean(model.output(codes)), model.likelihood.scale.clamp_min(0.02)
         if self.preparation is not None:
             anchors, noise = self.preparation(anchors), noise / self.preparation.spread

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import Check
+from pyrocrl.geometry.outliers import clustered_rows
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.isolation import isolated
@@ -24,6 +25,7 @@ from pyrocrl.mixing.codes import Codes, affine_codes
 from pyrocrl.mixing.networks import make_backbone, make_decoder
 from pyrocrl.mixing.pretraining import PretrainingLoss
 from pyrocrl.mixing.sizing import span
+from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.mixing.working import Working, start_preparation, working_values
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.gaps import has_gaps
@@ -42,6 +44,9 @@ class Guidance(Protocol):
 
     @property
     def holds_encoder(self) -> bool: ...
+    @property
+    def names(self) -> list[str]: ...
+    def search(self, wide: Wide, rows: Rows, count: int) -> Tensor: ...
     def unusable_rows(self, codes: Tensor) -> Tensor: ...
     def check_rows(self, rows: Rows) -> None: ...
     def revise_codes(self, rows: Rows, codes: Codes, fitting: Tensor) -> Codes: ...
@@ -77,7 +82,7 @@ class Mixing:
     """A decoder, encoder and likelihood, as the options of those names ask. ``evidence`` is for the sizes.
 
     The rows are ``steps`` if they belong to sequences. The guide is then only part of a later one, which needs the
-    encoder's own code of every step.
+    encoder's own code of every step. Only a wide mixing has a ``width`` and nuisance.
     """
 
     spec: DataSpec
@@ -88,6 +93,9 @@ class Mixing:
     likelihood: str
     evidence: pd.DataFrame | None = None
     steps: bool = False
+    nuisance_dim: int = 0
+    width: int = 0
+    outliers: str = "auto"
 
     # Whether reconstruction alone keeps the codes an affine image of the factors.
     affine: ClassVar[bool] = False
@@ -109,7 +117,7 @@ class Mixing:
     def build(self, make_prior: Callable[[Frame], nn.Module], holds_encoder: bool) -> Fit:
         """Create untrained programs."""
         dim, width, shape = self.latent_dim, self.spec.num_columns, self.spec.image_shape
-        frame, decoder = Frame(dim), make_decoder(self.decoder, dim, width, self.degree, shape)
+        frame, decoder = Frame(dim), self._make_decoder()
         extra = self.spec.side.covariate_dim
         nuisance = nn.Linear(extra, width, bias=False) if extra else None
         likelihood = LIKELIHOODS[self.likelihood](1 if shape else width)
@@ -133,6 +141,10 @@ class Mixing:
         codes, usable = self._start(fit, rows, inputs, work, held, signatures, options)
         refined = fit.guide.refines == "all" or (work is not None and has_gaps(read(rows.x)))
         return Started(fit.with_codes(rows) if refined else rows.having(code=codes), usable, refined)
+
+    def holds_encoder(self, signatures: Guidance) -> bool:
+        """Under a neural decoder, reconstruction would undo what labels or pairs identified."""
+        return signatures.holds_encoder and not self.affine
 
     def starts_on_all(self, rows: Rows) -> bool:
         return self.steps or len(rows) <= start_rows(rows)
@@ -176,13 +188,20 @@ class Mixing:
         left, keep = found.lack_of_fit(self.degree), found.usual
         results = [checks.explains_data(left, degree), checks.above_noise(found)]
         values = working_values(read(some.x), some.given, self.spec.scaling.counts, 100).values
-        if degree and results[0].passed:
+        if degree and results[0].passed and not self.width:
             results += checks.none_to_spare(values, self.latent_dim, degree, left.share)
         affine = bool(degree) or (
             explains(found.codes[keep], values[keep], self.start_degree)
             and not explains(found.codes[keep], values[keep], 1)
         )
         return Examination(results, usual if keep.all() else self.screen(fit, rows, signatures), affine)
+
+    def _make_decoder(self) -> nn.Module:
+        return make_decoder(self.decoder, self.latent_dim, self.spec.num_columns, self.degree, self.spec.image_shape)
+
+    def _kept(self, x: Tensor, ordinary: Tensor) -> Tensor:
+        """Mask the rows that are not set aside: the ``ordinary`` ones, and any cluster of like rows."""
+        return torch.ones_like(ordinary) if self.outliers == "keep" else ordinary | clustered_rows(x, ~ordinary)
 
     def _start(
         self,
@@ -220,7 +239,9 @@ class Mixing:
         # Each view of a row, where there are several, is a row to the decoder.
         views, env = rows.x.shape[1:-1].numel(), rows.env if "env" in rows.tensors else None
         codes = affine_codes(work.values, (~held).repeat_interleave(views), self.latent_dim, self.start_degree, env)
-        usable = (codes.inliers & ~signatures.unusable_rows(codes.values)).reshape(-1, views).all(1)
+        usable = (
+            self._kept(work.values, codes.inliers & ~signatures.unusable_rows(codes.values)).reshape(-1, views).all(1)
+        )
         signatures.check_rows(rows[usable])
         codes = signatures.revise_codes(rows.having(x=work.values.reshape(rows.x.shape)), codes, usable & ~held)
         chosen = (usable & ~held).repeat_interleave(views).nonzero().squeeze(1)

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from pyrocrl.diagnostics.checks import Assessment
 from pyrocrl.diagnostics.tolerances import EXPLAINED
-from pyrocrl.geometry.outliers import unexplained_rows
+from pyrocrl.geometry.outliers import clustered_rows, unexplained_rows
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.options import FitOptions
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
-from pyrocrl.mixing.base import Guidance, Mixing
+from pyrocrl.mixing.base import Guidance, Mixing, start_rows
 from pyrocrl.mixing.checks import explains_data
 from pyrocrl.mixing.rates import affordable_rows, fit_rates
 from pyrocrl.mixing.sizing import span
@@ -29,7 +29,11 @@ class PolynomialMixing(Mixing):
     @torch.no_grad()
     def screen(self, fit: Fit, rows: Rows, signatures: Guidance) -> Tensor:
         # A guide that refines nothing belongs to a decoder with no warm start, which cannot be trusted to judge rows.
-        if not isinstance(fit.model.likelihood, NormalLikelihood) or fit.guide.refines == "none":
+        if (
+            not isinstance(fit.model.likelihood, NormalLikelihood)
+            or fit.guide.refines == "none"
+            or self.outliers == "keep"
+        ):
             return super().screen(fit, rows, signatures)
 
         def measure(part: Rows) -> Tensor:
@@ -40,7 +44,11 @@ class PolynomialMixing(Mixing):
 
         found = rows.mapped(measure).flatten(0, -2)
         unusable = unexplained_rows(found[:, 0], found[:, 1]) | signatures.unusable_rows(found[:, 2:])
-        return ~unusable.reshape(len(rows), -1).any(1)
+        ordinary = ~unusable.reshape(len(rows), -1).any(1)
+        if 0 < (~ordinary).sum() <= start_rows(rows):
+            some = torch.cat([(~ordinary).nonzero()[:, 0], ordinary.nonzero()[:: 1 + len(rows) // 2000, 0]])
+            ordinary[some] |= clustered_rows(read(rows.x[some]).flatten(1).nan_to_num(), ~ordinary[some], len(rows))
+        return ordinary
 
     def should_refine(self, fit: Fit, rows: Rows) -> bool:
         """Newton steps trust the decoder over the encoder, which is right only where the decoder explains the data."""

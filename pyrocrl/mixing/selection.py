@@ -20,14 +20,23 @@ from pyrocrl.mixing.base import MAX_FLOW_DIM, Mixing, start_rows
 from pyrocrl.mixing.neural import ImageMixing, NeuralMixing
 from pyrocrl.mixing.polynomial import PolynomialMixing
 from pyrocrl.mixing.sizing import choose_size
+from pyrocrl.mixing.wide import WideMixing
 from pyrocrl.mixing.working import working_values
 
 
 def make_mixing(spec: DataSpec, options: Mapping[str, Any], latent_dim: int, degree: int, **more: Any) -> Mixing:
     decoder, encoder = options["decoder"], options["encoder"]
-    kind = PolynomialMixing if decoder == "polynomial" and encoder is None else NeuralMixing
-    return (ImageMixing if spec.image_shape else kind)(
-        spec, latent_dim, degree, decoder, encoder, options["likelihood"], **more
+    kind: type[Mixing] = PolynomialMixing if decoder == "polynomial" and encoder is None else NeuralMixing
+    kind = ImageMixing if spec.image_shape else WideMixing if more.get("width") else kind
+    return kind(
+        spec,
+        latent_dim,
+        degree,
+        decoder,
+        encoder,
+        options["likelihood"],
+        outliers=options.get("outliers", "auto"),
+        **more,
     )
 
 

@@ -56,6 +56,19 @@ class PolynomialDecoder(nn.Module):
         return monomials(z, self.degree) @ self.coefficients
 
 
+class NuisanceDecoder(PolynomialDecoder):
+    """A polynomial of the first ``latent_dim`` codes, plus a linear map of any ``nuisance_dim`` more that follow."""
+
+    def __init__(self, latent_dim: int, num_columns: int, degree: int, nuisance_dim: int) -> None:
+        super().__init__(latent_dim, num_columns, degree)
+        self.latent_dim, self.nuisance_dim = latent_dim, nuisance_dim
+        self.loadings = nn.Parameter(torch.zeros(nuisance_dim, num_columns))
+
+    def forward(self, z: Tensor) -> Tensor:
+        output = super().forward(z[..., : self.latent_dim])
+        return output if z.shape[-1] == self.latent_dim else output + z[..., self.latent_dim :] @ self.loadings
+
+
 class MLPDecoder(nn.Module):
     """A linear map plus a neural network, for mixing that is smooth but not polynomial.
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import pyro
+import pyro.distributions as dist
+import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
@@ -74,10 +76,20 @@ class LatentModel(nn.Module):
             z = pyro.sample("z", self.prior(env).expand_by(views).to_event(len(views)))
             if z.dim() < 2 + len(views):  # pyro.do leaves a forced value as it was given
                 z = z.expand(num_rows, *views, len(self.frame.bias))
-            drawn = pyro.sample("x", self.x_dist(z, x, **given).to_event(len(views)), obs=x)
+            rest = None
+            if self.nuisance_dim:
+                rest = pyro.sample(
+                    "nuisance", dist.Normal(z.new_zeros(*views, self.nuisance_dim), 1.0).to_event(1 + len(views))
+                )
+            drawn = pyro.sample("x", self.x_dist(z, x, rest, **given).to_event(len(views)), obs=x)
         if x is not None:
             add_penalties(self.penalties, z, env, domain, num_rows)
         return drawn
+
+    @property
+    def nuisance_dim(self) -> int:
+        """The size of the site ``"nuisance"``: further latents of each row, which a decoder may have."""
+        return getattr(self.decoder, "nuisance_dim", 0)
 
     def output(
         self, code: Tensor, x: Tensor | None = None, covariates: Tensor | None = None, size: Tensor | None = None
@@ -92,8 +104,16 @@ class LatentModel(nn.Module):
         """The noise-free rows for factors ``z``."""
         return self.likelihood.mean(self.output(self.frame.inverse(z), x, **given))
 
-    def x_dist(self, z: Tensor, x: Tensor | None = None, **given: Tensor) -> TorchDistribution:
-        law = self.likelihood(self.output(self.frame.inverse(z), x, **given))
+    def x_dist(
+        self, z: Tensor, x: Tensor | None = None, rest: Tensor | None = None, **given: Tensor
+    ) -> TorchDistribution:
+        """The law of rows given their factors and ``rest``, their nuisance. That is drawn here if it is not given."""
+        code = self.frame.inverse(z)
+        if self.nuisance_dim:
+            rest = torch.randn(*z.shape[:-1], self.nuisance_dim).to(z) if rest is None else rest
+            batch = torch.broadcast_shapes(z.shape[:-1], rest.shape[:-1])
+            code = torch.cat([code.expand(*batch, -1), rest.expand(*batch, -1)], -1)
+        law = self.likelihood(self.output(code, x, **given))
         return WithGaps(law) if x is not None and has_gaps(x) else law
 
     def without_penalties(self) -> "LatentModel":

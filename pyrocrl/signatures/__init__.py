@@ -1,6 +1,7 @@
 """Kinds of evidence that single factors out, and what a signature of your own is made of."""
 
 from pyrocrl.diagnostics.checks import Assessment, Check, Claim
+from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.signatures.auxiliary.signature import Auxiliary
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.domains.signature import Domains
@@ -24,4 +25,5 @@ __all__ = [
     "Pairs",
     "Signature",
     "Support",
+    "Wide",
 ]

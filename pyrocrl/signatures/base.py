@@ -19,6 +19,7 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.base import Mixing
 from pyrocrl.mixing.codes import Codes
 from pyrocrl.mixing.pretraining import PretrainingLoss
+from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.models.priors import MixturePrior
@@ -180,6 +181,14 @@ class Signature(BaseEstimator):
     def assess(self, factors: Factors) -> Assessment:
         """Test the assumptions. Return a claim for each factor, and the checks on which the claims rest."""
         raise NotImplementedError(f"{type(self).__name__} must define assess(factors).")
+
+    def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
+        """Among nuisance, return up to ``count`` directions of the wide code for which there is evidence, best first.
+
+        `identify` then works in their span, which is completed by the leading components. ``taken`` holds what earlier
+        signatures found. This also decides the number of factors, so it may use the options but not ``setting``.
+        """
+        return taken[:, :0]
 
     def prior(self, frame: Frame) -> nn.Module:
         """An untrained module from ``env``, or ``None``, to the law of a row's factors. By default it prefers none."""

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import UNIDENTIFIED, Assessment, Claim
 from pyrocrl.diagnostics.report import Picture
-from pyrocrl.geometry.invariance import balanced_rows
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.inference.fit import Fit
 from pyrocrl.io.labels import check_sizes
@@ -20,9 +19,11 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.base import Mixing
 from pyrocrl.mixing.codes import Codes
 from pyrocrl.mixing.pretraining import PretrainingLoss
+from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.penalties import ViewedPenalty
 from pyrocrl.signatures.base import Factors, Identification, Setting, Signature
 from pyrocrl.signatures.canonical import canonical_form
+from pyrocrl.signatures.inputs import rows_for, search_together
 from pyrocrl.signatures.merging import completed, merged, places
 from pyrocrl.signatures.verdicts import Part, combined
 
@@ -78,12 +79,12 @@ class Combination:
         codes, frames, sound = fit.factors(rows), [], list[list[Tensor]]()
         dim, alone = self.mixing.latent_dim, len(self.members) == 1
         for each in self.members:
-            own = self._rows(each, rows.having(code=codes))
+            own = rows_for(each, rows.having(code=codes))
             if each.setting.init != "geometric":
                 each.found = each.guess(own.code, own)
             else:
                 if each.needs_errors and self.mixing.affine:
-                    own = self._rows(each, rows.having(code=codes, error=fit.encoder_errors(rows)))
+                    own = rows_for(each, rows.having(code=codes, error=fit.encoder_errors(rows)))
                 each.found = _checked(each, each.identify(own.code, own, merged(sound, dim)), dim)
             frames.append(torch.eye(dim) if each.found.directions is None else completed(each.found.directions.float()))
             if not alone and each.setting.init == "geometric":
@@ -147,6 +148,9 @@ class Combination:
             for picture in each.pictures(sample.iloc[:, columns], labels[self._label(each)], fit.model.prior)
         ]
 
+    def search(self, wide: Wide, rows: Rows, count: int) -> Tensor:
+        return search_together(self.members, wide, rows, count)
+
     def unusable_rows(self, codes: Tensor) -> Tensor:
         """A row that one signature cannot use may be just what another needs."""
         return torch.stack([each.unusable_rows(codes) for each in self.members]).all(0)
@@ -188,17 +192,6 @@ class Combination:
         """Without a second label, the domains are those in ``env``."""
         return "domain" if signature.label == "domain" and "domain" in self.mixing.spec.labels else "env"
 
-    def _rows(self, signature: Signature, rows: Rows) -> Rows:
-        """The rows as a signature reads them: under its own label, with the other label's mix held equal."""
-        if not signature.paired:
-            rows = rows.first_view()
-        if signature.label is None or "domain" not in rows.tensors:
-            return rows
-        own, other = rows.env, rows.get("domain")
-        if signature.label == "domain":
-            own, other = other, own
-        return rows.having(env=own, domain=None)[balanced_rows(own, other)]
-
     def _factors(
         self, signature: Signature, fit: Fit, rows: Rows, held: Tensor | None = None, z: Tensor | None = None
     ) -> Factors:
@@ -207,7 +200,7 @@ class Combination:
             fit.factors(rows) if z is None else z,
             torch.ones(len(rows), dtype=torch.bool) if held is None else held,
         )
-        own = self._rows(signature, rows.having(z=z[..., columns], held=held))
+        own = rows_for(signature, rows.having(z=z[..., columns], held=held))
         shared = (fit.model.prior, fit.model.frame) if signature is self.owner else ()
         z, held = own.get("z"), own.get("held")
         return Factors(z, [names[j] for j in columns], held, own.having(z=None, held=None), *shared)

@@ -1,8 +1,14 @@
-"""Whether signatures go together, and have the labels and views that they read."""
+"""What signatures read: whether they go together, their labels, and their share of the rows and of a wide code."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from pyrocrl.geometry.invariance import balanced_rows
+from pyrocrl.io.rows import Rows
+from pyrocrl.mixing.wide_code import Wide, independent_columns
 from pyrocrl.signatures.base import Signature
 
 
@@ -47,3 +53,26 @@ def ordered_labels(signatures: Sequence[Signature], labels: dict[str, list[Hasha
             name = each.label if each.label in labels else "env"
             labels = {**labels, name: each.order_labels(labels[name])}
     return labels
+
+
+def rows_for(signature: Signature, rows: Rows) -> Rows:
+    """The rows as a signature reads them: under its own label, with the other label's mix held equal."""
+    if not signature.paired:
+        rows = rows.first_view()
+    if signature.label is None or "domain" not in rows.tensors:
+        return rows
+    own, other = rows.env, rows.get("domain")
+    if signature.label == "domain":
+        own, other = other, own
+    return rows.having(env=own, domain=None)[balanced_rows(own, other)]
+
+
+def search_together(signatures: Sequence[Signature], wide: Wide, rows: Rows, count: int) -> Tensor:
+    """Up to ``count`` directions of a wide code. Each signature adds those for which it has evidence."""
+    found = torch.zeros(len(wide.scale), 0)
+    for each in signatures:
+        if found.shape[1] < count:
+            own = rows_for(each, rows.having(code=wide.codes))
+            new = each.search(Wide(own.code, wide.scale), own.having(code=None), count, found)
+            found = independent_columns(torch.cat([found, new.float()], 1), 0.1 if found.shape[1] else 1e-3)[:, :count]
+    return found

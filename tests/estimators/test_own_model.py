@@ -190,14 +190,16 @@ class Encoder(nn.Module):
 
 
 @pytest.mark.parametrize("part", ["z", "weight"])
-def test_a_guide_may_serve_some_sites(part, own, study, tmp_path, short_start):
+def test_a_guide_may_serve_some_sites(part, own, study, tmp_path, short_start, monkeypatch):
+    monkeypatch.setattr("pyrocrl.fitting.own._MAX_START_STEPS", 350)
+
     def programs():
         model = Outcome()
         guide = Encoder() if part == "z" else AutoNormal(pyro.poutine.block(model, expose=["weight"]))
         return {"model": model, "guide": guide}
 
     data, y = study
-    model = crl.CausalRepresentation([Support()], **programs(), **QUIET).fit(data.X, data={"y": y})
+    model = crl.CausalRepresentation([Support()], **programs(), max_steps=0, **QUIET).fit(data.X, data={"y": y})
     assert crl.metrics.mcc(data.Z, model.transform(data.X)) > 0.99
     assert model.diagnose(data.X, data={"y": y}).level == "factors"
     found, expected = (each.to_arviz(data.X[:2])["posterior"]["weight"].std("draw") for each in (model, own))

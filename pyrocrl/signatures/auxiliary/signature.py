@@ -14,12 +14,14 @@ from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.flows import fit_flow, labelled_entropy
 from pyrocrl.mixing.pretraining import Labels, PretrainingLoss
+from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.domains import DomainPrior
 from pyrocrl.models.frame import Frame
 from pyrocrl.signatures.auxiliary.checks import assess_modulation
 from pyrocrl.signatures.auxiliary.modulation import diagonalizing_frame, unmodulated_blocks
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.canonical import canonical_form
+from pyrocrl.signatures.searches import differing_directions
 
 
 class Auxiliary(Signature):
@@ -44,6 +46,9 @@ class Auxiliary(Signature):
     label = "env"
     precedence = 3
     holds_encoder = True
+
+    def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
+        return differing_directions(wide, rows.env, count)[0]
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
         return Identification(_ordered(diagonalizing_frame(codes, rows.env), codes, rows))

@@ -16,6 +16,7 @@ from pyrocrl.inference.encoders import Flow
 from pyrocrl.io.options import check_choice, is_auto
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.flows import fit_flow, labelled_entropy
+from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.domains import DomainPrior, MMDPenalty, RangePenalty
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.penalties import Penalty
@@ -24,6 +25,7 @@ from pyrocrl.signatures.blocks import block_evidence, check_block_size
 from pyrocrl.signatures.canonical import canonical_blocks
 from pyrocrl.signatures.domains.checks import assess_domains
 from pyrocrl.signatures.domains.stable import Ranking, rank_by_distribution, rank_by_range
+from pyrocrl.signatures.searches import differing_directions
 
 _PENALTIES = {"support": RangePenalty, "distribution": MMDPenalty}
 
@@ -75,6 +77,12 @@ class Domains(Signature):
         for name in self._invariances or [""]:
             check_choice("invariance", name, _PENALTIES)
         return Identification(evidence={"stable_dim_": size})
+
+    def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
+        """The directions that differ most, and then the stable ones that explain most of the rows."""
+        given = 0 if is_auto(self.stable_dim) else int(self.stable_dim)
+        unstable = differing_directions(wide, rows.env, max(1, count - max(1, given)))[0]
+        return wide.leading(unstable, min(count, unstable.shape[1] + given) if given else count)
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
         found, directions = self._rank(codes, rows.env)

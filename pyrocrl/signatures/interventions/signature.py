@@ -21,6 +21,7 @@ from pyrocrl.io.stored import read
 from pyrocrl.mixing.codes import Codes
 from pyrocrl.mixing.flows import fit_flow, labelled_entropy
 from pyrocrl.mixing.pretraining import Labels, PinnedValues, PretrainingLoss
+from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.interventions import CutSupportPenalty, InterventionalPrior, Kind, PinPenalty
 from pyrocrl.models.penalties import Penalty
@@ -36,6 +37,7 @@ from pyrocrl.signatures.interventions.structure import structure_of
 from pyrocrl.signatures.interventions.subspace_search import codes_from_experiments
 from pyrocrl.signatures.interventions.summary import Summary, unsettled_blocks
 from pyrocrl.signatures.interventions.targets import Discovery, assume, discover
+from pyrocrl.signatures.searches import differing_directions
 
 
 class Interventions(Signature):
@@ -114,6 +116,9 @@ class Interventions(Signature):
             raise ValueError(f"values are for hard interventions, but kind={self.kind!r}. Use kind='auto' or 'hard'.")
         mechanisms = "neural" if self.mechanisms == "neural" else "linear"
         return Identification(names=self._known.names, evidence={"mechanisms_": mechanisms})
+
+    def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
+        return differing_directions(wide, rows.env, count, control=True)[0]
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
         mixing, errors = self.setting.mixing, rows.tensors.get("error")

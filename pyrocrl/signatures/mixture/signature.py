@@ -10,12 +10,14 @@ from pyrocrl.diagnostics.checks import Assessment
 from pyrocrl.diagnostics.report import Picture
 from pyrocrl.io.options import check_count
 from pyrocrl.io.rows import Rows
+from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.shapes import DiagonalMixturePrior
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.mixture.checks import assess_mixture
 from pyrocrl.signatures.mixture.em import row_products
 from pyrocrl.signatures.mixture.search import diagonal_mixture
+from pyrocrl.signatures.non_gaussian.search import shaped_directions
 
 # What "auto" means when `init` skips the search.
 _DEFAULT_COMPONENTS = 8
@@ -55,6 +57,9 @@ class Mixture(Signature):
 
     def declare(self) -> Identification:
         return Identification(evidence={"num_components_": self._given() or _DEFAULT_COMPONENTS})
+
+    def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
+        return shaped_directions(wide, count)
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
         if (given := self._given()) and given > len(codes) // 5:

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from pyrocrl.diagnostics.checks import Assessment
 from pyrocrl.diagnostics.report import Picture
 from pyrocrl.io.rows import Rows
+from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.shapes import IndependentPrior
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.non_gaussian.checks import assess_independence
 from pyrocrl.signatures.non_gaussian.ica import independent_frame
+from pyrocrl.signatures.non_gaussian.search import shaped_directions
 
 
 class NonGaussian(Signature):
@@ -34,6 +36,9 @@ class NonGaussian(Signature):
 
     # Beside a signature that allows dependent factors, this prior would pull them apart.
     precedence = -1
+
+    def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
+        return shaped_directions(wide, count)
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
         return Identification(independent_frame(codes))

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from pyrocrl.diagnostics.checks import Assessment
 from pyrocrl.diagnostics.tolerances import SHARED, SHARED_RATIO
 from pyrocrl.geometry.linear import random_rotation
+from pyrocrl.geometry.subspaces import orthonormal
 from pyrocrl.inference.encoders import Flow
 from pyrocrl.io.options import check_choice, is_auto
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.flows import fit_flow, paired_entropy
+from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.pairs import AgreementPenalty, OneChangePenalty
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.signatures.base import Factors, Identification, Signature
@@ -68,6 +70,14 @@ class Pairs(Signature):
         size = 0 if one_factor and is_auto(self.shared_dim) else self.shared_dim
         size = check_block_size("shared_dim", size, setting.latent_dim, setting.init, minimum=0)
         return Identification(evidence={"shared_dim_": size, "kind_": "one_factor" if one_factor else "views"})
+
+    def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
+        """The shared directions that explain most, and then the leading ones of those that change."""
+        directions, table = _compare(wide.codes)
+        shared = orthonormal(directions[:, : int(table["shared"].sum())])
+        shared = shared @ torch.linalg.eigh(shared.T * wide.scale.square() @ shared).eigenvectors.flip(1)
+        size = max(0, count - 1) if is_auto(self.shared_dim) else int(self.shared_dim)
+        return wide.leading(shared[:, :size], count)
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
         found, directions, axes = self._decide(codes)

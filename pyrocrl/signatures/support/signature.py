@@ -12,10 +12,12 @@ from pyrocrl.diagnostics.report import Picture
 from pyrocrl.geometry.box import smallest_box
 from pyrocrl.geometry.outliers import remote_rows
 from pyrocrl.io.rows import Rows
+from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.penalties import Penalty, SupportPenalty
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.canonical import canonical_form
 from pyrocrl.signatures.support.checks import assess_support
+from pyrocrl.signatures.support.pursuit import flat_directions
 
 
 class Support(Signature):
@@ -36,6 +38,9 @@ class Support(Signature):
 
     penalty_weight = 100.0
     precedence = 0
+
+    def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
+        return flat_directions(wide, count, taken)[:, taken.shape[1] :]
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
         return Identification(smallest_box(codes))

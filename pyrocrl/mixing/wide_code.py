@@ -1,0 +1,86 @@
+"""A linear code that is wide enough to keep a faint factor."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyrocrl.geometry.components import principal_components, signal_rank
+from pyrocrl.geometry.outliers import unexplained_rows
+from pyrocrl.geometry.subspaces import complement, orthonormal
+from pyrocrl.io.rows import Rows
+
+MAX_WIDTH = 64
+_ROWS_EACH = 10
+# A glitch in one cell would otherwise be a component of its own.
+_CLIP = 6.0
+
+
+class Wide(NamedTuple):
+    """White principal components ``codes``, ``(rows[, 2], width)``, and the standard deviation that each had.
+
+    A direction on them is reliable if it leans on components of large ``scale``, so searches shrink towards those.
+
+    Attributes
+    ----------
+    codes
+        The white components of each row.
+    scale
+        Their standard deviations before whitening, the largest first.
+
+    Examples
+    --------
+    >>> wide = crl.signatures.Wide(torch.randn(100, 3), torch.tensor([4.0, 2.0, 1.0]))
+    >>> wide.leading(torch.eye(3)[:, :1], 2).abs().argmax(0).tolist()
+    [0, 1]
+    """
+
+    codes: Tensor
+    scale: Tensor
+
+    def of(self, rows: Rows) -> "Wide":
+        """With the two views of each pair among the ``rows`` side by side again."""
+        return Wide(self.codes.reshape(*rows.x.shape[:-1], -1), self.scale)
+
+    def select(self, rows: Tensor) -> "Wide":
+        return Wide(self.codes[rows], self.scale)
+
+    def leading(self, taken: Tensor, count: int) -> Tensor:
+        """Complete the directions ``taken`` to ``count`` by the uncorrelated ones that explain most of the rows."""
+        rest = complement(taken)
+        axes = torch.linalg.eigh(rest.T * self.scale.square() @ rest).eigenvectors.flip(1)
+        return torch.cat([taken, rest @ axes], 1)[:, :count]
+
+
+def wide_width(x: Tensor) -> int:
+    """The directions above the noise. Few columns leave none to measure the noise by, and then all count."""
+    varying = int((x.std(0) > 0).sum())
+    rank = signal_rank(x.clamp(-_CLIP, _CLIP)) if varying > 1 else varying
+    return min(MAX_WIDTH, len(x) // _ROWS_EACH, rank if rank <= varying - 6 and varying > 12 else varying)
+
+
+def widen(x: Tensor, fitting: Tensor, width: int) -> tuple[Wide, Tensor, Tensor]:
+    """Code all rows ``x`` from the masked ones. Also return the map ``x @ weight``, and a mask of the ordinary rows."""
+    ordinary, clipped = torch.ones_like(fitting), x.clamp(-_CLIP, _CLIP)
+    # A sensor that rests on one value has a tiny spread, in which a single count looks enormous.
+    steady = (x == x.median(0).values).float().mean(0) < 0.8
+    for _ in range(2):
+        components = principal_components(clipped[fitting & ordinary], width)
+        centred = torch.where(steady, x, clipped) - components.centre
+        scores = centred @ components.axes
+        radius, sizes = (scores / components.scale).norm(dim=1), centred.square().mean(1)
+        ordinary = ~unexplained_rows(sizes, (centred - scores @ components.axes.T).square().mean(1))
+        ordinary &= (radius < 6 * radius[: 2**20].quantile(0.75)) | (sizes < 4 * sizes[: 2**20].quantile(0.9))
+        if ordinary.all():
+            break
+    weight = components.axes / components.scale
+    return Wide((clipped - components.centre) @ weight, components.scale), weight, ordinary
+
+
+def independent_columns(directions: Tensor, least: float) -> Tensor:
+    """Keep, in order, the directions with a squared sine of at least ``least`` to the span of those kept before."""
+    kept = directions[:, :0]
+    for direction in torch.nn.functional.normalize(directions, dim=0).T:
+        if 1 - (direction @ orthonormal(kept)).square().sum() >= least:
+            kept = torch.cat([kept, direction[:, None]], 1)
+    return kept

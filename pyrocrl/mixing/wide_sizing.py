@@ -1,0 +1,126 @@
+"""Whether to model nuisance, and how many factors there is evidence for beside it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyrocrl.diagnostics.tolerances import EXPLAINED, MAX_LEFT, MIN_DEGREE_GAIN
+from pyrocrl.geometry.components import signal_rank
+from pyrocrl.geometry.linear import least_squares
+from pyrocrl.geometry.polynomial import monomials, num_monomials
+from pyrocrl.inference.isolation import isolated
+from pyrocrl.io.options import is_auto
+from pyrocrl.io.rows import Rows
+from pyrocrl.io.stored import read
+from pyrocrl.mixing.affine import log_residual
+from pyrocrl.mixing.base import Mixing, start_rows
+from pyrocrl.mixing.codes import affine_codes
+from pyrocrl.mixing.polynomial import PolynomialMixing
+from pyrocrl.mixing.sizing import MAX_AUTO_DEGREE, MAX_AUTO_DIM, span
+from pyrocrl.mixing.wide import WideMixing
+from pyrocrl.mixing.wide_code import Wide, wide_width, widen
+from pyrocrl.mixing.working import working_values
+
+# From a wide code, its rows and the most directions wanted, to those for which the signatures have evidence.
+Search = Callable[[Wide, Rows, int], Tensor]
+
+_MAX_ROWS = 10_000
+# Rows that a linear code explains whole lose factors to the nuisance only where the search has this many for each.
+_ROWS_TO_PRUNE = 50
+
+
+def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search: Search) -> Mixing:
+    """Return a `WideMixing` if the options ask for one, or if the rows hold more than the ``narrow`` mixing spans."""
+    wanted, auto_dim = options["nuisance_dim"], is_auto(options["latent_dim"])
+    suited = isinstance(narrow, PolynomialMixing) and options["init"] != "random"
+    if not is_auto(wanted) and wanted and not suited:
+        raise ValueError(
+            f"nuisance_dim={wanted} needs a table, the polynomial decoder, the built-in encoder and a warm start. "
+            "Leave it out, or raise latent_dim instead."
+        )
+    # Counts and binary cells show their directions too faintly to be searched unasked.
+    if not suited or wanted == 0 or (is_auto(wanted) and (narrow.spec.scaling.counts or narrow.spec.scaling.bounded)):
+        return narrow
+    with isolated(), torch.enable_grad():
+        rows = rows[rows.some(min(_MAX_ROWS, start_rows(rows)))]
+        flat = rows.flat()
+        values = working_values(read(flat.x), flat.given, narrow.spec.scaling.counts, 100).values
+        width, explained = wide_width(values[:: 1 + len(values) // 3000]), _explains(narrow)
+        if not is_auto(wanted):
+            width = max(width, wanted + (1 if auto_dim else narrow.latent_dim))
+        elif not _leaves_directions(narrow, values, width, explained, auto_dim):
+            return narrow
+        wide, _, ordinary = widen(values, torch.ones(len(values), dtype=torch.bool), width)
+        keep, width = ordinary.reshape(len(rows), -1).all(1), len(wide.scale)
+        wide, values = wide.of(rows).select(keep), values.reshape(rows.x.shape)[keep]
+        most = min(MAX_AUTO_DIM, width - (0 if is_auto(wanted) else wanted)) if auto_dim else narrow.latent_dim
+        if not is_auto(wanted) and not 0 < most <= width - wanted:
+            raise ValueError(f"nuisance_dim={wanted} and the factors exceed the {width} directions of X. Lower it.")
+        directions = search(wide, rows[keep], most)
+        dim = (directions.shape[1] or min(most, narrow.latent_dim)) if auto_dim else narrow.latent_dim
+        if is_auto(wanted) and (dim >= width or (auto_dim and not _prunes(narrow, directions, explained, len(rows)))):
+            return narrow
+        z = (wide.codes @ wide.leading(directions, dim)).flatten(0, -2)
+        degree, residuals = _degree(z, values.flatten(0, -2), options["degree"])
+        room = width - dim if degree == 1 else min(width - dim, signal_rank(residuals[:3000]))
+    count = max(0, min(room, narrow.spec.num_columns - dim - 2)) if is_auto(wanted) else wanted
+    row = {"latent_dim": dim, "degree": degree, "nuisance_dim": count, "directions": span(dim, degree) + count}
+    table = pd.DataFrame([{**row, "directions_seen": width, "with_evidence": directions.shape[1], "chosen": True}])
+    if narrow.evidence is not None:
+        table = pd.concat([narrow.evidence.assign(chosen=False, nuisance_dim=0), table], ignore_index=True)
+    sizes = {"latent_dim": dim, "degree": degree, "nuisance_dim": count, "width": width, "evidence": table}
+    return WideMixing(**vars(replace(narrow, **sizes)))
+
+
+def _explains(narrow: Mixing) -> bool | None:
+    """Whether the choice of sizes found no lack of fit, or ``None`` if none was made. A faint factor is a slight one."""
+    if narrow.evidence is None:
+        return None
+    return not (narrow.evidence["unexplained"][narrow.evidence["chosen"]] > EXPLAINED / 30).any()
+
+
+def _leaves_directions(narrow: Mixing, x: Tensor, width: int, explained: bool | None, auto_dim: bool) -> bool:
+    spanned = span(narrow.latent_dim, narrow.degree)
+    if auto_dim and narrow.degree == 1:
+        return width > 3
+    # With few columns the width is theirs, and says nothing of the signal.
+    if width == narrow.spec.num_columns:
+        return explained is False and width > spanned
+    if width > spanned + (0 if explained is False else max(2, spanned // 7)):
+        return True
+    if explained is not False or narrow.degree == 1 or width < narrow.latent_dim + 3:
+        return False
+    # A high degree can follow the large components of any rows. A true polynomial explains the small ones too.
+    x = x[torch.randperm(len(x))[: max(1500, 5 * spanned)]]
+    codes = affine_codes(x, torch.ones(len(x), dtype=torch.bool), narrow.latent_dim, narrow.degree)
+    white = widen(x, codes.inliers, width)[0].codes[codes.inliers]
+    return float(log_residual(codes.values[codes.inliers].double(), white.double(), narrow.degree).exp()) > MAX_LEFT
+
+
+def _prunes(narrow: Mixing, directions: Tensor, explained: bool | None, num_rows: int) -> bool:
+    """Whether to count only the factors with evidence. With none, there is nothing to prefer to the variance."""
+    found, seen = directions.shape[1], narrow.latent_dim
+    if not explained or narrow.degree > 1:
+        return found > 0
+    return 0 < found <= min(seen - 3, 2 * seen // 3) and num_rows >= _ROWS_TO_PRUNE * seen
+
+
+def _degree(z: Tensor, x: Tensor, given: int | str) -> tuple[int, Tensor]:
+    """The lowest degree that no higher one clearly beats on held-out rows, and its residuals."""
+    held, z = torch.arange(len(z)) % 4 == 0, z.clamp(-5, 5)
+
+    def residuals(degree: int) -> Tensor:
+        features = monomials(z, degree)
+        return x - features @ least_squares(features[~held], x[~held], ridge=1e-6)
+
+    left = residuals(best := 1 if is_auto(given) else int(given))
+    for degree in range(2, MAX_AUTO_DEGREE + 1) if is_auto(given) else ():
+        if num_monomials(z.shape[1], degree) < min(300, len(z) / 20):
+            trial = residuals(degree)
+            if trial[held].square().mean() < (1 - MIN_DEGREE_GAIN) * left[held].square().mean():
+                best, left = degree, trial
+    return best, left

@@ -1,0 +1,101 @@
+"""Projection pursuit for bounded factors among nuisance: the directions that are flatter than a normal.
+
+Some direction among dozens is flat by chance, and any function of a discrete factor is flatter than the factor. So
+each direction is judged with imagined noise added, which counts against those that lean on small components. That
+noise starts high, and falls only when nothing is found.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from pyrocrl.diagnostics.tolerances import MIN_FLATNESS
+from pyrocrl.geometry.box import smallest_box
+from pyrocrl.mixing.wide_code import Wide
+
+# The imagined noise's variance, over that of the largest direction left.
+_NOISES = (0.05, 0.01, 1e-3, 1e-5)
+_NUM_STARTS = 20
+_MAX_ROWS = 6000
+# A direction of which the factors found so far explain this share, by curves and products, is no new factor.
+_EXPLAINED = 0.8
+
+
+def flat_directions(wide: Wide, count: int, taken: Tensor) -> Tensor:
+    """Return up to ``count`` directions in all, the ``taken`` ones first."""
+    codes, found = wide.codes[torch.randperm(len(wide.codes))[:_MAX_ROWS]], normalize(taken, dim=0)
+    bounds: dict[tuple[float, int], float] = {}
+    while found.shape[1] < count and (rest := _unexplained(codes, found)).shape[1]:
+        costs, axes = torch.linalg.eigh(rest.T / wide.scale.square() @ rest)
+        for noise in _NOISES:
+            shrinkage = (1 + noise * costs / costs[0]).rsqrt()
+            direction, flatness = _flattest(codes @ rest @ axes * shrinkage)
+            size = (noise, int(shrinkage.square().sum()) // 4)
+            if flatness > MIN_FLATNESS and size not in bounds:  # what the same search finds in normal rows
+                bounds[size] = _flattest(torch.randn(len(codes), len(costs)) * shrinkage)[1]
+            if flatness > max(MIN_FLATNESS, bounds.get(size, 0) + 0.25):
+                break
+        else:
+            break
+        direction = normalize(rest @ axes @ (shrinkage * direction), dim=0)[:, None]
+        found = torch.cat([found, direction], 1)
+        if found.shape[1] < count and (faces := _with_partner(codes, found)) is not None:
+            found = torch.cat([found[:, :-1], faces], 1)
+    return found
+
+
+def flatness_of(values: Tensor) -> Tensor:
+    """The negative fourth cumulant of each centred column: 1.2 for a uniform one of variance 1, and 0 for a normal."""
+    return 3 * values.square().mean(0).square() - values.clamp(-3.5, 3.5).pow(4).mean(0)
+
+
+def _flattest(codes: Tensor) -> tuple[Tensor, float]:
+    width = codes.shape[1]
+    starts = torch.cat([torch.eye(width)[:, : _NUM_STARTS // 2], torch.randn(width, _NUM_STARTS // 2)], 1)
+    directions = normalize(starts, dim=0)
+    for step in range(60):
+        if step in (15, 30):  # most starts are hopeless by now
+            directions = directions[
+                :, flatness_of(codes @ directions).argsort(descending=True)[: 8 if step == 15 else 3]
+            ]
+        values = codes @ directions
+        clipped = values.clamp(-3.5, 3.5)
+        slope = codes.T @ (clipped * clipped * clipped - 3 * values.square().mean(0) * values) / len(codes)
+        cumulant = (slope * directions).sum(0)
+        damping = 1.5 * cumulant.abs().clamp_min(0.2) + 2 * cumulant.clamp_min(0)
+        directions = normalize(directions - (slope - cumulant * directions) / damping, dim=0)
+    flatness = flatness_of(codes @ directions)
+    return directions[:, flatness.argmax()], float(flatness.max())
+
+
+def _unexplained(codes: Tensor, found: Tensor) -> Tensor:
+    """An orthonormal basis of the directions that are not those ``found``, nor mostly curves or products of them."""
+    rest = torch.linalg.qr(found, mode="complete").Q[:, found.shape[1] :]
+    if not found.shape[1] or not rest.shape[1]:
+        return rest
+    z = codes @ found
+    first, second = torch.triu_indices(z.shape[1], z.shape[1], 1)[:, : len(z) // 20]
+    bumps = (-(z[:, None] - torch.linspace(-2, 2, 7)[:, None]).square() / 0.6).exp().flatten(1)
+    features = torch.cat([torch.ones_like(z[:, :1]), z, bumps, z[:, first] * z[:, second]], 1).double()
+    sizes, axes = torch.linalg.eigh(features.T @ features)
+    kept = sizes > 1e-6 * sizes[-1]
+    predicted = ((features @ (axes[:, kept] / sizes[kept].sqrt())).T @ (codes @ rest).double()).float()
+    shares, axes = torch.linalg.eigh(predicted.T @ predicted / len(z))
+    return rest @ axes[:, shares < _EXPLAINED]
+
+
+def _with_partner(codes: Tensor, found: Tensor) -> Tensor | None:
+    """Two factors in place of the last direction, if that is only the long diagonal of a correlated pair's box.
+
+    The short diagonal is not flat. It shows by its spread, which falls off towards the ends of the long one.
+    """
+    rest, weights = _unexplained(codes, found), (codes @ found[:, -1:]).square()
+    if not rest.shape[1]:
+        return None
+    others, weights = (codes @ rest).clamp(-4, 4), (weights - weights.mean()) / weights.std()
+    changes, axes = torch.linalg.eigh((others * weights).T @ others / len(codes))
+    if -changes[0] < 3 * (rest.shape[1] / len(codes)) ** 0.5:
+        return None
+    pair = torch.cat([found[:, -1:], rest @ axes[:, :1]], 1)
+    faces = normalize(pair @ smallest_box(codes @ pair), dim=0)
+    return faces if (flatness_of(codes @ faces) > MIN_FLATNESS).all() else None
