@@ -13,6 +13,8 @@ STRICT_SIGNIFICANCE = 1e-5
 # Tests of independence are looser, within clusters and overall, since a miss there would be a false claim.
 CLUSTER_SIGNIFICANCE = 1e-3
 INDEPENDENCE_SIGNIFICANCE = 0.01
+# The level of the lower bound on a factor's correlation with its measurements. Their noise lowers that already.
+MEASURED_SIGNIFICANCE = 0.05
 
 # --- The decoder
 
@@ -37,6 +39,10 @@ MAX_LEFT = 0.3
 MIN_DEGREE_GAIN = 0.5
 # The least negative fourth cumulant of a direction that counts as bounded. A uniform one has 1.2.
 MIN_FLATNESS = 0.55
+# The largest variance about neighbouring rows of a direction that counts as a state, over the median direction's.
+MAX_ROUGHNESS = 0.2
+# The least share of the error on measured rows that a curve of the codes must remove.
+MIN_CURVE_GAIN = 0.4
 # The least divergence between labels, in nats beyond chance, of a direction that differs.
 MIN_DIFFERENCE = 0.01
 # The least squared Wasserstein distance from a normal, beyond chance, of a direction that has a shape.

@@ -52,13 +52,16 @@ class PairedViews(CausalRepresentation):
     ) -> None:
         self._keep_options(locals())
 
-    def fit(self, X: Any, X_other: Any = None) -> Self:  # type: ignore[override]
-        """Fit to pairs: row i of ``X_other`` is the other view of row i of ``X``, or its state afterwards."""
-        return super().fit(X, X_other=X_other)
+    def fit(self, X: Any, X_other: Any = None, *, measured: Any = None) -> Self:  # type: ignore[override]
+        """Fit to pairs: row i of ``X_other`` is the other view of row i of ``X``, or its state afterwards.
 
-    def fit_transform(self, X: Any, X_other: Any = None) -> Any:  # type: ignore[override]
+        ``measured`` is a table of the known values of factors of ``X``, with NaN in other rows.
+        """
+        return super().fit(X, X_other=X_other, measured=measured)
+
+    def fit_transform(self, X: Any, X_other: Any = None, *, measured: Any = None) -> Any:  # type: ignore[override]
         """Fit, then return the factors of ``X``."""
-        return self.fit(X, X_other).transform(X)
+        return self.fit(X, X_other, measured=measured).transform(X)
 
     def prepare(self, X: Any, X_other: Any = None) -> dict[str, Tensor]:  # type: ignore[override]
         """Return the keyword arguments with which ``model_`` and ``guide_`` see pairs: ``x`` is (pairs, 2, columns)."""
@@ -68,9 +71,9 @@ class PairedViews(CausalRepresentation):
         """Return the mean ELBO of a row, over both views if given, in the data's units and without penalties."""
         return super().score(X, X_other=X_other)
 
-    def diagnose(self, X: Any, X_other: Any = None) -> Report:  # type: ignore[override]
+    def diagnose(self, X: Any, X_other: Any = None, *, measured: Any = None) -> Report:  # type: ignore[override]
         """Test the method's assumptions on pairs, and say what they identify."""
-        return super().diagnose(X, X_other=X_other)
+        return super().diagnose(X, X_other=X_other, measured=measured)
 
     def to_arviz(  # type: ignore[override]
         self, X: Any, X_other: Any = None, *, num_draws: int | None = None, random_state: int | None = 0

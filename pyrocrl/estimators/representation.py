@@ -102,6 +102,8 @@ class CausalRepresentation(TransformerMixin, Estimator):
         The sizes in use and, if one was ``"auto"``, the candidates that were weighed.
     environments_, domains_
         The labels in ``env`` and ``domain``, where the model reads them. It takes a row's position in these lists.
+    measured_
+        For each measured factor, its ``rows``, cross-validated ``correlation`` and ``noise``.
     restart_agreement_
         With several restarts, how well each of the others found each factor.
     history_
@@ -150,7 +152,16 @@ class CausalRepresentation(TransformerMixin, Estimator):
     ) -> None:
         self._keep_options(locals())
 
-    def fit(self, X: Any, env: Any = None, *, domain: Any = None, X_other: Any = None, data: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        env: Any = None,
+        *,
+        domain: Any = None,
+        X_other: Any = None,
+        measured: Any = None,
+        data: Any = None,
+    ) -> Self:
         """Fit to rows ``X``, of shape ``(rows, columns)`` or images.
 
         Parameters
@@ -160,10 +171,13 @@ class CausalRepresentation(TransformerMixin, Estimator):
             DataFrame or of an AnnData's ``obs``.
         X_other
             The other view of each row, or its state afterwards.
+        measured
+            A DataFrame or dict with a column for each factor that was measured on some rows, and NaN in the others, or
+            the names of such columns of ``X``. It gives those factors their names, signs and units.
         data
             For a model of your own, a dict of arrays with an entry for each row, or of columns' names.
         """
-        options, side = self._options(), {"domain": domain, "X_other": X_other, "data": data}
+        options, side = self._options(), {"domain": domain, "X_other": X_other, "measured": measured, "data": data}
         check_options(options)
         self._conclude(
             fit_representation(type(self).__name__, self._signatures(options), options, X, env, **side), options

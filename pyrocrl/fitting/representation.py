@@ -17,7 +17,7 @@ from pyrocrl.io.spec import DataSpec, Examined
 from pyrocrl.mixing.selection import make_mixing
 from pyrocrl.signatures import Interventions, Signature
 from pyrocrl.signatures.combination import Combination
-from pyrocrl.signatures.inputs import check_combination
+from pyrocrl.signatures.inputs import check_combination, with_measured
 from pyrocrl.signatures.interventions.queries import warn_if_mixed
 
 
@@ -48,7 +48,15 @@ class Representation:
         return owner.summary(self.builtin.model.prior) if isinstance(owner, Interventions) else None
 
     def examine(
-        self, X: Any, env: Any = None, *, domain: Any = None, X_other: Any = None, data: Any = None, whole: bool = False
+        self,
+        X: Any,
+        env: Any = None,
+        *,
+        domain: Any = None,
+        X_other: Any = None,
+        data: Any = None,
+        measured: Any = None,
+        whole: bool = False,
     ) -> Examined:
         """Read rows as in fitting. Under ``whole``, what the signatures read must be given, or be a known column."""
         spec, members, side = self.fit.spec, self.signatures.members, self.fit.spec.side
@@ -64,9 +72,15 @@ class Representation:
             check_combination(members, None, None, X_other)
         if unknown := [name for name in data or {} if self.own is None or name not in self.own.arrays]:
             raise ValueError(f"data has {listing(unknown)}, which fit was not given. Leave it out.")
+        if measured is not None and not spec.measured:
+            raise ValueError(
+                "measured was not given to fit, so no factor bears its names. Leave it out, or fit with it."
+            )
         columns = annotations(X)
+        if whole and measured is None and columns is not None:
+            measured = [name for name in side.measured if name in columns] or None
         named = {key: name for key, name in side.data.items() if columns is not None and name in columns}
-        return spec.examine(X, env, domain=domain, X_other=X_other, data={**named, **(data or {})})
+        return spec.examine(X, env, domain=domain, X_other=X_other, measured=measured, data={**named, **(data or {})})
 
     def held_factors(self, do: Mapping[str, float] | None, argument: str = "do") -> dict[int, float]:
         """The positions of the factors that a causal query names, with their values."""
@@ -109,9 +123,8 @@ class Representation:
         cls, state: Mapping[str, Any], signatures: Sequence[Signature], options: Mapping[str, Any]
     ) -> "Representation":
         """With untrained weights."""
-        combination = Combination(
-            signatures, make_mixing(DataSpec.from_state(state["spec"]), options, **state["size"]), options
-        )
+        mixing = make_mixing(DataSpec.from_state(state["spec"]), options, **state["size"])
+        combination = Combination(with_measured(signatures, bool(mixing.spec.measured)), mixing, options)
         combination.set_state(state["signatures"])
         fit = combination.build()
         fit.record, fit.guide.refines = Record(**state["record"]), state["refines"]

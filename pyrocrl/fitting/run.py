@@ -108,8 +108,10 @@ def _start_and_train(signatures: Combination, rows: Rows, held: Tensor, options:
     fit, mixing = signatures.build(), signatures.mixing
     whole = mixing.starts_on_all(rows)
     some = torch.arange(len(rows)) if whole else rows.some(start_rows(rows))
-    started, inliers, refined = mixing.codes(fit, rows if whole else rows[some], held[some], signatures, options)
-    signatures.start(fit, started[inliers & ~held[some]])
+    started, inliers, refined, proposed = mixing.codes(
+        fit, rows if whole else rows[some], held[some], signatures, options
+    )
+    signatures.start(fit, started.having(proposed=proposed)[inliers & ~held[some]])
     usable = inliers if whole else mixing.screen(fit, rows, signatures).index_put((some,), inliers)
     fit.record.outliers = (~usable).nonzero().squeeze(1).numpy()
     holding = mixing.holds_encoder(signatures) and options.init == "geometric"

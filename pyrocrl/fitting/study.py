@@ -16,6 +16,8 @@ from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.options import FitOptions
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.labels import code_labels, labels_in, ordered, read_labels
+from pyrocrl.io.measured import learn_units, measured_table, named_columns
+from pyrocrl.io.options import is_auto
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.side import SideColumns
 from pyrocrl.io.spec import DataSpec
@@ -25,14 +27,15 @@ from pyrocrl.mixing.wide_sizing import with_nuisance
 from pyrocrl.models.likelihoods import COUNTS
 from pyrocrl.signatures import Signature
 from pyrocrl.signatures.combination import Combination
-from pyrocrl.signatures.inputs import check_combination, ordered_labels, search_together
+from pyrocrl.signatures.inputs import check_combination, ordered_labels, search_together, with_measured
 
 
 def fit_representation(
     title: str, signatures: Sequence[Signature], options: Mapping[str, Any], X: Any, env: Any, **side: Any
 ) -> Outcome:
-    """Check the input, decide the sizes, and fit. ``side`` holds ``domain``, ``X_other`` and ``data``."""
+    """Check the input, decide the sizes, and fit. ``side`` holds ``domain``, ``X_other``, ``data``, ``measured``."""
     check_combination(signatures, env, side["domain"], side["X_other"])
+    signatures = with_measured(signatures, side["measured"] is not None)
     if env is None and not any(each.label == "env" for each in signatures):
         env, side["domain"] = side["domain"], None
     has_own = options.get("model") is not None
@@ -42,6 +45,8 @@ def fit_representation(
     if (dim := check_own(options, rows, own_names)) is not None:
         options = {**options, "latent_dim": dim}
     mixing = select_size(spec, options, plain)
+    if is_auto(options["latent_dim"]) and mixing.latent_dim < len(spec.measured):
+        mixing = select_size(spec, {**options, "latent_dim": len(spec.measured)}, plain)
     if (labels := ordered_labels(signatures, spec.labels)) != spec.labels:
         order = code_labels(spec.labels["env"], len(labels["env"]), labels["env"])
         mixing = replace(mixing, spec=replace(spec, labels=labels))
@@ -76,13 +81,15 @@ def _read(
     title: str, options: Mapping[str, Any], X: Any, env: Any, labelled: bool, side: Mapping[str, Any]
 ) -> tuple[DataSpec, Rows]:
     columns = SideColumns.of(X, env, side["domain"], side["data"], options["covariates"], options["size_factors"])
+    columns = replace(columns, measured=named_columns(side["measured"]))
     spec, rows = DataSpec.learn(
         title, X, columns, options["likelihood"] == "bernoulli", options["likelihood"] in COUNTS
     )
     given = {"env": env} if labelled else {}
     given |= {} if side["domain"] is None else {"domain": side["domain"]}
     labels = {name: ordered(read_labels(labels_in(X, each, name), len(rows), name)[1]) for name, each in given.items()}
-    spec = replace(spec, labels=labels)
+    units = {} if side["measured"] is None else learn_units(measured_table(X, side["measured"], len(rows)))
+    spec = replace(spec, labels=labels, measured=units)
     return spec, spec.attach(rows, X, env, **side)
 
 

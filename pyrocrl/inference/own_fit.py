@@ -43,7 +43,7 @@ class OwnFit(Fit):
     def __init__(self, builtin: Fit, model: nn.Module, guide: nn.Module | None, arrays: Arrays) -> None:
         self.builtin, self.arrays, self.spec = builtin, arrays, builtin.spec
         batch, side, units = self.blank(3).read(), builtin.spec.side, Units(builtin.latent_dim)
-        unused = ["covariates"] * bool(side.covariate_dim) + ["size"] * (side.size is not None)
+        unused = ["covariates"] * bool(side.covariate_dim) + ["size"] * (side.size is not None) + ["measured"]
         with pyro.validation_enabled(False):
             own, given = programs(model, guide, batch)
             sites, guided = sites_of(own, batch), {} if given is None else sites_of(given, batch, "guide")

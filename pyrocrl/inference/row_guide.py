@@ -60,6 +60,7 @@ class RowGuide(AmortizedGuide):
         env: Tensor | None = None,
         code: Tensor | None = None,
         domain: Tensor | None = None,
+        measured: Tensor | None = None,
         **given: Tensor,
     ) -> Tensor:
         """Draw factors. ``code`` spares the work of an encoder that is not being trained."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from pyrocrl.io.stored import Observations, StoredRows, chunk_rows, one_view, read
 
 _MIN_ROWS_EACH = 16
+_FEW_MEASURED = 2000
 
 
 class Rows:
@@ -80,27 +81,32 @@ class Rows:
         return result
 
     def flat(self) -> "Rows":
-        """The rows in memory, each view being a row of its own."""
-        return Rows(**{name: part.flatten(0, len(self.x.shape) - 2) for name, part in self.read().items()})
+        """The rows in memory, each view being a row of its own. What a pair has only once is dropped."""
+        if len(self.x.shape) == 2:
+            return Rows(**self.read())
+        return Rows(**{name: part.flatten(0, 1) for name, part in self.read().items() if self._has_views(name)})
 
     def view(self, index: int) -> "Rows":
         """One view of pairs. What a pair has only once stays as it is."""
-        return Rows(
-            **{name: one_view(part, index) if len(part.shape) > 1 else part for name, part in self.tensors.items()}
+        return self.having(
+            **{name: one_view(part, index) for name, part in self.tensors.items() if self._has_views(name)}
         )
 
     def first_view(self) -> "Rows":
         return self if len(self.x.shape) == 2 else self.view(0)
 
     def some(self, count: int) -> Tensor:
-        """The positions of about ``count`` random rows, in order. A small environment gets more than its share."""
+        """The positions of about ``count`` random rows, in order. A small environment gets more than its share.
+
+        Rows with a measured factor are too precious to be left out.
+        """
         groups = self._groups()
         sizes = [max(count * len(group) // len(self), count // (3 * len(groups))) for group in groups]
         parts = [
             group if size >= len(group) else group[torch.randperm(len(group))[:size]]
             for group, size in zip(groups, sizes, strict=True)
         ]
-        return torch.cat(parts).sort().values
+        return torch.cat([*parts, self._measured()]).unique()
 
     def fingerprint(self) -> str:
         """A digest of the size and of evenly spaced rows, by which the same data are known again."""
@@ -123,7 +129,8 @@ class Rows:
         for group in self._groups():
             count = max(2, int(share * len(group)), min(_MIN_ROWS_EACH, len(group) // 10))
             held[group[torch.randperm(len(group))[:count]]] = True
-        return held
+        spared = held.index_fill(0, self._measured(), False)
+        return spared if 2 * spared.sum() >= held.sum() else held
 
     def batches(self, batch_size: int, generator: torch.Generator | None = None, skip: int = 0) -> Iterator["Rows"]:
         """Yield shuffled batches without end, stratified by environment, after the first ``skip``.
@@ -138,6 +145,14 @@ class Rows:
         sizes = [min(len(group), max(least, batch_size * len(group) // len(self))) for group in groups]
         streams = [_cycle(group, size, generator) for group, size in zip(groups, sizes, strict=True)]
         return (self[torch.cat(parts)] for parts in islice(zip(*streams, strict=True), skip, None))
+
+    def _has_views(self, name: str) -> bool:
+        return len(self.tensors[name].shape) > 1 and name != "measured"
+
+    def _measured(self) -> Tensor:
+        """The positions of the rows with a measured factor, unless they are so many that some can be spared."""
+        known = ~self.get("measured").isnan().cpu() if "measured" in self.tensors else torch.zeros(len(self), 0).bool()
+        return (known & (known.sum(0) <= _FEW_MEASURED)).any(1).nonzero()[:, 0]
 
     def _groups(self) -> list[Tensor]:
         if "env" not in self.tensors:

@@ -29,6 +29,7 @@ class SideColumns:
     units: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
     domain: Hashable | None = None
     data: dict[str, str] = field(default_factory=dict)
+    measured: list[Hashable] = field(default_factory=list)
 
     @classmethod
     def of(cls, X: Any, env: Any, domain: Any, data: Any, covariates: Any, size: Hashable | None) -> "SideColumns":
@@ -60,7 +61,7 @@ class SideColumns:
 
     @property
     def names(self) -> list[Hashable]:
-        names = (self.env, self.domain, self.size, *self.levels, *self.units, *self.data.values())
+        names = (self.env, self.domain, self.size, *self.levels, *self.units, *self.data.values(), *self.measured)
         return [name for name in names if name is not None]
 
     @property

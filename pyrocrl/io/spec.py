@@ -13,6 +13,7 @@ from torch import Tensor
 from pyrocrl.io.images import as_images, holds_images
 from pyrocrl.io.labels import code_labels, labels_in, ordered, read_labels
 from pyrocrl.io.matrices import Matrix, as_rows, check_measured, feature_names, row_names, without_columns
+from pyrocrl.io.measured import measured_table, named_columns, standardized
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.scaling import Scaling
 from pyrocrl.io.side import SideColumns, read_data
@@ -41,6 +42,8 @@ class DataSpec:
         What messages call the estimator.
     labels
         The values of ``"env"`` and ``"domain"``, for those that the model reads. A row's code is its position there.
+    measured
+        The centre and spread of each measured factor.
     """
 
     title: str
@@ -49,6 +52,7 @@ class DataSpec:
     columns: list[str] | None = None
     side: SideColumns = field(default_factory=SideColumns)
     labels: dict[str, list[Hashable]] = field(default_factory=dict)
+    measured: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, title: str, values: Matrix, columns: list[str] | None, bounded: bool, counts: bool) -> "DataSpec":
@@ -87,13 +91,22 @@ class DataSpec:
         """``count``, or fewer if that many copies of each row would be slow to decode."""
         return max(20, min(count, 10 * chunk_rows(copies * self.decoding_work)))
 
-    def rows(self, X: Any, env: Any = None, *, domain: Any = None, X_other: Any = None, data: Any = None) -> Rows:
+    def rows(self, X: Any, env: Any = None, **side: Any) -> Rows:
         """Standardise rows, with whatever else is given for each. A label that the model does not read is dropped."""
-        rows = self._standardized(self._without_named(X, env, domain, data), "X")
-        return self.attach(rows, X, env, domain=domain, X_other=X_other, data=data)
+        return self.attach(self._standardized(self._without_named(X, env, **side), "X"), X, env, **side)
 
-    def attach(self, rows: Rows, X: Any, env: Any, *, domain: Any, X_other: Any, data: Any) -> Rows:
-        """Add the labels, the second view and a user's own arrays to the standardised ``rows`` of ``X``."""
+    def attach(
+        self,
+        rows: Rows,
+        X: Any,
+        env: Any,
+        *,
+        domain: Any = None,
+        X_other: Any = None,
+        data: Any = None,
+        measured: Any = None,
+    ) -> Rows:
+        """Add the labels, the second view, measured factors and a user's own arrays to the standardised ``rows``."""
         for name, given in (("env", env), ("domain", domain)):
             if given is not None and name in self.labels:
                 codes = code_labels(labels_in(X, given, name), len(rows), self.labels[name], name)
@@ -105,7 +118,9 @@ class DataSpec:
                     f"X has {len(rows)} rows and X_other {len(other)}. Pass one row of X_other for each row of X."
                 )
             rows = rows.having(**{name: paired(rows.tensors[name], part) for name, part in other.tensors.items()})
-        return rows.having(**read_data(X, data, len(rows), ["env", "domain", "code", *rows.tensors]))
+        if measured is not None:
+            rows = rows.having(measured=standardized(measured_table(X, measured, len(rows)), self.measured))
+        return rows.having(**read_data(X, data, len(rows), ["env", "domain", "code", "measured", *rows.tensors]))
 
     def examine(self, X: Any, env: Any = None, **side: Any) -> Examined:
         """As `rows`, with names. Labels that the model does not read may be new, and only group the rows."""
@@ -122,8 +137,10 @@ class DataSpec:
         """The features of a table, in the user's units and in the order of training."""
         return as_rows(without_columns(self._without_named(X, env), self.side.names), "X", self.columns)[:]
 
-    def _without_named(self, X: Any, env: Any, domain: Any = None, data: Any = None) -> Any:
-        given = [env, domain, *(data.values() if isinstance(data, Mapping) else ())]
+    def _without_named(
+        self, X: Any, env: Any, domain: Any = None, data: Any = None, measured: Any = None, **_: Any
+    ) -> Any:
+        given = [env, domain, *named_columns(measured), *(data.values() if isinstance(data, Mapping) else ())]
         return without_columns(X, [name for name in given if isinstance(name, str) and name not in self.side.names])
 
     def _standardized(self, X: Any, name: str) -> Rows:

@@ -57,12 +57,14 @@ class Guidance(Protocol):
 class Started(NamedTuple):
     """The rows with their codes, which the frame makes white, and a mask of those that are usable.
 
-    The codes are ``refined`` if Newton steps, and not the encoder alone, gave them.
+    The codes are ``refined`` if Newton steps, and not the encoder alone, gave them. ``proposed`` holds each row's
+    values in the directions that a search among nuisance found.
     """
 
     rows: Rows
     usable: Tensor
     refined: bool
+    proposed: Tensor | None = None
 
 
 class Examination(NamedTuple):
@@ -139,8 +141,14 @@ class Mixing:
             fit.guide.refines = "none"  # an untrained decoder would lead the steps astray
             return Started(fit.with_codes(rows), torch.ones(len(rows), dtype=torch.bool), False)
         codes, usable = self._start(fit, rows, inputs, work, held, signatures, options)
+        codes, proposed = codes.split([self.latent_dim, codes.shape[-1] - self.latent_dim], -1)
         refined = fit.guide.refines == "all" or (work is not None and has_gaps(read(rows.x)))
-        return Started(fit.with_codes(rows) if refined else rows.having(code=codes), usable, refined)
+        return Started(
+            fit.with_codes(rows) if refined else rows.having(code=codes),
+            usable,
+            refined,
+            proposed if proposed.numel() else None,
+        )
 
     def holds_encoder(self, signatures: Guidance) -> bool:
         """Under a neural decoder, reconstruction would undo what labels or pairs identified."""
@@ -213,7 +221,7 @@ class Mixing:
         signatures: Guidance,
         options: FitOptions,
     ) -> tuple[Tensor, Tensor]:
-        """Return the encoder's code of each of the ``inputs``, and a mask of the usable rows."""
+        """Return the encoder's code of each of the ``inputs``, then any proposed factors, and the usable rows' mask."""
         raise NotImplementedError
 
     @torch.no_grad()

@@ -82,7 +82,8 @@ class WideMixing(PolynomialMixing):
         usable = self._kept(work.values, ordinary).reshape(-1, views).all(1)
         signatures.check_rows(rows[usable])
         seen = wide.of(rows).select(usable & ~held)
-        directions = seen.leading(signatures.search(seen, rows[usable & ~held], self.latent_dim), self.latent_dim)
+        proposed = signatures.search(seen, rows[usable & ~held], self.latent_dim)
+        directions = seen.leading(proposed, self.latent_dim)
         fitting = (usable & ~held).repeat_interleave(views)
         codes = linear_codes(work.values, weight @ directions, fitting, fitting)
         chosen = fitting.nonzero().squeeze(1)[torch.randperm(int(fitting.sum()))[:_MAX_ROWS]]
@@ -99,7 +100,8 @@ class WideMixing(PolynomialMixing):
             some = rows[usable & ~held][:128].flat()
             spread = laplace(model, guide.guess(read(some.x), some.given), read(some.x), some.given, 1).scale_tril
             guide.shared_spread.copy_(torch.linalg.cholesky((spread @ spread.mT).double().mean(0)))
-        return self._encoded(fit, inputs), usable
+        found = self._encoded(fit, inputs)
+        return torch.cat([found, found @ least_squares(values, wide.codes[chosen] @ proposed)], -1), usable
 
     def _make_decoder(self) -> nn.Module:
         return NuisanceDecoder(self.latent_dim, self.spec.num_columns, self.degree, self.nuisance_dim)
@@ -113,9 +115,9 @@ def factor_analysis(residuals: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The loadings, ``(count, columns)``, and each column's own noise, by fixed-point steps on the likelihood."""
     variance, residuals = residuals.square().mean(0), residuals[:4000]
     noise, loadings = (0.1 * variance + 1e-8).sqrt(), residuals.new_zeros(count, residuals.shape[1])
-    for _ in range(8 if count else 0):
+    for _ in range(15 if count else 0):
         found = principal_components(residuals / noise, count)
         loadings[: len(found.scale)] = (found.axes * (found.scale.square() - 1).clamp_min(1e-3).sqrt()).T * noise
         own = residuals.var(0, correction=0) - loadings.square().sum(0)
-        noise = (own.maximum(1e-3 * variance) + 1e-8).sqrt()
+        noise = (own.maximum(1e-4 * variance) + 1e-8).sqrt()
     return loadings, noise if count else variance.sqrt()

@@ -77,7 +77,7 @@ def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search
 
 
 def _explains(narrow: Mixing) -> bool | None:
-    """Whether the choice of sizes found no lack of fit, or ``None`` if none was made. A faint factor is a slight one."""
+    """Whether the choice of sizes found no lack of fit, or ``None`` if none was made. Even a slight one counts."""
     if narrow.evidence is None:
         return None
     return not (narrow.evidence["unexplained"][narrow.evidence["chosen"]] > EXPLAINED / 30).any()

@@ -65,11 +65,13 @@ class LatentModel(nn.Module):
         *,
         num_rows: int = 1,
         domain: Tensor | None = None,
+        measured: Tensor | None = None,
         **given: Tensor,
     ) -> Tensor:
         """Score ``x``, of shape ``(rows[, views], columns)``, or draw ``num_rows`` new rows if it is ``None``.
 
-        ``given`` may hold each row's ``covariates`` and, for counts, its ``size``. Only penalties read ``domain``.
+        ``given`` may hold each row's ``covariates`` and, for counts, its ``size``. Only penalties read ``domain``,
+        and only a model that was given an ``assay`` reads ``measured``.
         """
         num_rows, views = (num_rows, ()) if x is None else (len(x), x.shape[1:-1])
         with pyro.plate("rows", num_rows, dim=-1):
@@ -82,6 +84,8 @@ class LatentModel(nn.Module):
                     "nuisance", dist.Normal(z.new_zeros(*views, self.nuisance_dim), 1.0).to_event(1 + len(views))
                 )
             drawn = pyro.sample("x", self.x_dist(z, x, rest, **given).to_event(len(views)), obs=x)
+            if measured is not None and hasattr(self, "assay"):
+                self.get_submodule("assay")(z[..., 0, :] if views else z, measured)
         if x is not None:
             add_penalties(self.penalties, z, env, domain, num_rows)
         return drawn
@@ -118,4 +122,7 @@ class LatentModel(nn.Module):
 
     def without_penalties(self) -> "LatentModel":
         """The same process and parameters with no factor statements, for likelihoods and model comparison."""
-        return LatentModel(self.prior, self.frame, self.decoder, self.likelihood, nuisance=self.nuisance)
+        plain = LatentModel(self.prior, self.frame, self.decoder, self.likelihood, nuisance=self.nuisance)
+        if hasattr(self, "assay"):
+            plain.assay = self.assay
+        return plain

@@ -6,6 +6,7 @@ from pyrocrl.signatures.auxiliary.signature import Auxiliary
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.domains.signature import Domains
 from pyrocrl.signatures.interventions.signature import Interventions
+from pyrocrl.signatures.measured.signature import Measured
 from pyrocrl.signatures.mixture.signature import Mixture
 from pyrocrl.signatures.non_gaussian.signature import NonGaussian
 from pyrocrl.signatures.pairs.signature import Pairs
@@ -20,6 +21,7 @@ __all__ = [
     "Factors",
     "Identification",
     "Interventions",
+    "Measured",
     "Mixture",
     "NonGaussian",
     "Pairs",

@@ -139,6 +139,8 @@ class Signature(BaseEstimator):
         Of several signatures, the first with the highest precedence supplies the prior.
     holds_encoder
         Whether its evidence fixes the codes under a neural decoder too, by `fit_flow`. SVI then holds the encoder.
+    anchors
+        Whether it knows values of factors. It then solves last, and its directions and names hold over the others'.
     needs_errors
         Whether `identify` finds a simulated draw of the encoder's ``"error"`` in its rows, under polynomial mixing.
 
@@ -167,6 +169,7 @@ class Signature(BaseEstimator):
     precedence: ClassVar[int] = 1
     holds_encoder: ClassVar[bool] = False
     needs_errors: ClassVar[bool] = False
+    anchors: ClassVar[bool] = False
 
     setting: Setting
     found: Identification
@@ -175,6 +178,7 @@ class Signature(BaseEstimator):
         """Solve for the factors in white ``codes``, of which they are an affine image.
 
         ``fixed`` holds the directions that earlier signatures settled. Ignoring it is safe: the results are merged.
+        Among nuisance, ``rows.get("proposed")`` holds the values along any directions that `search` found.
         """
         raise NotImplementedError(f"{type(self).__name__} must define identify(codes, rows, fixed).")
 
@@ -247,6 +251,22 @@ class Signature(BaseEstimator):
         """Return the prior of the canonical factors. One that lives on the code, behind the frame, is so already."""
         on_code = getattr(factors.prior, "frame", None) is not None
         return factors.prior if on_code else self.start_prior(factors)
+
+    def observed(self, columns: list[int]) -> nn.Module | None:
+        """The model's ``assay``, if the signature observes factors. Its own order of them is ``columns``."""
+        return None
+
+    def units(self, factors: Factors) -> tuple[Tensor, Tensor] | None:
+        """The shift and scale that give finished factors their real units, NaN for those that have none."""
+        return None
+
+    def rescale_prior(self, factors: Factors, loc: Tensor, scale: Tensor) -> nn.Module:
+        """Return the prior of finished factors that have just been shifted and scaled."""
+        return self.finish_prior(factors)
+
+    def wants_curve(self, codes: Tensor, rows: Rows) -> bool:
+        """Whether its evidence shows that the factors are no affine map of these codes, so that a flow is needed."""
+        return False
 
     def review(self, factors: Factors) -> Identification:
         """Return ``found`` with the evidence that only trained factors give."""

@@ -1,5 +1,6 @@
 """The signatures of one fit, acting as one. Directions merge and penalties add; one of them supplies the prior."""
 
+import re
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
@@ -60,7 +61,7 @@ class Combination:
     @property
     def names(self) -> list[str]:
         for each, columns in sorted(self._pairs(), key=lambda pair: pair[0] is not self.owner):
-            if each.found.names is not None:
+            if each.found.names is not None and (each is self.owner or not each.anchors):
                 return [each.found.names[j] for j in np.argsort(columns)]
         return [f"z{j}" for j in range(self.mixing.latent_dim)]
 
@@ -91,6 +92,8 @@ class Combination:
                 seen = Factors(own.code @ frames[-1], self.names, torch.ones(len(own), dtype=torch.bool), own)
                 sound.append([frames[-1][:, block] for block in each.fixes(seen)])
         frame = self._merge(frames, sound) if sound else frames[self.members.index(self.owner)]
+        if not alone and any(each.anchors for each in self.members):
+            self._name()
         if sound:
             frame = frame @ canonical_form(codes @ frame, rows.x, reorder=False)[0]
         fit.model.frame.compose(frame)
@@ -101,6 +104,7 @@ class Combination:
         if self.owner.found.directions is not None or self.owner.setting.init != "random":
             prior = self.owner.start_prior(self._factors(self.owner, fit, rows))
         self._attach(fit, prior, turns)
+        self._start_assay(fit, rows)
 
     def finish(self, fit: Fit, rows: Rows) -> None:
         """Give the trained factors their canonical form, and derive what else the signatures report."""
@@ -111,20 +115,25 @@ class Combination:
         weight, bias = (
             self.owner.canonical(factors) if alone else canonical_form(factors.z, factors.rows.x, False, False)
         )
-        fit.model.frame.compose(weight, bias)
-        for penalty in fit.model.penalties.values():
-            penalty.reframe(weight)
+        self._compose(fit, weight, bias)
         if (prior := self.owner.finish_prior(self._factors(self.owner, fit, rows))) is not fit.model.prior:
             self._attach(fit, prior)
+        for each, columns in self._pairs():
+            if (units := each.units(self._factors(each, fit, rows))) is not None:
+                loc, scale = (
+                    part[np.argsort(columns)].nan_to_num(usual) for part, usual in zip(units, (0, 1), strict=True)
+                )
+                self._compose(fit, scale.diag(), loc)
+                fit.model.prior = self.owner.rescale_prior(self._factors(self.owner, fit, rows), loc, scale)
+        self._start_assay(fit, rows)
 
     def findings(self, fit: Fit, rows: Rows, explained: bool) -> list[str]:
         """What a signature leaves open is no finding if the others settle every factor.
 
         Nor is the factors' shape, unless the decoder has ``explained`` the rows.
         """
-        if len(self.owner.found.evidence.get("settled", ())) == self.mixing.latent_dim:
-            return []
-        asked = [each for each in self.members if explained or each.holds_encoder]
+        is_open = len(self.owner.found.evidence.get("settled", ())) < self.mixing.latent_dim
+        asked = [each for each in self.members if each.anchors or (is_open and (explained or each.holds_encoder))]
         return [finding for each in asked for finding in each.findings(self._factors(each, fit, rows))]
 
     def assess(self, fit: Fit, rows: Rows, held: Tensor, affine: bool, z: Tensor | None = None) -> Assessment:
@@ -163,10 +172,12 @@ class Combination:
         return self.owner.revise_codes(rows, codes, fitting)
 
     def pretraining(self, encoder: Encoder, rows: Rows) -> tuple[PretrainingLoss, Rows] | None:
-        return self.owner.pretraining(encoder, rows.having(domain=None))
+        return self.owner.pretraining(encoder, rows.having(domain=None, measured=None))
 
     def fit_flow(self, flow: Flow, codes: Rows, fitting: Tensor) -> None:
-        holder = max((each for each in self.members if each.holds_encoder), key=lambda each: each.precedence)
+        holder = max(
+            (each for each in self.members if each.holds_encoder), key=lambda each: (each.anchors, each.precedence)
+        )
         holder.fit_flow(flow, codes, fitting)
 
     def get_state(self) -> list[dict[str, Any]]:
@@ -207,7 +218,8 @@ class Combination:
 
     def _merge(self, frames: list[Tensor], sound: list[list[Tensor]]) -> Tensor:
         """Return the merged frame, in the owner's order, and tell each signature which of its factors are settled."""
-        found, owner = merged(sound, self.mixing.latent_dim), self.members.index(self.owner)
+        first = sorted(range(len(sound)), key=lambda k: not self.members[k].anchors)
+        found, owner = merged([sound[k] for k in first], self.mixing.latent_dim), self.members.index(self.owner)
         assert found.directions is not None
         frame = completed(found.directions)
         columns = [places(own, each.found.groups, frame) for own, each in zip(frames, self.members, strict=True)]
@@ -216,11 +228,32 @@ class Combination:
         self.columns = [[columns[owner].index(column) for column in own] for own in columns]
         return frame[:, columns[owner]]
 
+    def _compose(self, fit: Fit, weight: Tensor, bias: Tensor) -> None:
+        fit.model.frame.compose(weight, bias)
+        for penalty in fit.model.penalties.values():
+            penalty.reframe(weight)
+
+    def _start_assay(self, fit: Fit, rows: Rows) -> None:
+        if hasattr(fit.model, "assay"):
+            fit.model.assay.start_from(fit.factors(rows.first_view()), rows.get("measured"))
+
+    def _name(self) -> None:
+        """Give the owner, and so its prior, the names that an anchoring signature knows. Its own declared ones stay."""
+        names = self.names
+        for each, columns in self._pairs():
+            for (j,) in each.found.groups if each.anchors and each.found.names else ():
+                name = (each.found.names or [])[j]
+                if name not in names and re.fullmatch(r"z\d+", names[columns[j]]):
+                    names[columns[j]] = name
+        self.owner.found = replace(self.owner.found, names=names)
+
     def _attach(self, fit: Fit, prior: nn.Module, turns: Sequence[Tensor] = ()) -> None:
         """Give the model a prior and new penalties. ``turns`` lead from each signature's frame to the merged one."""
         fit.model.prior, fit.model.penalties = prior, nn.ModuleDict()
         pairs = any(each.paired for each in self.members)
         for k, (each, columns) in enumerate(self._pairs()):
+            if (assay := each.observed(columns)) is not None:
+                fit.model.assay = assay
             for name, penalty in each.penalties(prior if each is self.owner else None).items():
                 if len(self.members) > 1:
                     penalty.reframe(turns[k] if turns else torch.eye(len(columns)))

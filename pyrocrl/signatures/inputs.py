@@ -10,6 +10,7 @@ from pyrocrl.geometry.invariance import balanced_rows
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.wide_code import Wide, independent_columns
 from pyrocrl.signatures.base import Signature
+from pyrocrl.signatures.measured.signature import Measured
 
 
 def check_combination(signatures: Any, env: Any, domain: Any, X_other: Any) -> None:
@@ -70,9 +71,17 @@ def rows_for(signature: Signature, rows: Rows) -> Rows:
 def search_together(signatures: Sequence[Signature], wide: Wide, rows: Rows, count: int) -> Tensor:
     """Up to ``count`` directions of a wide code. Each signature adds those for which it has evidence."""
     found = torch.zeros(len(wide.scale), 0)
-    for each in signatures:
+    for each in sorted(signatures, key=lambda each: not each.anchors):
         if found.shape[1] < count:
             own = rows_for(each, rows.having(code=wide.codes))
             new = each.search(Wide(own.code, wide.scale), own.having(code=None), count, found)
-            found = independent_columns(torch.cat([found, new.float()], 1), 0.1 if found.shape[1] else 1e-3)[:, :count]
+            found = independent_columns(torch.cat([found, new.float()], 1), 0.2 if found.shape[1] else 1e-4)[:, :count]
     return found
+
+
+def with_measured(signatures: Sequence[Signature], is_given: bool) -> list[Signature]:
+    """Add `Measured` if its values are given. Signatures that anchor factors go last, to see what the others fixed."""
+    listed = any(isinstance(each, Measured) for each in signatures)
+    if listed and not is_given:
+        raise ValueError("Measured needs the factors' values on some rows. Pass measured=, with NaN in the others.")
+    return sorted([*signatures, *([Measured()] if is_given and not listed else [])], key=lambda each: each.anchors)

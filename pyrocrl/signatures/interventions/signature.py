@@ -161,6 +161,11 @@ class Interventions(Signature):
         prior.scm.scale.copy_(scale)
         return prior
 
+    def rescale_prior(self, factors: Factors, loc: Tensor, scale: Tensor) -> nn.Module:
+        factors.prior.scm.loc.mul_(scale).add_(loc)
+        factors.prior.scm.scale.mul_(scale)
+        return factors.prior
+
     def assess(self, factors: Factors) -> Assessment:
         z, env, prior = factors.z, factors.env, factors.prior
         found = assess_experiments(z, env, prior, list(self.found.evidence["identified"]), self.setting.labels)

@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pyrocrl.diagnostics.tolerances import MIN_FLATNESS
+from pyrocrl.diagnostics.tolerances import MAX_ROUGHNESS, MIN_FLATNESS
 from pyrocrl.geometry.box import smallest_box
+from pyrocrl.geometry.roughness import neighbour_covariance
 from pyrocrl.mixing.wide_code import Wide
 
 # The imagined noise's variance, over that of the largest direction left.
 _NOISES = (0.05, 0.01, 1e-3, 1e-5)
 _NUM_STARTS = 20
 _MAX_ROWS = 6000
+_CLIP = 4.0
+_MAX_SMOOTH = 6
 # A direction of which the factors found so far explain this share, by curves and products, is no new factor.
 _EXPLAINED = 0.8
 
@@ -44,9 +47,21 @@ def flat_directions(wide: Wide, count: int, taken: Tensor) -> Tensor:
     return found
 
 
+def smooth_directions(wide: Wide, count: int, taken: Tensor) -> Tensor:
+    """Up to ``count`` further directions in which neighbouring rows agree far better than in most.
+
+    That marks a state which the rows keep returning to, and which noise or drift may have robbed of its edges.
+    """
+    if count < 1 or (rest := _unexplained(wide.codes[:_MAX_ROWS], normalize(taken, dim=0))).shape[1] < 8:
+        return taken[:, :0]
+    gaps, axes = torch.linalg.eigh(rest.T @ neighbour_covariance(wide.codes, 2) @ rest)
+    return (rest @ axes[:, gaps < MAX_ROUGHNESS * gaps.median()])[:, : min(count, _MAX_SMOOTH)]
+
+
 def flatness_of(values: Tensor) -> Tensor:
     """The negative fourth cumulant of each centred column: 1.2 for a uniform one of variance 1, and 0 for a normal."""
-    return 3 * values.square().mean(0).square() - values.clamp(-3.5, 3.5).pow(4).mean(0)
+    squares = values.clamp(-_CLIP, _CLIP).square()
+    return 3 * squares.mean(0).square() - squares.square().mean(0)
 
 
 def _flattest(codes: Tensor) -> tuple[Tensor, float]:
@@ -59,8 +74,8 @@ def _flattest(codes: Tensor) -> tuple[Tensor, float]:
                 :, flatness_of(codes @ directions).argsort(descending=True)[: 8 if step == 15 else 3]
             ]
         values = codes @ directions
-        clipped = values.clamp(-3.5, 3.5)
-        slope = codes.T @ (clipped * clipped * clipped - 3 * values.square().mean(0) * values) / len(codes)
+        clipped = values.clamp(-_CLIP, _CLIP)
+        slope = codes.T @ (clipped * clipped * clipped - 3 * clipped.square().mean(0) * clipped) / len(codes)
         cumulant = (slope * directions).sum(0)
         damping = 1.5 * cumulant.abs().clamp_min(0.2) + 2 * cumulant.clamp_min(0)
         directions = normalize(directions - (slope - cumulant * directions) / damping, dim=0)
@@ -97,5 +112,13 @@ def _with_partner(codes: Tensor, found: Tensor) -> Tensor | None:
     if -changes[0] < 3 * (rest.shape[1] / len(codes)) ** 0.5:
         return None
     pair = torch.cat([found[:, -1:], rest @ axes[:, :1]], 1)
+    long, short = (codes @ pair).T
+    ends = short[long.argsort()].tensor_split(10)
+    # The middle level of a discrete factor also stands apart from the ends, but to one side.
+    lopsided = torch.stack([part.mean() for part in ends]).square().mean() > 0.15
+    if lopsided or max(ends[0].square().mean(), ends[-1].square().mean()) > 0.6:
+        return None
     faces = normalize(pair @ smallest_box(codes @ pair), dim=0)
-    return faces if (flatness_of(codes @ faces) > MIN_FLATNESS).all() else None
+    # Two slight tilts of one flat direction are flat too, but they correlate closely.
+    apart = (faces[:, 0] @ faces[:, 1]).abs() < 0.85
+    return faces if apart and (flatness_of(codes @ faces) > MIN_FLATNESS).all() else None

@@ -6,10 +6,13 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from pyrocrl.diagnostics.checks import Assessment
 from pyrocrl.diagnostics.report import Picture
+from pyrocrl.diagnostics.tolerances import MIN_FLATNESS
 from pyrocrl.geometry.box import smallest_box
+from pyrocrl.geometry.linear import least_squares
 from pyrocrl.geometry.outliers import remote_rows
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.wide_code import Wide
@@ -17,7 +20,7 @@ from pyrocrl.models.penalties import Penalty, SupportPenalty
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.canonical import canonical_form
 from pyrocrl.signatures.support.checks import assess_support
-from pyrocrl.signatures.support.pursuit import flat_directions
+from pyrocrl.signatures.support.pursuit import flat_directions, flatness_of, smooth_directions
 
 
 class Support(Signature):
@@ -40,10 +43,18 @@ class Support(Signature):
     precedence = 0
 
     def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
-        return flat_directions(wide, count, taken)[:, taken.shape[1] :]
+        flat = flat_directions(wide, count, taken)
+        return torch.cat([flat, smooth_directions(wide, count - flat.shape[1], flat)], 1)[:, taken.shape[1] :]
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
-        return Identification(smallest_box(codes))
+        """Among nuisance the box only sharpens what the search proposed. It would mix in directions without edges."""
+        if "proposed" not in rows.tensors or not (flat := flatness_of(rows.get("proposed")) > MIN_FLATNESS).any():
+            return Identification(smallest_box(codes))
+        directions = normalize(least_squares(codes, rows.get("proposed")), dim=0)
+        faces = normalize(directions[:, flat] @ smallest_box(codes @ directions[:, flat]), dim=0)
+        if ((faces.T @ directions[:, flat]).abs().amax(0) < 0.98).any():
+            faces = directions[:, flat]
+        return Identification(torch.cat([faces, directions[:, ~flat]], 1), [[j] for j in range(faces.shape[1])])
 
     def penalties(self, prior: Any) -> dict[str, Penalty]:
         return {"ioss": SupportPenalty(self.setting.penalty_weight)}

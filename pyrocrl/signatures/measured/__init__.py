@@ -1,0 +1,1 @@
+"""A few rows on which factors were measured."""

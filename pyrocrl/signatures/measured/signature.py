@@ -1,0 +1,178 @@
+"""Factors whose values are known on a few rows."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import torch
+from scipy.stats import norm
+from torch import Tensor, nn
+
+from pyrocrl.diagnostics.checks import IDENTIFIED, UNIDENTIFIED, Assessment, Check, Claim
+from pyrocrl.diagnostics.tolerances import MEASURED_SIGNIFICANCE, MIN_AGREEMENT, MIN_CURVE_GAIN
+from pyrocrl.geometry.linear import affine_regression, covariance
+from pyrocrl.inference.encoders import Flow
+from pyrocrl.io.rows import Rows
+from pyrocrl.io.stored import read
+from pyrocrl.mixing.flows import fit_flow
+from pyrocrl.mixing.wide_code import Wide, widen
+from pyrocrl.models.assays import Assay
+from pyrocrl.signatures.base import Factors, Identification, Signature
+from pyrocrl.signatures.interventions.declared import factor_names
+from pyrocrl.signatures.measured.regression import (
+    averaged_ridge,
+    cross_validated,
+    gaussian_process,
+    linear,
+    wide_priors,
+)
+
+_MIN_FRESH_ROWS = 20
+CAVEAT = "A measured factor is whatever the measurement reads. An error that it shares with the columns goes unseen."
+
+
+class Measured(Signature):
+    """Factors that were measured, with noise, on a few rows. Passing ``measured=`` to ``fit`` adds this signature.
+
+    Assumes nothing of the factors' law. A measured factor gets its name, sign and units from its column, and its
+    direction from a regression that the unmeasured rows help to shrink. It is identified if that regression predicts
+    measured rows that it did not see. The values enter the model at site ``"measured"``, with a learned noise.
+
+    Attributes
+    ----------
+    measured_
+        For each measured factor, the number of ``rows``, the cross-validated ``correlation`` with the measured values,
+        and the ``noise`` between the two, in its units.
+
+    Examples
+    --------
+    >>> data = crl.datasets.make_factors(600, 2, law="gaussian", num_columns=10, noise=0.05, random_state=0)
+    >>> known = {"heat": np.where(np.arange(600) < 30, data.Z[:, 0], np.nan)}
+    >>> model = crl.CausalRepresentation([crl.signatures.Measured()], 2, progress=False, random_state=0)
+    >>> model.fit(data.X, measured=known).get_feature_names_out().tolist()
+    ['heat', 'z1']
+    """
+
+    precedence = -2
+    holds_encoder = True
+    anchors = True
+
+    def declare(self) -> Identification:
+        names, dim = list(self.setting.mixing.spec.measured), self.setting.latent_dim
+        if len(names) > dim:
+            raise ValueError(f"measured has {len(names)} columns, but latent_dim={dim}. Raise it.")
+        others = [name for name in factor_names(names, dim) if name not in names]
+        return Identification(None, [[j] for j in range(len(names))], [*names, *others])
+
+    def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
+        priors = wide_priors(wide)
+        directions = [
+            averaged_ridge(wide.codes[seen], values, priors) for seen, values in _columns(rows) if seen.sum() > 2
+        ]
+        return torch.stack(directions, 1) if directions else taken[:, :0]
+
+    def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
+        """A direction that another signature fixed is far sharper than few rows can make it, if it is the same."""
+        identity, directions = torch.eye(codes.shape[1]).double(), []
+        singles = [fixed.directions[:, block].double() for block in fixed.groups if fixed.directions is not None]
+        priors = [identity, *(torch.cat([single, 1e-3 * identity], 1) for single in singles)]
+        for seen, values in _columns(rows):
+            direction = averaged_ridge(codes[seen], values, priors) + 1e-9 * identity[len(directions)].float()
+            directions.append(direction / direction.norm())
+        # Two measured factors may be predicted alike, and a frame needs distinct directions.
+        frame = torch.stack(directions, 1)
+        frame = frame + 0.02 * torch.linalg.qr(frame).Q * (torch.linalg.qr(frame).R.diagonal().abs() < 0.02)
+        return replace(self.found, directions=frame).having(validated=self._validated(codes, rows, priors))
+
+    def guess(self, codes: Tensor, rows: Rows) -> Identification:
+        return super().guess(codes, rows).having(validated=[0.0] * len(self.found.groups))
+
+    def fixes(self, factors: Factors) -> list[list[int]]:
+        return self.found.groups
+
+    def observed(self, columns: list[int]) -> nn.Module:
+        return Assay(columns[: len(self.setting.mixing.spec.measured)])
+
+    def units(self, factors: Factors) -> tuple[Tensor, Tensor]:
+        loc, scale = torch.full((2, self.setting.latent_dim), torch.nan)
+        table, validated = {}, self.found.evidence["validated"]
+        columns = zip(_columns(factors.rows), self.setting.mixing.spec.measured.items(), strict=True)
+        for j, ((seen, values), (name, (centre, spread))) in enumerate(columns):
+            slope, bias = affine_regression(factors.z[seen][:, [j]], values[:, None])
+            slope = slope.flatten().where(slope.flatten().abs() > 1e-3, 1e-3)
+            loc[j], scale[j] = centre + spread * bias[0], spread * slope[0]
+            noise = spread * float((values - slope * factors.z[seen, j]).std())
+            table[name] = {"rows": int(seen.sum()), "correlation": validated[j], "noise": noise}
+        self.found = self.found.having(measured_=pd.DataFrame.from_dict(table, "index").rename_axis("factor"))
+        return loc, scale
+
+    def assess(self, factors: Factors) -> Assessment:
+        table, checks = self.found.evidence["measured_"], []
+        fresh = list(_columns(factors.rows)) if factors.held.all() and "measured" in factors.rows.tensors else []
+        for j, (count, correlation) in enumerate(zip(table["rows"], table["correlation"], strict=True)):
+            if fresh and fresh[j][0].sum() >= _MIN_FRESH_ROWS:
+                count, correlation = len(fresh[j][1]), _correlation(factors.z[fresh[j][0], j], fresh[j][1])
+            margin = norm.isf(MEASURED_SIGNIFICANCE) / math.sqrt(max(count - 3, 1e-3))
+            bound, name = (
+                math.tanh(math.atanh(min(abs(correlation), 1 - 1e-6)) - margin) * (correlation > 0),
+                factors.names[j],
+            )
+            finding = f"On {count} measured rows that it was not fitted to, {name} correlates at {correlation:.2f}."
+            advice = "Measure more rows, or more precisely. If that does not help, the columns do not hold it."
+            checks.append(
+                Check("The measurements are predicted", name, bound, MIN_AGREEMENT, False, finding, advice, [j])
+            )
+        claims = [Claim(IDENTIFIED, "It predicts measured rows that it was not fitted to.")] * len(table)
+        rest = Claim(UNIDENTIFIED, "It was not measured.", "Measure it on some rows, or add another signature.")
+        return Assessment(claims + [rest] * (len(factors.names) - len(table)), checks, [CAVEAT])
+
+    def findings(self, factors: Factors) -> list[str]:
+        return self.assess(replace(factors, rows=factors.rows.having(measured=None))).warnings()
+
+    def wants_curve(self, codes: Tensor, rows: Rows) -> bool:
+        """Whether a curve of the codes predicts the measured rows clearly better than a line."""
+        errors = torch.zeros(2)
+        for seen, values in _columns(rows):
+            for k, regress in enumerate((linear([torch.eye(codes.shape[1]).double()]), gaussian_process)):
+                errors[k] += (cross_validated(regress, codes[seen], values, 4) - values).square().mean() + 1e-3
+        return bool(errors[1] < (1 - MIN_CURVE_GAIN) * errors[0])
+
+    def fit_flow(self, flow: Flow, codes: Rows, fitting: Tensor) -> None:
+        """A Gaussian process fills in the unmeasured rows, and the flow's first coordinates follow it."""
+        rows = codes.first_view()[fitting]
+        known = [(rows.code[seen], values) for seen, values in _columns(rows)]
+        curved = [_correlation(cross_validated(gaussian_process, *each, 5), each[1]) for each in known]
+        self.found = self.found.having(validated=curved)
+        target = torch.stack([gaussian_process(*each)(rows.code) for each in known], 1)
+        fit_flow(flow, Rows(x=rows.code, target=target), _entropy)
+
+    def _validated(self, codes: Tensor, rows: Rows, priors: list[Tensor]) -> list[float]:
+        """Codes that were shaped by the measured rows cannot test them, so the step that shaped them is repeated."""
+        if "validated" in self.found.evidence:
+            return self.found.evidence["validated"]
+        if width := self.setting.mixing.width:
+            wide = widen(read(rows.x).nan_to_num(), torch.ones(len(rows), dtype=torch.bool), width)[0]
+            codes, priors = wide.codes, wide_priors(wide)
+        return [
+            _correlation(cross_validated(linear(priors), codes[seen], values), values)
+            for seen, values in _columns(rows)
+        ]
+
+
+def _columns(rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each measured factor, a mask of its rows and their standardised values."""
+    for column in rows.get("measured").T if "measured" in rows.tensors else ():
+        yield ~column.isnan(), column[~column.isnan()]
+
+
+def _correlation(first: Tensor, second: Tensor) -> float:
+    return float(torch.stack([first, second]).corrcoef()[0, 1].nan_to_num())
+
+
+def _entropy(z: Tensor, target: Tensor) -> Any:
+    count = target.shape[1]
+    errors = (z[:, :count] - target).square().mean(0) + 1e-4
+    # The volume term would trade accuracy for a smoother map, so the targets weigh far more than a likelihood says.
+    return 5 * errors.log().sum() + (covariance(z[:, count:]).logdet() / 2 if count < z.shape[1] else 0)
