@@ -61,9 +61,11 @@ class WideMixing(PolynomialMixing):
         advice = "Add rows, labels or measured rows."
         for j, (name, share) in enumerate(zip(signatures.names, shares.clamp_min(0).sqrt().tolist(), strict=True)):
             finding = f"{name} is not found again when the search among the nuisance is repeated on other rows."
-            found.checks.append(
-                Check("The search repeats", name, share, MIN_AGREEMENT, False, finding, advice, [j], True)
-            )
+            # A measured factor has its own cross-validation.
+            if name not in self.spec.measured:
+                found.checks.append(
+                    Check("The search repeats", name, share, MIN_AGREEMENT, False, finding, advice, [j], True)
+                )
         return found
 
     def _start(

@@ -13,7 +13,7 @@ from pyrocrl.io.rows import Rows
 MAX_WIDTH = 64
 _ROWS_EACH = 10
 # A glitch in one cell would otherwise be a component of its own.
-_CLIP = 6.0
+CLIP = 6.0
 
 
 class Wide(NamedTuple):
@@ -55,13 +55,13 @@ class Wide(NamedTuple):
 def wide_width(x: Tensor) -> int:
     """The directions above the noise. Few columns leave none to measure the noise by, and then all count."""
     varying = int((x.std(0) > 0).sum())
-    rank = signal_rank(x.clamp(-_CLIP, _CLIP)) if varying > 1 else varying
+    rank = signal_rank(x.clamp(-CLIP, CLIP)) if varying > 1 else varying
     return min(MAX_WIDTH, len(x) // _ROWS_EACH, rank if rank <= varying - 6 and varying > 12 else varying)
 
 
 def widen(x: Tensor, fitting: Tensor, width: int) -> tuple[Wide, Tensor, Tensor]:
     """Code all rows ``x`` from the masked ones. Also return the map ``x @ weight``, and a mask of the ordinary rows."""
-    ordinary, clipped = torch.ones_like(fitting), x.clamp(-_CLIP, _CLIP)
+    ordinary, clipped = torch.ones_like(fitting), x.clamp(-CLIP, CLIP)
     # A sensor that rests on one value has a tiny spread, in which a single count looks enormous.
     steady = (x == x.median(0).values).float().mean(0) < 0.8
     for _ in range(2):

@@ -17,7 +17,7 @@ from pyrocrl.inference.encoders import Flow
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.flows import fit_flow
-from pyrocrl.mixing.wide_code import Wide, widen
+from pyrocrl.mixing.wide_code import CLIP, Wide, widen
 from pyrocrl.models.assays import Assay
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.interventions.declared import factor_names
@@ -44,7 +44,7 @@ class Measured(Signature):
     ----------
     measured_
         For each measured factor, the number of ``rows``, the cross-validated ``correlation`` with the measured values,
-        and the ``noise`` between the two, in its units.
+        and the ``noise`` that this leaves between the two, in its units.
 
     Examples
     --------
@@ -75,11 +75,14 @@ class Measured(Signature):
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
         """A direction that another signature fixed is far sharper than few rows can make it, if it is the same."""
-        identity, directions = torch.eye(codes.shape[1]).double(), []
+        identity, directions = torch.eye(codes.shape[1]).double(), list[Tensor]()
         singles = [fixed.directions[:, block].double() for block in fixed.groups if fixed.directions is not None]
         priors = [identity, *(torch.cat([single, 1e-3 * identity], 1) for single in singles)]
         for seen, values in _columns(rows):
-            direction = averaged_ridge(codes[seen], values, priors) + 1e-9 * identity[len(directions)].float()
+            # The few codes among nuisance came from a regression already. A wild row must not decide this one.
+            tame = _tame(rows)[seen] if "proposed" in rows.tensors else torch.ones_like(values, dtype=torch.bool)
+            direction = averaged_ridge(codes[seen][tame], values[tame], priors)
+            direction = direction + 1e-9 * identity[len(directions)].float()
             directions.append(direction / direction.norm())
         # Two measured factors may be predicted alike, and a frame needs distinct directions.
         frame = torch.stack(directions, 1)
@@ -100,10 +103,11 @@ class Measured(Signature):
         table, validated = {}, self.found.evidence["validated"]
         columns = zip(_columns(factors.rows), self.setting.mixing.spec.measured.items(), strict=True)
         for j, ((seen, values), (name, (centre, spread))) in enumerate(columns):
-            slope, bias = affine_regression(factors.z[seen][:, [j]], values[:, None])
+            tame = _tame(factors.rows)[seen]
+            slope, bias = affine_regression(factors.z[seen][tame][:, [j]], values[tame, None])
             slope = slope.flatten().where(slope.flatten().abs() > 1e-3, 1e-3)
             loc[j], scale[j] = centre + spread * bias[0], spread * slope[0]
-            noise = spread * float((values - slope * factors.z[seen, j]).std())
+            noise = spread * math.sqrt(1 - min(max(validated[j], 0), 1) ** 2)
             table[name] = {"rows": int(seen.sum()), "correlation": validated[j], "noise": noise}
         self.found = self.found.having(measured_=pd.DataFrame.from_dict(table, "index").rename_axis("factor"))
         return loc, scale
@@ -165,6 +169,12 @@ def _columns(rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
     """For each measured factor, a mask of its rows and their standardised values."""
     for column in rows.get("measured").T if "measured" in rows.tensors else ():
         yield ~column.isnan(), column[~column.isnan()]
+
+
+def _tame(rows: Rows) -> Tensor:
+    """Mask the rows that lie within the range of a wide code, unless that is a minority."""
+    within = rows.mapped(lambda part: read(part.x).nan_to_num().abs().flatten(1).amax(1)) <= CLIP
+    return within if within.float().mean() > 0.8 else torch.ones_like(within)
 
 
 def _correlation(first: Tensor, second: Tensor) -> float:
