@@ -20,7 +20,7 @@ from pyrocrl.estimators import (
 )
 from pyrocrl.io.files import Request
 from pyrocrl.models.likelihoods import LIKELIHOODS
-from pyrocrl.signatures import Mixture, NonGaussian
+from pyrocrl.signatures import Measured, Mixture, NonGaussian
 
 
 def _mixture(num_components: int | str = "auto", **options: Any) -> CausalRepresentation:
@@ -31,17 +31,20 @@ METHODS: dict[str, Any] = {
     "support": IndependentSupport,
     "mixture": _mixture,
     "non-gaussian": partial(CausalRepresentation, [NonGaussian()]),
+    "measured": partial(CausalRepresentation, [Measured()]),
     "interventions": Interventional,
     "domains": MultiDomain,
     "auxiliary": AuxiliaryICA,
     "switching": SwitchingDynamics,
 }
 LABELLED = ("interventions", "domains", "auxiliary")
-_ROWS = ("support", "mixture", "non-gaussian", *LABELLED)
+_ROWS = ("support", "mixture", "non-gaussian", "measured", *LABELLED)
 # The estimators' options, by the flags that set them.
 OPTIONS = {
     "--latent-dim": "latent_dim",
+    "--nuisance-dim": "nuisance_dim",
     "--degree": "degree",
+    "--outliers": "outliers",
     "--control": "control",
     "--stable-dim": "stable_dim",
     "--num-components": "num_components",
@@ -66,8 +69,7 @@ _ONLY_FOR = {
     "--control": ("interventions",),
     "--stable-dim": ("domains",),
     "--num-components": ("mixture",),
-    "--covariates": _ROWS,
-    "--size-factors": _ROWS,
+    **dict.fromkeys(("--covariates", "--size-factors", "--measured", "--nuisance-dim", "--outliers"), _ROWS),
     **dict.fromkeys(("--num-regimes", "--lags", "--dynamics", "--sequence"), ("switching",)),
 }
 _FILE = (
@@ -81,6 +83,7 @@ methods:
   support        rows alone; the factors are bounded
   mixture        rows alone; the factors form clusters, and are independent within each
   non-gaussian   rows alone; the factors are independent and not normal
+  measured       rows of which a few have the factors' values (--measured)
   interventions  rows labelled by experiment (--env), one of them the --control
   domains        rows labelled by domain (--env); finds the factors that stay the same
   auxiliary      rows with a label (--env) given which the factors are independent
@@ -89,6 +92,7 @@ _EXAMPLES = """\
 examples:
   pyrocrl fit sensors.csv --method support --out results
   pyrocrl fit plates.xlsx --method interventions --env drug --control none --out results
+  pyrocrl fit rig.csv --method support --measured wear,load --out results
   pyrocrl fit motion.csv --method switching --sequence take --num-regimes 4 --out results"""
 
 
@@ -155,6 +159,8 @@ def in_flags(message: str) -> str:
 def _add_model(parser: argparse.ArgumentParser) -> None:
     add, size = parser.add_argument_group("model").add_argument, _count(1, auto=True)
     add("--latent-dim", type=size, metavar="N", help="number of factors (auto; images need a number; switching: none)")
+    add("--nuisance-dim", type=_count(0, auto=True), metavar="N", help="directions of no interest beside them (auto)")
+    add("--outliers", choices=("auto", "keep"), help="whether rows far from all others may be set aside (auto)")
     add("--degree", type=size, metavar="P", help="degree of the polynomial that mixes the factors (auto; switching: 2)")
     add(
         "--decoder", choices=("polynomial", "mlp", "conv"), help="the mixing (polynomial; images: conv; switching: mlp)"
@@ -190,6 +196,7 @@ def _add_columns(parser: argparse.ArgumentParser, fitting: bool) -> None:
         add("--features", **several, help="the columns to model (all numbers that look like no id, time or label)")
         add("--include", **several, help="columns to model although they look like an id, time or label")
         add("--exclude", **several, help="columns not to model")
+        add("--measured", **several, help="columns with the values of factors on some rows, and empty in the others")
         add("--covariates", **several, help="nuisances, such as batch, to keep out of the factors")
         add("--size-factors", metavar="COLUMN", help="each row's depth, for a likelihood of counts")
     add("--similar-labels", choices=("merge", "keep"), help="what to do with labels that differ only in case or spaces")
@@ -214,6 +221,8 @@ def _mistake(arguments: argparse.Namespace) -> str | None:
     for flag, methods in _ONLY_FOR.items():
         if _value(arguments, flag) is not None and method not in methods:
             return f"{flag} does not apply to --method {method}; it is for {', '.join(methods)}. Leave it out."
+    if method == "measured" and not arguments.measured:
+        return "--method measured needs the columns that hold the measured values. Name them with --measured."
     if method in LABELLED and arguments.env in (arguments.covariates or ()):
         return f"{arguments.env!r} is both --env and a covariate, which would remove the labels' effects. Keep one."
     for flag in ("--latent-dim", "--degree"):

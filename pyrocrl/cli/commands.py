@@ -20,7 +20,7 @@ from pyrocrl.io.files.names import as_text, folded
 from pyrocrl.io.matrices import annotations
 from pyrocrl.io.side import SideColumns
 
-_CHOSEN = ("latent_dim", "degree", "stable_dim", "num_components", "num_regimes")
+_CHOSEN = ("latent_dim", "nuisance_dim", "degree", "stable_dim", "num_components", "num_regimes")
 
 
 @dataclass

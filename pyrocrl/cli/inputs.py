@@ -16,7 +16,8 @@ class RowInput:
         self.data = data
 
     def call(self, method: Callable[..., Any]) -> Any:
-        return method(self.data.X) if self.data.env is None else method(self.data.X, self.data.env)
+        known = {} if self.data.measured is None else {"measured": self.data.measured.to_dict("list")}
+        return method(self.data.X, *([] if self.data.env is None else [self.data.env]), **known)
 
     def factors(self, model: Any) -> pd.DataFrame:
         values = np.asarray(model.transform(self.data.X))

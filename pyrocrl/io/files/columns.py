@@ -72,15 +72,26 @@ def arrange(table: Table, request: Request) -> Data:
     ids = [request.id] if request.id else [name for name in rows if name not in request.roles][:1]
     if ids and ids[0] in rows and rows[ids[0]].is_unique:
         X.index = pd.Index(rows[ids[0]])
-    return Data(X, rows, rows[request.env].to_numpy() if request.env else None, list(features), left_out, table.notes)
+    env = rows[request.env].to_numpy() if request.env else None
+    return Data(X, rows, env, list(features), left_out, table.notes, _measured(table, columns, request))
 
 
 def beside(X: object, table: Table, request: Request) -> Data:
     """Pair an array with a table that only describes its rows."""
     request = replace(request, features=None, include=(), exclude=())
-    rows = _carried(table, *_name_columns(table, request), request)
+    columns, indexes = _name_columns(table, request)
+    rows = _carried(table, columns, indexes, request)
     left_out = {name: f"given to {flag}" for name, flag in request.roles.items()}
-    return Data(X, rows, rows[request.env].to_numpy() if request.env else None, None, left_out, table.notes)
+    env = rows[request.env].to_numpy() if request.env else None
+    return Data(X, rows, env, None, left_out, table.notes, _measured(table, columns, request))
+
+
+def _measured(table: Table, columns: dict[str, np.ndarray], request: Request) -> pd.DataFrame | None:
+    values = {
+        name: as_numbers(table, name, _ones_and_zeros(columns[name]), request.missing, request.decimal)
+        for name in request.measured
+    }
+    return pd.DataFrame(values) if values else None
 
 
 def _carried(table: Table, columns: dict[str, np.ndarray], indexes: set[str], request: Request) -> pd.DataFrame:

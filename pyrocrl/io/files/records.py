@@ -36,6 +36,8 @@ class Request:
         The separator and decimal mark of a text file, and its encoding.
     sheet, array, layer
         The part to read of a workbook, an npz file and an h5ad file.
+    measured
+        Columns that hold the values of factors on some rows, and are empty in the others.
     """
 
     features: Sequence[str] | None = None
@@ -55,9 +57,10 @@ class Request:
     sheet: str | None = None
     array: str | None = None
     layer: str | None = None
+    measured: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for name in ("features", "include", "exclude", "covariates", "missing"):
+        for name in ("features", "include", "exclude", "covariates", "missing", "measured"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, [value] if isinstance(value, str) else list(dict.fromkeys(value)))
         if self.header is not None:
@@ -70,6 +73,9 @@ class Request:
             raise ValueError(f"--sep must be one character, such as ';', or 'tab' or 'space', got {self.sep!r}.")
         if self.features is not None and self.include:
             raise ValueError("--features already lists every feature. Add the columns of --include to it.")
+        for name in self.measured:
+            if self.roles[name] != "--measured":
+                raise ValueError(f"{name!r} is named by --measured and by {self.roles[name]}. Keep one.")
         for name in (*(self.features or ()), *self.include):
             if name in self.roles or name in self.exclude:
                 raise ValueError(
@@ -79,7 +85,8 @@ class Request:
     @property
     def roles(self) -> dict[str, str]:
         """Each column that has a job other than being a feature, and the flag that gave it."""
-        given = [*((name, "--covariates") for name in self.covariates), (self.size_factors, "--size-factors")]
+        given: list[tuple[str | None, str]] = [(name, "--measured") for name in self.measured]
+        given += [*((name, "--covariates") for name in self.covariates), (self.size_factors, "--size-factors")]
         given += [(self.id, "--id"), (self.sequence, "--sequence"), (self.env, "--env")]
         return {name: flag for name, flag in given if name is not None}
 
@@ -123,6 +130,8 @@ class Data:
         Why each other column is no feature.
     notes
         What was skipped or assumed in reading.
+    measured
+        The columns that were named as measured factors, with NaN where a cell is empty.
     """
 
     X: Any
@@ -131,6 +140,7 @@ class Data:
     features: list[str] | None = None
     left_out: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    measured: pd.DataFrame | None = None
 
 
 def require(package: str, extra: str) -> Any:
