@@ -1,0 +1,255 @@
+"""Other people's measurements with default options, and simulators that share their troubles.
+
+Each figure stands beside its baselines and a ceiling, which is shown the truth. docs/benchmarks.md has the figures.
+"""
+
+import time
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from harness import SENSORS, TUNNEL_FACTORS, Section, data_file, fast_ica, grid, main
+from sklearn.cluster import KMeans
+from sklearn.decomposition import PCA
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
+from sklearn.linear_model import RidgeCV
+from sklearn.metrics.pairwise import cosine_similarity
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import pyrocrl as crl
+from pyrocrl.datasets import make_factors, make_interventions, make_rough
+
+RIG_FACTORS = ["cooler", "valve", "pump_leakage", "accumulator"]
+
+
+def scaled(model: Any) -> Pipeline:
+    return make_pipeline(StandardScaler(), model)
+
+
+def ridge() -> Pipeline:
+    return scaled(RidgeCV(np.logspace(-3, 4, 15), alpha_per_target=True))
+
+
+def lda(dim: int) -> Pipeline:
+    return scaled(LinearDiscriminantAnalysis(solver="eigen", shrinkage="auto", n_components=dim))
+
+
+def fitted(model: Any, seed: int, *arguments: Any, **side: Any) -> tuple[Any, dict]:
+    start = time.perf_counter()
+    model.set_params(progress=False, random_state=seed).fit(*arguments, **side)
+    return model, {"seconds": time.perf_counter() - start}
+
+
+def matched(true: pd.DataFrame, Z: np.ndarray, method: str = "pearson") -> dict:
+    """Each true factor's correlation with its match, 0 if it has none, and their mean."""
+    found, each = crl.metrics.match_factors(true, Z, method), np.zeros(true.shape[1])
+    each[found.true] = np.abs(found.correlations)
+    return {"ours": each.mean(), **dict(zip(map(str, true.columns), each, strict=True))}
+
+
+def recovery(
+    seed: int,
+    model: Any,
+    X: Any,
+    true: pd.DataFrame,
+    test: np.ndarray,
+    *,
+    dim: int,
+    method: str = "pearson",
+    **side: Any,
+) -> dict:
+    """Score a fit and its baselines of ``dim`` components on the ``test`` rows. A false claim is below 0.8."""
+    model, figures = fitted(model, seed, X[~test], **side)
+    Z, flat = model.transform(X[test]), np.asarray(X, float).reshape(len(X), -1)
+    claimed = (model.diagnose(X[~test], **side).factors["verdict"] == "identified").to_numpy()
+    best = np.abs(crl.metrics.match_factors(true[test], Z, method).matrix).max(0)
+    peers = {"pca": scaled(PCA(dim, random_state=seed)), "fastica": fast_ica(dim, seed)}
+    others = {name: peer.fit(flat[~test]).transform(flat[test]) for name, peer in peers.items()}
+    if "env" in side:
+        others["lda"] = lda(min(dim, len(set(side["env"])) - 1)).fit(flat[~test], side["env"]).transform(flat[test])
+    if "measured" in side:
+        seen = side["measured"].notna().all(axis=1).to_numpy()
+        others["ridge"] = ridge().fit(flat[~test][seen], side["measured"][seen]).predict(flat[test])
+    ceiling = ridge() if method == "pearson" else ExtraTreesRegressor(max_features=0.3, random_state=seed)
+    others["ceiling"] = ceiling.fit(flat[~test], true[~test]).predict(flat[test])
+    return {
+        **matched(true[test], Z, method),
+        **{name: crl.metrics.mcc(true[test], values, method) for name, values in others.items()},
+        "latent_dim": model.latent_dim_,
+        "set_aside": len(model.outliers_) / (~test).sum(),
+        "claims": claimed.sum(),
+        "false_claims": (claimed & (best < 0.8)).sum(),
+        **figures,
+    }
+
+
+def some_rows(true: pd.DataFrame, count: int, seed: int) -> pd.DataFrame:
+    """The truth in ``count`` random rows, and NaN in the rest."""
+    return true.sample(count, random_state=seed).reindex(true.index).reset_index(drop=True)
+
+
+def last(count: int, length: int) -> np.ndarray:
+    return np.arange(length) >= length - count
+
+
+def hydraulic(seed: int, given: str) -> dict:
+    table = pd.read_csv(data_file("hydraulic.csv"))
+    X, true, test = table.iloc[:, 7:].to_numpy(), table[RIG_FACTORS], (table["split"] == "test").to_numpy()
+    if given == "experiments":
+        keep = test | table["experiment"].notna().to_numpy()
+        env = pd.factorize(table["experiment"][keep & ~test].replace("control", ""), sort=True)[0]
+        return recovery(seed, crl.Interventional(control=0), X[keep], true[keep], test[keep], dim=8, env=env)
+    side = {"measured": some_rows(true[~test], 50, seed)} if given == "measured" else {}
+    return recovery(seed, crl.IndependentSupport(), X, true, test, dim=8, **side)
+
+
+def tunnel(seed: int, latent_dim: int | str) -> dict:
+    table = pd.read_csv(data_file("light_tunnel.csv")).query("env == 'reference'").sample(frac=1, random_state=seed)
+    X, test = table[SENSORS].to_numpy(), last(2000, len(table))
+    return recovery(seed, crl.IndependentSupport(latent_dim), X, table[TUNNEL_FACTORS], test, dim=5)
+
+
+def faces(seed: int) -> dict:
+    data = np.load(data_file("faces.npz"))
+    true, test = pd.DataFrame(data["Z"], columns=data["Z_names"]), last(138, 698)
+    return recovery(seed, crl.IndependentSupport(3), data["images"], true, test, dim=3, method="spearman")
+
+
+def read_ears() -> tuple[np.ndarray, pd.DataFrame, np.ndarray]:
+    data = np.load(data_file("hrtf.npz"))
+    listeners = np.unique(data["subject"], return_inverse=True)[1]
+    return data["X"].astype(float), pd.DataFrame(data["Z"], columns=data["Z_names"]), listeners
+
+
+def ears(seed: int) -> dict:
+    """Each listener is fitted alone, with a random fifth of the directions held out."""
+    (X, true, listeners), test = read_ears(), np.random.default_rng(seed).permutation(1250) < 250
+    figures = [
+        recovery(seed, crl.IndependentSupport(2), X[own], true[own], test, dim=2, method="spearman")
+        for own in (listeners == each for each in range(7))
+    ]
+    return pd.DataFrame(figures).mean().to_dict()
+
+
+def listeners(seed: int) -> dict:
+    """A linear probe is fitted to five listeners' codes, and scored by R² on the two others."""
+    X, true, listener = read_ears()
+    test = np.isin(listener, np.random.default_rng(seed).permutation(7)[:2])
+    model, figures = fitted(crl.MultiDomain(stable_dim=4), seed, X[~test], listener[~test])
+    codes = {"ours": model.transform(X)[:, :4], "pca": scaled(PCA(4)).fit(X[~test]).transform(X), "ceiling": X}
+    for name, code in codes.items():
+        errors = ridge().fit(code[~test], true[~test]).predict(code[test]) - true[test]
+        figures |= (1 - errors.pow(2).mean() / true[test].var()).add_prefix(f"{name}_").to_dict()
+    return figures
+
+
+def cells(seed: int) -> dict:
+    """Is a treatment's nearest, by cosine and among other compounds, of the same mechanism? No fit sees mechanisms."""
+    table = pd.read_csv(data_file("bbbc021.csv"))
+    X, treated = table.iloc[:, 5:].to_numpy(), (table["compound"] != "DMSO").to_numpy()
+    model, figures = fitted(crl.Interventional(control="DMSO"), seed, X, table["compound"])
+    codes = {"ours": model.transform(X), "columns": StandardScaler().fit_transform(X)}
+    codes |= {"pca": scaled(PCA(20)).fit_transform(X), "lda": lda(20).fit_transform(X, table["compound"])}
+    for name, code in codes.items():
+        keys = [table[column][treated].to_numpy() for column in ("compound", "dose", "moa")]
+        profiles = pd.DataFrame(code[treated] - code[~treated].mean(0)).groupby(keys).median()
+        compound, mechanism = (profiles.index.get_level_values(level).to_numpy() for level in (0, 2))
+        nearest = np.where(compound[:, None] == compound, -2, cosine_similarity(profiles)).argmax(1)
+        figures[name] = (mechanism[nearest] == mechanism).mean()
+    return {**figures, "latent_dim": model.latent_dim_}
+
+
+def regimes(seed: int, count: int, X: list[np.ndarray], labels: list[np.ndarray], scored: np.ndarray) -> dict:
+    """Fit the first recording, and score the accuracy after matching on the ``scored`` steps of the second."""
+    model, figures = fitted(crl.SwitchingDynamics(count), seed, X[:1])
+    found = {
+        "ours": model.predict(X[1:])[0],
+        "kmeans": scaled(KMeans(count, n_init=5, random_state=seed)).fit(X[0]).predict(X[1]),
+        "ceiling": ExtraTreesClassifier(random_state=seed).fit(X[0], labels[0]).predict(X[1]),
+    }
+    return figures | {
+        name: crl.metrics.match_regimes(labels[1][scored], path[scored]).accuracy for name, path in found.items()
+    }
+
+
+def office(seed: int) -> dict:
+    table = pd.read_csv(data_file("occupancy.csv"))
+    parts = [table[table["sequence"] == each] for each in (1, 2)]
+    X, labels = [part.iloc[:, :5].to_numpy() for part in parts], [part["occupied"].to_numpy() for part in parts]
+    return regimes(seed, 2, X, labels, labels[1] >= 0)
+
+
+def phone(seed: int) -> dict:
+    """Each seed is another person."""
+    data = dict(np.load(data_file("activities.npz")))
+    own = data["user"] == np.unique(data["user"])[seed]
+    parts = [own & (data["sequence"] == each) for each in np.unique(data["sequence"][own])]
+    X, labels = [data["X"][part] for part in parts], [data["label"][part] for part in parts]
+    return regimes(seed, 6, X, labels, (labels[1] >= 1) & (labels[1] <= 6))
+
+
+def faint(seed: int, evidence: str, rows: int = 5000, law: str = "uniform", **troubles: Any) -> dict:
+    """The factor ``faint`` holds 0.3% of the variance, beside a dominant one and 20 directions of nuisance."""
+    settings = {"degree": 1, "random_state": seed}
+    if evidence == "support":
+        clean, model = make_factors(rows + 1000, 3, law=law, **settings), crl.IndependentSupport()
+    else:
+        clean, model = make_interventions((rows + 1000) // 4, 3, kind=evidence, **settings), crl.Interventional()
+    data = make_rough(clean, random_state=seed, **troubles)
+    test = np.random.default_rng(seed).permutation(len(data.X)) < 1000
+    side = {} if evidence == "support" else {"env": data.env[~test]}
+    true = pd.DataFrame(data.Z, columns=["dominant", "middle", "faint"])
+    return recovery(seed, model, data.X, true, test, dim=23, **side)
+
+
+def null(seed: int, rows: int, nuisance_law: str) -> dict:
+    """Normal factors among nuisance. Support has nothing to find, so every claim is false."""
+    clean = make_factors(rows, 3, law="gaussian", degree=1, random_state=seed)
+    X = make_rough(clean, nuisance_law=nuisance_law, random_state=seed).X
+    report = fitted(crl.IndependentSupport(), seed, X)[0].diagnose(X)
+    return {"claims": (report.factors["verdict"] == "identified").sum()}
+
+
+def measured(seed: int, mixing: str, degree: int = 2, shuffled: bool = False) -> dict:
+    """The root mean square error, over each factor's deviation, with 100 measured rows of 10,000."""
+    data = make_factors(12_000, 4, law="gaussian", mixing=mixing, degree=degree, noise=0.05, random_state=seed)
+    (train, test), rng = data.split(2000), np.random.default_rng(seed)
+    known = some_rows(pd.DataFrame(rng.permutation(train.Z) if shuffled else train.Z).add_prefix("f"), 100, seed)
+    model, figures = fitted(crl.CausalRepresentation([crl.signatures.Measured()]), seed, train.X, measured=known)
+    seen, names = known.notna().all(axis=1), model.get_feature_names_out()
+    found = {"ours": pd.DataFrame(model.transform(test.X), columns=names)[known.columns].to_numpy()}
+    found["ridge"] = ridge().fit(train.X[seen], known[seen]).predict(test.X)
+    figures |= {name: np.sqrt(np.square((Z - test.Z) / test.Z.std(0)).mean()) for name, Z in found.items()}
+    return {**figures, "claims": (model.diagnose(train.X).factors["verdict"] == "identified").sum()}
+
+
+TROUBLES = [
+    {"noise_correlation": 0.8},
+    {"saturation": 0.5},
+    {"drift": 0.1},
+    {"nuisance_law": "student_t"},
+    {"law": "discrete"},
+    {"law": "correlated"},
+    {"rows": 400},
+]
+SECTIONS = {
+    "hydraulic": Section(hydraulic, grid(given=["nothing", "measured", "experiments"]), 3),
+    "tunnel": Section(tunnel, grid(latent_dim=["auto", 5]), 3),
+    "faces": Section(faces, num_seeds=3),
+    "ears": Section(ears, num_seeds=3),
+    "listeners": Section(listeners, num_seeds=3),
+    "cells": Section(cells, num_seeds=3),
+    "office": Section(office, num_seeds=3),
+    "phone": Section(phone, num_seeds=3),
+    "faint": Section(faint, grid(evidence=["support", "hard", "perfect"]), 3),
+    "troubles": Section(faint, [{"evidence": "support", **each} for each in TROUBLES], 3),
+    "null": Section(null, grid(rows=[400, 5000], nuisance_law=["normal", "student_t"]), 3),
+    "measured": Section(
+        measured, [*grid(mixing=["polynomial", "mlp"]), {"mixing": "polynomial", "degree": 1, "shuffled": True}], 3
+    ),
+}
+
+if __name__ == "__main__":
+    main("real", SECTIONS)
