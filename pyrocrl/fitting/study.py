@@ -22,8 +22,8 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.io.side import SideColumns
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import read
-from pyrocrl.mixing.selection import select_size
-from pyrocrl.mixing.wide_sizing import with_nuisance
+from pyrocrl.mixing.selection import make_mixing, select_size
+from pyrocrl.mixing.wide_sizing import needs_network, with_nuisance
 from pyrocrl.models.likelihoods import COUNTS
 from pyrocrl.signatures import Signature
 from pyrocrl.signatures.combination import Combination
@@ -51,6 +51,10 @@ def fit_representation(
         order = code_labels(spec.labels["env"], len(labels["env"]), labels["env"])
         mixing = replace(mixing, spec=replace(spec, labels=labels))
         rows, plain = (each.having(env=order[each.env]) for each in (rows, plain))
+    # Labels and pairs have their own evidence for an affine code, which a few measured rows should not overrule.
+    for each in signatures if not any(each.label or each.paired for each in signatures) else ():
+        if each.anchors and needs_network(mixing, options, plain, each.wants_curve):
+            mixing = make_mixing(mixing.spec, {**options, "decoder": "mlp"}, mixing.latent_dim, 1)
     mixing = with_nuisance(mixing, options, plain, partial(search_together, signatures))
     combination = Combination(signatures, mixing, options)
     combination.check_rows(plain)

@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from pyrocrl.geometry.linear import covariance, inverse_root
+from pyrocrl.geometry.linear import affine_regression, covariance, inverse_root
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.options import FitOptions
 from pyrocrl.inference.training import Schedule
@@ -17,6 +17,7 @@ from pyrocrl.mixing.checks import among, explains_images
 from pyrocrl.mixing.pretraining import Reconstruction
 from pyrocrl.mixing.readout import smooth_readout
 from pyrocrl.mixing.weights import assign, nearest_linear, start_decoder, start_encoder, start_noise
+from pyrocrl.mixing.wide_code import wide_code_of
 from pyrocrl.mixing.working import Working
 
 
@@ -53,6 +54,9 @@ class NeuralMixing(Mixing):
         """Return the usable rows, and whether the codes are known to be an affine image of the factors."""
         (codes, usable, chosen), model, guide = self._solve(rows, work, held, signatures), fit.model, fit.guide
         x, values, cells = read(rows.x).flatten(0, -2)[chosen], codes.values[chosen], work.values[chosen]
+        if (known := self._known(rows, work, values, cells, signatures)) is not None:
+            start_encoder(guide.encoder, x, _completed(known[chosen], values), None)
+            return usable, True
         start_encoder(guide.encoder, x, values, nearest_linear(x, values) if guide.refines == "all" else codes.linear)
         if explains(values, cells, self.start_degree):
             # Data that a linear map explains may be any bend of the factors; a true polynomial leaves no such freedom.
@@ -60,6 +64,14 @@ class NeuralMixing(Mixing):
         start_decoder(model, model.likelihood.target(x), values)
         Reconstruction(guide.encoder, model, noise=0.02).pretrain(Rows(x=x), 256, options.bar, options.device)
         return usable, False
+
+    def _known(self, rows: Rows, work: Working, codes: Tensor, cells: Tensor, signatures: Guidance) -> Tensor | None:
+        """The factors that a signature predicts from single views, unless a true polynomial gives them more exactly."""
+        if "measured" not in rows.tensors or len(rows.x.shape) > 2:
+            return None
+        if explains(codes, cells, self.start_degree) and not explains(codes, cells, 1):
+            return None
+        return signatures.curved_values(wide_code_of(work.values), rows)
 
     def _from_backbone(self, fit: Fit, rows: Rows, signatures: Guidance, options: FitOptions) -> bool:
         """Use the cheapest code that serves: a smooth read-out, one trained on the labels, or an autoencoder's."""
@@ -123,3 +135,11 @@ class ImageMixing(NeuralMixing):
 
     def _prepared(self, fit: Fit, rows: Rows) -> tuple[Rows, Working | None]:
         return rows, None
+
+
+def _completed(known: Tensor, codes: Tensor) -> Tensor:
+    """The ``known`` factors, followed by as much of the ``codes`` as they leave."""
+    weight, bias = affine_regression(known, codes)
+    rest = codes - known @ weight - bias
+    rest = rest @ torch.linalg.eigh(covariance(rest)).eigenvectors[:, known.shape[1] :]
+    return torch.cat([known, rest / rest.square().mean(0).sqrt().clamp_min(1e-6)], 1)

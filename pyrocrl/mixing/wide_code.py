@@ -77,6 +77,10 @@ def widen(x: Tensor, fitting: Tensor, width: int) -> tuple[Wide, Tensor, Tensor]
     return Wide((clipped - components.centre) @ weight, components.scale), weight, ordinary
 
 
+def wide_code_of(x: Tensor) -> Wide:
+    return widen(x, torch.ones(len(x), dtype=torch.bool), max(1, wide_width(x[:: 1 + len(x) // 3000])))[0]
+
+
 def independent_columns(directions: Tensor, least: float) -> Tensor:
     """Keep, in order, the directions with a squared sine of at least ``least`` to the span of those kept before."""
     kept = directions[:, :0]
@@ -84,3 +88,10 @@ def independent_columns(directions: Tensor, least: float) -> Tensor:
         if 1 - (direction @ orthonormal(kept)).square().sum() >= least:
             kept = torch.cat([kept, direction[:, None]], 1)
     return kept
+
+
+def curves_of(z: Tensor) -> Tensor:
+    """Features that span smooth curves of each standardised column, and products of two."""
+    first, second = torch.triu_indices(z.shape[1], z.shape[1], 1)[:, : len(z) // 20]
+    bumps = (-(z[:, None] - torch.linspace(-2, 2, 7)[:, None]).square() / 0.6).exp().flatten(1)
+    return torch.cat([torch.ones_like(z[:, :1]), z, bumps, z[:, first] * z[:, second]], 1).double()

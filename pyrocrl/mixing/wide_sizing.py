@@ -22,7 +22,7 @@ from pyrocrl.mixing.codes import affine_codes
 from pyrocrl.mixing.polynomial import PolynomialMixing
 from pyrocrl.mixing.sizing import MAX_AUTO_DEGREE, MAX_AUTO_DIM, span
 from pyrocrl.mixing.wide import WideMixing
-from pyrocrl.mixing.wide_code import Wide, wide_width, widen
+from pyrocrl.mixing.wide_code import Wide, wide_code_of, wide_width, widen
 from pyrocrl.mixing.working import working_values
 
 # From a wide code, its rows and the most directions wanted, to those for which the signatures have evidence.
@@ -74,6 +74,20 @@ def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search
         table = pd.concat([narrow.evidence.assign(chosen=False, nuisance_dim=0), table], ignore_index=True)
     sizes = {"latent_dim": dim, "degree": degree, "nuisance_dim": count, "width": width, "evidence": table}
     return WideMixing(**vars(replace(narrow, **sizes)))
+
+
+def needs_network(narrow: Mixing, options: Mapping[str, Any], rows: Rows, test: Callable[[Wide, Rows], bool]) -> bool:
+    """Whether ``test`` finds the factors curved, where no polynomial was asked for or explains the rows."""
+    if not all(is_auto(options[name]) for name in ("decoder", "degree", "nuisance_dim")):
+        return False
+    if options["init"] != "geometric" or not isinstance(narrow, PolynomialMixing):
+        return False
+    if narrow.degree > 1 and _explains(narrow):
+        return False
+    with isolated():
+        rows = rows[rows.some(_MAX_ROWS)]
+        values = working_values(read(rows.x), rows.given, narrow.spec.scaling.counts, 100).values
+        return test(wide_code_of(values), rows)
 
 
 def _explains(narrow: Mixing) -> bool | None:

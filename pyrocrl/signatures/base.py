@@ -264,9 +264,13 @@ class Signature(BaseEstimator):
         """Return the prior of finished factors that have just been shifted and scaled."""
         return self.finish_prior(factors)
 
-    def wants_curve(self, codes: Tensor, rows: Rows) -> bool:
-        """Whether its evidence shows that the factors are no affine map of these codes, so that a flow is needed."""
+    def wants_curve(self, wide: Wide, rows: Rows) -> bool:
+        """Whether it can show that the factors are no affine map of this code. ``decoder="auto"`` is then a network."""
         return False
+
+    def curved_values(self, wide: Wide, rows: Rows) -> Tensor | None:
+        """Under a neural decoder, the values of its first factors in a table's rows, if it can predict them."""
+        return None
 
     def review(self, factors: Factors) -> Identification:
         """Return ``found`` with the evidence that only trained factors give."""

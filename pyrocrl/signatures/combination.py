@@ -160,6 +160,9 @@ class Combination:
     def search(self, wide: Wide, rows: Rows, count: int) -> Tensor:
         return search_together(self.members, wide, rows, count)
 
+    def curved_values(self, wide: Wide, rows: Rows) -> Tensor | None:
+        return next((values for each in self.members if (values := each.curved_values(wide, rows)) is not None), None)
+
     def unusable_rows(self, codes: Tensor) -> Tensor:
         """A row that one signature cannot use may be just what another needs."""
         return torch.stack([each.unusable_rows(codes) for each in self.members]).all(0)

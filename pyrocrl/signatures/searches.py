@@ -5,12 +5,14 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from pyrocrl.diagnostics.tolerances import MAX_PINNED, MIN_DIFFERENCE
-from pyrocrl.geometry.linear import group_moments, inverse_root
+from pyrocrl.geometry.linear import group_moments, inverse_root, least_squares
 from pyrocrl.geometry.subspaces import complement
-from pyrocrl.mixing.wide_code import Wide, independent_columns
+from pyrocrl.mixing.wide_code import Wide, curves_of, independent_columns
 
 # The imagined noise in a direction that is compared between labels, over the smallest component's variance.
 _SHRINKAGE = 1.0
+# The share of what a line of other factors leaves of a new one, that their curves must leave too.
+_NO_CURVE = 0.4
 
 
 def differing_directions(wide: Wide, env: Tensor, count: int, control: bool = False) -> tuple[Tensor, Tensor]:
@@ -49,7 +51,20 @@ def _pinned(wide: Wide, env: Tensor) -> Tensor:
     floor = (1 - (len(whitener) / counts).sqrt()).clamp_min(0).square()[:, None]
     still = ratios < 0.4 * MAX_PINNED * floor
     directions = (whitener @ axes).mT[still][(ratios / floor.clamp_min(1e-9))[still].argsort()].T
-    return independent_columns(directions.float(), 0.02)
+    return _without_curves(wide.codes[:: 1 + len(env) // 4000], independent_columns(directions.float(), 0.02))
+
+
+def _without_curves(codes: Tensor, directions: Tensor) -> Tensor:
+    """Pinning a factor also pins every curve of it. Drop the directions that are little but curves of earlier ones."""
+    kept = directions[:, :1]
+    for direction in directions.T[1:, :, None]:
+        values, z = (codes @ direction).double(), codes @ kept
+        straight, curved = (
+            (values - f @ least_squares(f, values, ridge=1e-6)).var() for f in (z.double(), curves_of(z))
+        )
+        if curved > _NO_CURVE * straight:
+            kept = torch.cat([kept, direction], 1)
+    return kept
 
 
 def _differences(wide: Wide, env: Tensor, control: bool, pinned: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,14 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from pyrocrl.geometry.optimize import minimize
 from pyrocrl.geometry.roughness import neighbour_covariance
 from pyrocrl.mixing.wide_code import Wide
 
 # From the codes and values of measured rows to a function that predicts the value from any codes.
 Regression = Callable[[Tensor, Tensor], Callable[[Tensor], Tensor]]
-
-_MAX_KERNEL_ROWS = 400
 
 
 def wide_priors(wide: Wide) -> list[Tensor]:
@@ -46,30 +43,6 @@ def linear(priors: Sequence[Tensor]) -> Regression:
         return lambda new: (new - codes.mean(0)) @ weight + values.mean()
 
     return regress
-
-
-def gaussian_process(codes: Tensor, values: Tensor) -> Callable[[Tensor], Tensor]:
-    """A linear kernel plus a Matérn one, with its sizes and the noise chosen by marginal likelihood."""
-    known, centre = codes[:_MAX_KERNEL_ROWS].double(), values.mean()
-    targets = (values[:_MAX_KERNEL_ROWS] - centre).double()
-
-    def kernel(logs: Tensor, rows: Tensor) -> Tensor:
-        straight, curved, reach = logs[:3].exp()
-        distance = 3**0.5 * torch.cdist(rows, known) / reach
-        return straight * rows @ known.T + curved * (1 + distance) * (-distance).exp()
-
-    def system(logs: Tensor) -> Tensor:
-        return kernel(logs, known) + (logs[3].exp() + 1e-5) * torch.eye(len(known))
-
-    def loss(logs: Tensor) -> Tensor:
-        root = torch.linalg.cholesky(system(logs))
-        white = torch.linalg.solve_triangular(root, targets[:, None], upper=False)
-        return white.square().sum() / 2 + root.diagonal().log().sum() + logs.square().sum() / 50
-
-    with torch.enable_grad():
-        logs = minimize(loss, torch.tensor([-2.0, 0.0, 1.0, -4.0]).double(), 30, tolerance=0.1)[0]
-    weights = torch.linalg.solve(system(logs), targets)
-    return lambda new: torch.cat([kernel(logs, part.double()) @ weights for part in new.split(4096)]).float() + centre
 
 
 def cross_validated(regress: Regression, codes: Tensor, values: Tensor, num_folds: int = 10) -> Tensor:

@@ -21,15 +21,16 @@ from pyrocrl.mixing.wide_code import CLIP, Wide, widen
 from pyrocrl.models.assays import Assay
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.interventions.declared import factor_names
+from pyrocrl.signatures.measured.networks import NUM_FOLDS, Curve, fit_curve
 from pyrocrl.signatures.measured.regression import (
     averaged_ridge,
     cross_validated,
-    gaussian_process,
     linear,
     wide_priors,
 )
 
 _MIN_FRESH_ROWS = 20
+_MIN_CURVE_ROWS = 30
 CAVEAT = "A measured factor is whatever the measurement reads. An error that it shares with the columns goes unseen."
 
 
@@ -135,21 +136,27 @@ class Measured(Signature):
     def findings(self, factors: Factors) -> list[str]:
         return self.assess(replace(factors, rows=factors.rows.having(measured=None))).warnings()
 
-    def wants_curve(self, codes: Tensor, rows: Rows) -> bool:
-        """Whether a curve of the codes predicts the measured rows clearly better than a line."""
-        errors = torch.zeros(2)
-        for seen, values in _columns(rows):
-            for k, regress in enumerate((linear([torch.eye(codes.shape[1]).double()]), gaussian_process)):
-                errors[k] += (cross_validated(regress, codes[seen], values, 4) - values).square().mean() + 1e-3
-        return bool(errors[1] < (1 - MIN_CURVE_GAIN) * errors[0])
+    def wants_curve(self, wide: Wide, rows: Rows) -> bool:
+        columns, priors = list(_columns(rows)), wide_priors(wide)
+        if min(len(values) for _, values in columns) < _MIN_CURVE_ROWS:
+            return False
+        errors = [
+            cross_validated(linear(priors), wide.codes[seen], values, NUM_FOLDS) - values for seen, values in columns
+        ]
+        straight = torch.stack([each.square().mean() for each in errors])
+        return bool(
+            straight.mean() > 0.01 and (_curve(wide, rows).errors / straight).log().mean().exp() < 1 - MIN_CURVE_GAIN
+        )
+
+    def curved_values(self, wide: Wide, rows: Rows) -> Tensor:
+        curve = _curve(wide, rows)
+        self.found = self.found.having(validated=curve.correlations)
+        return curve.values
 
     def fit_flow(self, flow: Flow, codes: Rows, fitting: Tensor) -> None:
-        """A Gaussian process fills in the unmeasured rows, and the flow's first coordinates follow it."""
+        """Small networks fill in the unmeasured rows, and the flow's first coordinates follow them."""
         rows = codes.first_view()[fitting]
-        known = [(rows.code[seen], values) for seen, values in _columns(rows)]
-        curved = [_correlation(cross_validated(gaussian_process, *each, 5), each[1]) for each in known]
-        self.found = self.found.having(validated=curved)
-        target = torch.stack([gaussian_process(*each)(rows.code) for each in known], 1)
+        target = self.curved_values(Wide(rows.code, torch.ones(rows.code.shape[1])), rows)
         fit_flow(flow, Rows(x=rows.code, target=target), _entropy)
 
     def _validated(self, codes: Tensor, rows: Rows, priors: list[Tensor]) -> list[float]:
@@ -169,6 +176,10 @@ def _columns(rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
     """For each measured factor, a mask of its rows and their standardised values."""
     for column in rows.get("measured").T if "measured" in rows.tensors else ():
         yield ~column.isnan(), column[~column.isnan()]
+
+
+def _curve(wide: Wide, rows: Rows) -> Curve:
+    return fit_curve(wide.codes * wide.scale / wide.scale[0], rows.get("measured"))
 
 
 def _tame(rows: Rows) -> Tensor:

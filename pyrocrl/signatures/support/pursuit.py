@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from pyrocrl.diagnostics.tolerances import MAX_ROUGHNESS, MIN_FLATNESS
 from pyrocrl.geometry.box import smallest_box
 from pyrocrl.geometry.roughness import neighbour_covariance
-from pyrocrl.mixing.wide_code import Wide
+from pyrocrl.mixing.wide_code import Wide, curves_of
 
 # The imagined noise's variance, over that of the largest direction left.
 _NOISES = (0.05, 0.01, 1e-3, 1e-5)
@@ -89,9 +89,7 @@ def _unexplained(codes: Tensor, found: Tensor) -> Tensor:
     if not found.shape[1] or not rest.shape[1]:
         return rest
     z = codes @ found
-    first, second = torch.triu_indices(z.shape[1], z.shape[1], 1)[:, : len(z) // 20]
-    bumps = (-(z[:, None] - torch.linspace(-2, 2, 7)[:, None]).square() / 0.6).exp().flatten(1)
-    features = torch.cat([torch.ones_like(z[:, :1]), z, bumps, z[:, first] * z[:, second]], 1).double()
+    features = curves_of(z)
     sizes, axes = torch.linalg.eigh(features.T @ features)
     kept = sizes > 1e-6 * sizes[-1]
     predicted = ((features @ (axes[:, kept] / sizes[kept].sqrt())).T @ (codes @ rest).double()).float()
