@@ -140,13 +140,13 @@ class Measured(Signature):
         columns, priors = list(_columns(rows)), wide_priors(wide)
         if min(len(values) for _, values in columns) < _MIN_CURVE_ROWS:
             return False
-        errors = [
-            cross_validated(linear(priors), wide.codes[seen], values, NUM_FOLDS) - values for seen, values in columns
-        ]
-        straight = torch.stack([each.square().mean() for each in errors])
-        return bool(
-            straight.mean() > 0.01 and (_curve(wide, rows).errors / straight).log().mean().exp() < 1 - MIN_CURVE_GAIN
-        )
+        lines = [cross_validated(linear(priors), wide.codes[seen], own, NUM_FOLDS) - own for seen, own in columns]
+        straight = torch.stack([errors.square().mean() for errors in lines])
+        if straight.mean() < 0.01:
+            return False
+        # A curve must also predict, or two failures would be compared.
+        curved = _curve(wide, rows).errors
+        return bool(curved.mean() < 0.5 and (curved / straight).log().mean().exp() < 1 - MIN_CURVE_GAIN)
 
     def curved_values(self, wide: Wide, rows: Rows) -> Tensor:
         curve = _curve(wide, rows)
