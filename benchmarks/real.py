@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from harness import SENSORS, TUNNEL_FACTORS, Section, data_file, fast_ica, grid, main
 from sklearn.cluster import KMeans
+from sklearn.cross_decomposition import CCA
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
@@ -19,7 +20,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import pyrocrl as crl
-from pyrocrl.datasets import make_factors, make_interventions, make_rough
+from pyrocrl.datasets import make_factors, make_interventions, make_pairs, make_rough
 
 RIG_FACTORS = ["cooler", "valve", "pump_leakage", "accumulator"]
 
@@ -225,6 +226,15 @@ def measured(seed: int, mixing: str, degree: int = 2, shuffled: bool = False) ->
     return {**figures, "claims": (model.diagnose(train.X).factors["verdict"] == "identified").sum()}
 
 
+def views(seed: int, degree: int, noise: float) -> dict:
+    """The affine R² of the shared block of 3, among 6 factors, from views of 60 and 35 columns."""
+    data = make_pairs(6000, 6, shared_dim=3, degree=degree, num_columns=95, noise=noise, random_state=seed)
+    X, other, shared = data.X[:, :60], data.X_other[:, 60:], data.Z[5000:, :3]
+    model, figures = fitted(crl.PairedViews(shared_dim=3), seed, X[:5000], other[:5000])
+    codes = {"ours": model.transform(X[5000:])[:, :3], "cca": CCA(3).fit(X[:5000], other[:5000]).transform(X[5000:])}
+    return figures | {name: crl.metrics.affine_r2(shared, code) for name, code in codes.items()}
+
+
 TROUBLES = [
     {"noise_correlation": 0.8},
     {"saturation": 0.5},
@@ -245,6 +255,7 @@ SECTIONS = {
     "phone": Section(phone, num_seeds=3),
     "faint": Section(faint, grid(evidence=["support", "hard", "perfect"]), 3),
     "troubles": Section(faint, [{"evidence": "support", **each} for each in TROUBLES], 3),
+    "views": Section(views, grid(degree=[1, 2], noise=[0.05, 0.5]), 3),
     "null": Section(null, grid(rows=[400, 5000], nuisance_law=["normal", "student_t"]), 3),
     "measured": Section(
         measured, [*grid(mixing=["polynomial", "mlp"]), {"mixing": "polynomial", "degree": 1, "shuffled": True}], 3

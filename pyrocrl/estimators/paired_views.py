@@ -55,6 +55,7 @@ class PairedViews(CausalRepresentation):
     def fit(self, X: Any, X_other: Any = None, *, measured: Any = None) -> Self:  # type: ignore[override]
         """Fit to pairs: row i of ``X_other`` is the other view of row i of ``X``, or its state afterwards.
 
+        The views may have different columns. `transform` then takes either, and knows it by its names or its width.
         ``measured`` is a table of the known values of factors of ``X``, with NaN in other rows.
         """
         return super().fit(X, X_other=X_other, measured=measured)

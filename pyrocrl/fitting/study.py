@@ -16,12 +16,14 @@ from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.options import FitOptions
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.labels import code_labels, labels_in, ordered, read_labels
+from pyrocrl.io.matrices import without_columns
 from pyrocrl.io.measured import learn_units, measured_table, named_columns
 from pyrocrl.io.options import is_auto
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.side import SideColumns
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import read
+from pyrocrl.io.views import side_by_side
 from pyrocrl.mixing.selection import make_mixing, select_size
 from pyrocrl.mixing.wide_sizing import needs_network, with_nuisance
 from pyrocrl.models.likelihoods import COUNTS
@@ -86,9 +88,12 @@ def _read(
 ) -> tuple[DataSpec, Rows]:
     columns = SideColumns.of(X, env, side["domain"], side["data"], options["covariates"], options["size_factors"])
     columns = replace(columns, measured=named_columns(side["measured"]))
-    spec, rows = DataSpec.learn(
-        title, X, columns, options["likelihood"] == "bernoulli", options["likelihood"] in COUNTS
-    )
+    kinds = (options["likelihood"] == "bernoulli", options["likelihood"] in COUNTS)
+    if (views := side_by_side(*(without_columns(each, columns.names) for each in (X, side["X_other"])))) is None:
+        spec, rows = DataSpec.learn(title, X, columns, *kinds)
+    else:
+        spec = replace(DataSpec.learn(title, views[0], SideColumns(), *kinds)[0], side=columns, split=views[1])
+        rows = spec.rows(X)
     given = {"env": env} if labelled else {}
     given |= {} if side["domain"] is None else {"domain": side["domain"]}
     labels = {name: ordered(read_labels(labels_in(X, each, name), len(rows), name)[1]) for name, each in given.items()}

@@ -44,9 +44,11 @@ def clustered_rows(x: Tensor, odd: Tensor, num_rows: int | None = None) -> Tenso
     """
     result, needed, rows = torch.zeros_like(odd), max(10, (num_rows or len(x)) // 100), x[odd]
     if needed < len(rows) < len(x):
-        step = 1 + len(rows) // 2000
-        reach = torch.cat(
-            [torch.cdist(part, rows[::step]).kthvalue(1 + needed // step).values for part in rows.split(2048)]
-        )
-        result[odd] = reach < 0.5 * (rows - x[~odd].median(0).values).norm(dim=1)
+        ordinary, step = x[~odd][:: 1 + len(x) // 2000], 1 + len(rows) // 2000
+        rows = rows - ordinary.median(0).values
+        # The factors may go on varying within the state, so rows are also compared without the leading components.
+        _, scale, axes = torch.linalg.svd((ordinary - ordinary.mean(0)) / len(ordinary) ** 0.5, full_matrices=False)
+        for each in (rows, rows - rows @ axes[scale > 1].T @ axes[scale > 1]):
+            reach = [torch.cdist(part, each[::step]).kthvalue(1 + needed // step).values for part in each.split(2048)]
+            result[odd] |= torch.cat(reach) < 0.5 * each.norm(dim=1)
     return result

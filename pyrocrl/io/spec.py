@@ -18,6 +18,7 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.io.scaling import Scaling
 from pyrocrl.io.side import SideColumns, read_data
 from pyrocrl.io.stored import chunk_rows, paired
+from pyrocrl.io.views import check_pairing, widened
 
 
 class Examined(NamedTuple):
@@ -44,6 +45,8 @@ class DataSpec:
         The values of ``"env"`` and ``"domain"``, for those that the model reads. A row's code is its position there.
     measured
         The centre and spread of each measured factor.
+    split
+        If two views have different columns, the number of the first's. The second's follow them.
     """
 
     title: str
@@ -53,6 +56,7 @@ class DataSpec:
     side: SideColumns = field(default_factory=SideColumns)
     labels: dict[str, list[Hashable]] = field(default_factory=dict)
     measured: dict[str, tuple[float, float]] = field(default_factory=dict)
+    split: int = 0
 
     @classmethod
     def of(cls, title: str, values: Matrix, columns: list[str] | None, bounded: bool, counts: bool) -> "DataSpec":
@@ -113,10 +117,7 @@ class DataSpec:
                 rows = rows.having(**{name: codes})
         if X_other is not None:
             other = self._standardized(X_other, "X_other")
-            if len(other) != len(rows):
-                raise ValueError(
-                    f"X has {len(rows)} rows and X_other {len(other)}. Pass one row of X_other for each row of X."
-                )
+            check_pairing(len(rows), len(other))
             rows = rows.having(**{name: paired(rows.tensors[name], part) for name, part in other.tensors.items()})
         if measured is not None:
             rows = rows.having(measured=standardized(measured_table(X, measured, len(rows)), self.measured))
@@ -147,7 +148,12 @@ class DataSpec:
         if self.image_shape:
             return Rows(x=self.scaling.observations(as_images(X, name, self.image_shape), name))
         given = self.side.read(X)
-        values = as_rows(without_columns(X, self.side.names), name, self.columns)
+        X = without_columns(X, self.side.names)
+        values = (
+            widened(X, name, self.columns, self.num_columns, self.split)
+            if self.split
+            else as_rows(X, name, self.columns)
+        )
         if values.shape[1] != self.num_columns:
             raise ValueError(
                 f"{name} has {values.shape[1]} features, but {self.title} is expecting "

@@ -20,6 +20,7 @@ from pyrocrl.mixing.base import MAX_FLOW_DIM, Mixing, start_rows
 from pyrocrl.mixing.neural import ImageMixing, NeuralMixing
 from pyrocrl.mixing.polynomial import PolynomialMixing
 from pyrocrl.mixing.sizing import choose_size
+from pyrocrl.mixing.views import ViewsMixing
 from pyrocrl.mixing.wide import WideMixing
 from pyrocrl.mixing.working import working_values
 
@@ -28,7 +29,7 @@ def make_mixing(spec: DataSpec, options: Mapping[str, Any], latent_dim: int, deg
     decoder, encoder = options["decoder"], options["encoder"]
     kind: type[Mixing] = PolynomialMixing if decoder == "polynomial" and encoder is None else NeuralMixing
     kind = ImageMixing if spec.image_shape else WideMixing if more.get("width") else kind
-    return kind(
+    return (ViewsMixing if spec.split else kind)(
         spec,
         latent_dim,
         degree,
@@ -54,6 +55,8 @@ def select_size(spec: DataSpec, options: Mapping[str, Any], rows: Rows) -> Mixin
     if dim is None and isinstance(options["decoder"], nn.Module):
         raise ValueError("latent_dim='auto' cannot size a decoder of your own. Give the width of its input.")
     mixing = make_mixing(spec, options, dim or 1, degree or 1)
+    if isinstance(mixing, ViewsMixing):
+        return mixing.sized(options, rows)
     check_suited(mixing, rows.x)
     if dim is None or (degree is None and (mixing.decoder == "polynomial" or dim <= MAX_FLOW_DIM)):
         with isolated(), torch.enable_grad():

@@ -35,6 +35,8 @@ _ROWS_TO_PRUNE = 50
 
 def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search: Search) -> Mixing:
     """Return a `WideMixing` if the options ask for one, or if the rows hold more than the ``narrow`` mixing spans."""
+    if narrow.width:
+        return narrow
     wanted, auto_dim = options["nuisance_dim"], is_auto(options["latent_dim"])
     suited = isinstance(narrow, PolynomialMixing) and options["init"] != "random"
     if not is_auto(wanted) and wanted and not suited:

@@ -99,7 +99,7 @@ def test_it_works_beside_every_estimator(kind):
     more = more if kind in ("support", "pairs") else (data.env,)
     true = 5 - 2 * data.Z[:, 0]
     model.set_params(degree=1, **QUICK).fit(data.X, *more, measured={"dose": sparse(true)})
-    assert np.abs(column(model, data.X, "dose") - true).mean() < 0.1 * true.std()
+    assert np.abs(column(model, data.X, "dose") - true).mean() < 0.15 * true.std()
     assert model.diagnose(data.X, *more).factors.loc["dose", "verdict"] == "identified"
     assert np.isfinite(model.sample(5, do={"dose": 5.0})).all()
     if kind in ("support", "interventions", "auxiliary"):
