@@ -227,9 +227,9 @@ def measured(seed: int, mixing: str, degree: int = 2, shuffled: bool = False) ->
 
 
 def views(seed: int, degree: int, noise: float) -> dict:
-    """The affine R² of the shared block of 3, among 6 factors, from views of 60 and 35 columns."""
-    data = make_pairs(6000, 6, shared_dim=3, degree=degree, num_columns=95, noise=noise, random_state=seed)
-    X, other, shared = data.X[:, :60], data.X_other[:, 60:], data.Z[5000:, :3]
+    """The affine R² of the shared block of 3, among 6 factors, from views of 120 and 60 columns."""
+    data = make_pairs(6000, 6, shared_dim=3, degree=degree, num_columns=180, noise=noise, random_state=seed)
+    X, other, shared = data.X[:, :120], data.X_other[:, 120:], data.Z[5000:, :3]
     model, figures = fitted(crl.PairedViews(shared_dim=3), seed, X[:5000], other[:5000])
     codes = {"ours": model.transform(X[5000:])[:, :3], "cca": CCA(3).fit(X[:5000], other[:5000]).transform(X[5000:])}
     return figures | {name: crl.metrics.affine_r2(shared, code) for name, code in codes.items()}

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -53,12 +54,15 @@ class ViewsMixing(Mixing):
             parts = self._parts(rows[rows.some(3000)])
             sizes = [choose_size(x, None, None if is_auto(options["degree"]) else options["degree"]) for x in parts]
             widths = [wide_width(x) for x in parts]
+        evidence = pd.concat([size.evidence.assign(view=j) for j, size in enumerate(sizes)], ignore_index=True)
         dim, degree = options["latent_dim"], max(size.degree for size in sizes)
         dim = max(1, min(max(size.latent_dim for size in sizes), *widths)) if is_auto(dim) else int(dim)
         if dim > (most := min(len(rows) // 10, *(int((x.std(0) > 0).sum()) for x in parts))):
             raise ValueError(f"latent_dim={dim}, but the narrower view and the number of pairs allow {most}. Lower it.")
         count = max(0, max(widths) - span(dim, degree)) if is_auto(options["nuisance_dim"]) else options["nuisance_dim"]
-        return replace(self, latent_dim=dim, degree=degree, nuisance_dim=count, width=max(dim, *widths))
+        return replace(
+            self, latent_dim=dim, degree=degree, nuisance_dim=count, width=max(dim, *widths), evidence=evidence
+        )
 
     def holds_encoder(self, signatures: Guidance) -> bool:
         return True
@@ -83,7 +87,7 @@ class ViewsMixing(Mixing):
     ) -> tuple[Tensor, Tensor]:
         some, model, dim = rows[~held][rows[~held].some(_MAX_ROWS)], fit.model, self.latent_dim
         parts = self._parts(some)
-        views = [self._view(x) for x in parts]
+        views = [self._view(x, j) for j, x in enumerate(parts)]
         first, second = (view.wide.codes @ view.basis for view in views)
         left, _, right = torch.linalg.svd(first.T @ second / len(first))
         weights, coefficients, loadings, noises = [], [], [], []
@@ -104,14 +108,14 @@ class ViewsMixing(Mixing):
             fit.guide.shared_spread.copy_(torch.linalg.cholesky((spread @ spread.mT).double().mean(0)))
         return self._encoded(fit, inputs), torch.ones(len(rows), dtype=torch.bool)
 
-    def _view(self, x: Tensor) -> _View:
+    def _view(self, x: Tensor, index: int) -> _View:
         everyone = torch.ones(len(x), dtype=torch.bool)
         wide, weight, _ = widen(x, everyone, max(self.latent_dim, wide_width(x[:3000])))
-        if self.degree > 1:
-            size = choose_size(x[:3000], None, None)
-            if size.degree > 1 and not (size.evidence.query("chosen")["unexplained"] > EXPLAINED).any():
-                codes = affine_codes(x, everyone, size.latent_dim, size.degree).values
-                return _View(wide, weight, orthonormal(least_squares(wide.codes, codes - codes.mean(0))))
+        assert self.evidence is not None
+        size = self.evidence[self.evidence["chosen"] & (self.evidence["view"] == index)].iloc[0]
+        if size["degree"] > 1 and not size["unexplained"] > EXPLAINED:
+            codes = affine_codes(x, everyone, int(size["latent_dim"]), int(size["degree"])).values
+            return _View(wide, weight, orthonormal(least_squares(wide.codes, codes - codes.mean(0))))
         return _View(wide, weight, torch.eye(len(wide.scale)))
 
     def _parts(self, rows: Rows) -> list[Tensor]:
