@@ -2,7 +2,14 @@
 
 from pyrocrl.datasets.causal import Experiments, make_imperfect_intervention, make_interventions
 from pyrocrl.datasets.domains import Domains, make_domains, make_modulated
-from pyrocrl.datasets.images import ColouredDigits, make_ball_domains, make_balls, make_coloured_digits, make_sprites
+from pyrocrl.datasets.images import (
+    ColouredDigits,
+    make_ball_domains,
+    make_balls,
+    make_coloured_digits,
+    make_sprites,
+    make_squares,
+)
 from pyrocrl.datasets.observational import make_factors
 from pyrocrl.datasets.pairs import Pairs, make_pairs
 from pyrocrl.datasets.rough import make_rough
@@ -30,5 +37,6 @@ __all__ = [
     "make_pairs",
     "make_rough",
     "make_sprites",
+    "make_squares",
     "make_switching",
 ]

@@ -71,3 +71,18 @@ def draw_disc(Z: np.ndarray) -> np.ndarray:
         return (torch.tensor([81, 88, 93]) + blurred * torch.tensor([173, 146, 0])) / 255
 
     return _render(paint, np.floor((Z.reshape(-1, 2) + [3, 4]) * 32 / 7)).reshape(*Z.shape[:-1], 32, 32, 3)
+
+
+def draw_squares(Z: np.ndarray, size: int) -> np.ndarray:
+    """White, upright squares on black. The columns of ``Z``, each from 0 to 1, are x, y and size."""
+    pixels = (torch.arange(size, dtype=torch.float32) + 0.5) / size
+
+    def paint(factors: Tensor) -> Tensor:
+        x, y, scale = factors.T[..., None]
+        across, up = (
+            (size * (0.1 * (1 + scale) - (along - (0.22 + 0.56 * place)).abs()) + 0.5).clamp(0, 1)
+            for along, place in ((pixels, x), (1 - pixels, y))
+        )
+        return up[..., None] * across[:, None]
+
+    return _render(paint, Z)

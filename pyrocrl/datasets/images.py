@@ -5,11 +5,12 @@ from functools import partial
 
 import networkx as nx
 import numpy as np
+from scipy.special import ndtr
 from sklearn.datasets import load_digits
 
 from pyrocrl.datasets.causal import Experiments
 from pyrocrl.datasets.domains import Domains
-from pyrocrl.datasets.drawing import draw_balls, draw_sprites
+from pyrocrl.datasets.drawing import draw_balls, draw_sprites, draw_squares
 from pyrocrl.datasets.simulation import Simulation
 from pyrocrl.docstrings import documented
 from pyrocrl.io.options import check_choice, check_count
@@ -169,20 +170,48 @@ def _colour(grey: np.ndarray, Z: np.ndarray) -> np.ndarray:
 
 
 def make_sprites(
-    num_rows: int = 20_000, *, correlation: float = 0.9, size: int = 64, random_state: int | None = None
+    num_rows: int = 20_000,
+    *,
+    correlation: float = 0.9,
+    independent: float = 0.0,
+    size: int = 64,
+    random_state: int | None = None,
 ) -> Simulation:
     """Simulate one grey sprite an image, whose shape, scale, orientation, x and y are all correlated.
 
     As in Wang and Jordan (JMLR 2024), equicorrelated normals are clipped at their 10% and 90% points and cut into the
-    3, 6, 40, 32 and 32 levels of dSprites.
+    3, 6, 40, 32 and 32 levels of dSprites. Such a sample never reaches most corners of the support. It does if a share
+    ``independent`` of the rows is drawn with no correlation.
     """
     check_count("num_rows", num_rows)
     check_count("size", size)
     if not 0 <= correlation < 1:
         raise ValueError(f"correlation must be at least 0 and below 1, got {correlation!r}.")
+    if not 0 <= independent <= 1:
+        raise ValueError(f"independent must be a share from 0 to 1, got {independent!r}.")
     rng = np.random.default_rng(random_state)
     shared, own = rng.standard_normal((num_rows, 1)), rng.standard_normal((num_rows, 5))
-    position = (correlation**0.5 * shared + (1 - correlation) ** 0.5 * own) / (2 * 1.2816) + 0.5
+    tied = correlation * (rng.random((num_rows, 1)) >= independent)
+    position = (tied**0.5 * shared + (1 - tied) ** 0.5 * own) / (2 * 1.2816) + 0.5
     Z = np.floor(position * _SPRITE_LEVELS).clip(0, _SPRITE_LEVELS - 1) / (_SPRITE_LEVELS - 1)
     mixing = partial(draw_sprites, size=size)
+    return Simulation(mixing(Z), Z, mixing)
+
+
+def make_squares(
+    num_rows: int = 5000, *, correlation: float = 0.6, size: int = 32, random_state: int | None = None
+) -> Simulation:
+    """Simulate one square an image, whose x, y and size are correlated and yet take every combination of values.
+
+    Each is uniform. In a quarter of the rows they are independent, and in the rest a normal copula ties them so that
+    every pair has the given ``correlation`` over all rows.
+    """
+    check_count("num_rows", num_rows)
+    check_count("size", size)
+    if not 0 <= correlation < 0.75:
+        raise ValueError(f"correlation must be at least 0 and below 0.75, got {correlation!r}.")
+    rng = np.random.default_rng(random_state)
+    tied = 2 * np.sin(np.pi / 6 * correlation / 0.75) * (rng.random((num_rows, 1)) < 0.75)
+    Z = ndtr(tied**0.5 * rng.standard_normal((num_rows, 1)) + (1 - tied) ** 0.5 * rng.standard_normal((num_rows, 3)))
+    mixing = partial(draw_squares, size=size)
     return Simulation(mixing(Z), Z, mixing)

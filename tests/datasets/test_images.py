@@ -34,3 +34,20 @@ def test_sprite_factors_are_correlated_and_visible():
     assert np.corrcoef(data.Z.T).min() > 0.75
     centre = data.X.sum(1) @ np.arange(32) / data.X.sum((1, 2))
     assert np.corrcoef(centre, data.Z[:, 3])[0, 1] > 0.999
+
+
+def test_independent_sprites_reach_the_corners():
+    def in_corner(independent):
+        Z = crl.datasets.make_sprites(2000, independent=independent, size=4, random_state=0).Z
+        return ((Z[:, 3] < 0.15) & (Z[:, 4] > 0.85)).sum()
+
+    assert in_corner(0) == 0 < 15 < in_corner(0.5)
+
+
+def test_squares_are_correlated_as_asked_fill_their_box_and_are_drawn_at_their_factors():
+    data = crl.datasets.make_squares(4000, correlation=0.5, random_state=0)
+    np.testing.assert_allclose(np.corrcoef(data.Z.T)[np.triu_indices(3, 1)], 0.5, atol=0.04)
+    assert np.histogramdd(data.Z, 4)[0].min() > 0
+    area = data.X.sum((1, 2))
+    seen = [data.X.sum(1) @ np.arange(32) / area, -(data.X.sum(2) @ np.arange(32)) / area, area**0.5]
+    assert min(np.corrcoef(each, true)[0, 1] for each, true in zip(seen, data.Z.T, strict=True)) > 0.999
