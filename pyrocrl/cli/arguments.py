@@ -162,9 +162,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--nuisance-dim", type=_count(0, auto=True), metavar="N", help="directions of no interest beside them (auto)")
     add("--outliers", choices=("auto", "keep"), help="whether rows far from all others may be set aside (auto)")
     add("--degree", type=size, metavar="P", help="degree of the polynomial that mixes the factors (auto; switching: 2)")
-    add(
-        "--decoder", choices=("polynomial", "mlp", "conv"), help="the mixing (polynomial; images: conv; switching: mlp)"
-    )
+    add("--decoder", choices=("auto", "polynomial", "mlp", "conv"), help="the mixing (auto; switching: mlp, or conv)")
     add("--likelihood", choices=LIKELIHOODS, metavar="NAME", help=f"the noise: {', '.join(LIKELIHOODS)} (normal)")
     add("--control", metavar="LABEL", help="interventions: label of the rows without intervention (ctrl)")
     add("--stable-dim", type=size, metavar="N", help="domains: number of stable factors (auto)")

@@ -71,6 +71,10 @@ SAME_DIRECTION = 0.1
 MAX_TAIL = 0.72
 # The fewest rows in a corner, over those that independent factors would put there.
 MIN_CORNER = 0.02
+# The most joint IOSS of a bent chart that counts as filling its box, over that of its shuffled columns.
+MAX_EMPTINESS = 1.2
+# Failing that, the least log volume that its box must save over the one on its principal axes.
+MIN_BOX_GAIN = 0.25
 # The least growth in the log area of a pair's box when it is turned.
 MIN_CONTRAST = 0.1
 

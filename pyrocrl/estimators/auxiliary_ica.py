@@ -30,7 +30,7 @@ class AuxiliaryICA(CausalRepresentation):
         latent_dim: int | str = "auto",
         *,
         nuisance_dim: int | str = "auto",
-        decoder: str | nn.Module = "polynomial",
+        decoder: str | nn.Module = "auto",
         encoder: nn.Module | None = None,
         degree: int | str = "auto",
         likelihood: str = "normal",

@@ -35,7 +35,7 @@ class Interventional(CausalRepresentation):
         *,
         mechanisms: str = "auto",
         nuisance_dim: int | str = "auto",
-        decoder: str | nn.Module = "polynomial",
+        decoder: str | nn.Module = "auto",
         encoder: nn.Module | None = None,
         degree: int | str = "auto",
         likelihood: str = "normal",

@@ -32,7 +32,7 @@ class MultiDomain(CausalRepresentation):
         invariance: str | Sequence[str] = ("support", "distribution"),
         *,
         nuisance_dim: int | str = "auto",
-        decoder: str | nn.Module = "polynomial",
+        decoder: str | nn.Module = "auto",
         encoder: nn.Module | None = None,
         degree: int | str = "auto",
         likelihood: str = "normal",

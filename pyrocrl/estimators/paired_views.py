@@ -32,7 +32,7 @@ class PairedViews(CausalRepresentation):
         kind: str = "auto",
         *,
         nuisance_dim: int | str = "auto",
-        decoder: str | nn.Module = "polynomial",
+        decoder: str | nn.Module = "auto",
         encoder: nn.Module | None = None,
         degree: int | str = "auto",
         likelihood: str = "normal",

@@ -54,7 +54,8 @@ class CausalRepresentation(TransformerMixin, Estimator):
         A module with the same arguments, for ``model``. The built-in guide serves the sites that it lacks.
     decoder
         ``"polynomial"``, ``"mlp"``, ``"conv"`` for images, or a module from ``(rows, latent_dim)`` to standardised
-        ``(rows, columns)`` or ``(rows, channels, height, width)``.
+        ``(rows, columns)`` or ``(rows, channels, height, width)``. ``"auto"`` gives images ``"conv"``, and tables
+        the polynomial unless they have no labels and lie near a curved surface that it misses.
     encoder
         A module from standardised rows, or from ``(rows, channels, height, width)`` images between 0 and 1, to any
         number of features, such as a pretrained backbone. The guide puts its own head on them. It is copied, and
@@ -100,6 +101,8 @@ class CausalRepresentation(TransformerMixin, Estimator):
         The Pyro programs. They work in standardised units: call them as ``model_(**estimator.prepare(X))``.
     latent_dim_, nuisance_dim_, degree_, size_evidence_
         The sizes in use and, if one was ``"auto"``, the candidates that were weighed.
+    decoder_
+        The decoder in use, which is never ``"auto"``.
     environments_, domains_
         The labels in ``env`` and ``domain``, where the model reads them. It takes a row's position in these lists.
     measured_
@@ -132,7 +135,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         model: nn.Module | None = None,
         guide: nn.Module | None = None,
         nuisance_dim: int | str = "auto",
-        decoder: str | nn.Module = "polynomial",
+        decoder: str | nn.Module = "auto",
         encoder: nn.Module | None = None,
         degree: int | str = "auto",
         likelihood: str = "normal",
@@ -322,6 +325,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
             **{name: value for evidence in found for name, value in evidence.items() if name.endswith("_")},
             **self._common_attributes(fit),
             **{"latent_dim_": mixing.latent_dim, "degree_": mixing.degree, "size_evidence_": mixing.evidence},
+            "decoder_": mixing.decoder,
             **{"environments_": fit.spec.labels.get("env"), "domains_": fit.spec.labels.get("domain")},
             **{"outliers_": fit.record.outliers, "outlier_columns_": fit.record.outlier_columns},
             **{"nuisance_dim_": mixing.nuisance_dim, "restart_agreement_": fit.record.agreement},

@@ -40,13 +40,13 @@ def check_options(options: Mapping[str, Any]) -> None:
     check_choice("likelihood", options["likelihood"], LIKELIHOODS)
     check_choice("init", options["init"], ("geometric", "affine", "random"))
     if not isinstance(options["decoder"], nn.Module):
-        check_choice("decoder, unless it is a torch module,", options["decoder"], ("polynomial", "mlp", "conv"))
+        check_choice("decoder, unless it is a torch module,", options["decoder"], ("auto", "polynomial", "mlp", "conv"))
     if not isinstance(options["encoder"], nn.Module | None):
         raise ValueError(f"encoder must be a torch module, or None for the built-in one, got {options['encoder']!r}.")
     dim, degree = (1 if is_auto(options[name]) else int(options[name]) for name in ("latent_dim", "degree"))
     if dim > MAX_LATENT_DIM:
         raise ValueError(f"latent_dim={dim:,} is above the limit of {MAX_LATENT_DIM}. Lower it.")
-    if (terms := num_monomials(dim, degree)) > MAX_MONOMIALS and options["decoder"] == "polynomial":
+    if (terms := num_monomials(dim, degree)) > MAX_MONOMIALS and options["decoder"] in ("auto", "polynomial"):
         raise ValueError(
             f"latent_dim={dim} at degree={degree} needs {Decimal(terms):{',' if terms < 10**15 else '.1e'}} monomials, "
             f"and the limit is {MAX_MONOMIALS:,}. Lower one of them."

@@ -20,6 +20,8 @@ from pyrocrl.signatures.combination import Combination
 from pyrocrl.signatures.inputs import check_combination, with_measured
 from pyrocrl.signatures.interventions.queries import warn_if_mixed
 
+_SIZES = ("latent_dim", "degree", "evidence", "nuisance_dim", "width", "unrolled")
+
 
 @dataclass(frozen=True)
 class Representation:
@@ -110,7 +112,8 @@ class Representation:
         return {
             "spec": mixing.spec.get_state(),
             "size": {
-                name: getattr(mixing, name) for name in ("latent_dim", "degree", "evidence", "nuisance_dim", "width")
+                **{name: getattr(mixing, name) for name in _SIZES},
+                "decoder": mixing.decoder if isinstance(mixing.decoder, str) else None,
             },
             "signatures": self.signatures.get_state(),
             "record": vars(self.builtin.record),

@@ -9,6 +9,9 @@ from pyrocrl.geometry.images import low_frequencies, patch_size
 
 _PIXEL_FREQUENCIES = 6
 _MAP_FREQUENCIES = 8
+# The size of a `KernelBackbone`. Model files depend on it.
+NUM_ANCHORS = 1000
+NUM_FEATURES = 48
 
 
 def as_planes(x: Tensor, image_shape: tuple[int, ...]) -> Tensor:
@@ -135,3 +138,39 @@ class OwnBackbone(Backbone):
 
     def _raw(self, x: Tensor) -> Tensor:
         return self.module(x if self.image_shape is None else as_planes(x, self.image_shape)).flatten(1)
+
+
+def similarity(points: Tensor, anchors: Tensor) -> Tensor:
+    """The inverse multiquadric kernel. Its long tail gives a row beyond the anchors the code of those nearest."""
+    squared = points.square().sum(-1, keepdim=True) + anchors.square().sum(-1) - 2 * points @ anchors.T
+    return (1 + squared.clamp_min(0)).rsqrt()
+
+
+class KernelBackbone(Backbone):
+    """Kernel regression from a projection of the rows onto codes that are known at some anchors.
+
+    It has nothing to train. Unused anchors and features are zeros, so that its shape follows from the sizes alone.
+    """
+
+    projection: Tensor
+    centre: Tensor
+    anchors: Tensor
+    weights: Tensor
+
+    def __init__(self, num_columns: int, latent_dim: int) -> None:
+        super().__init__()
+        self.width = latent_dim
+        self.register_buffer("projection", torch.zeros(num_columns, NUM_FEATURES))
+        self.register_buffer("centre", torch.zeros(NUM_FEATURES))
+        self.register_buffer("anchors", torch.zeros(NUM_ANCHORS, NUM_FEATURES))
+        self.register_buffer("weights", torch.zeros(NUM_ANCHORS, latent_dim))
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The weights are large and nearly cancel.
+        points = (x @ self.projection - self.centre).double()
+        return (similarity(points, self.anchors.double()) @ self.weights.double()).to(x)
+
+    def hold(self, projection: Tensor, centre: Tensor, anchors: Tensor, weights: Tensor) -> None:
+        """Become ``similarity(x @ projection - centre, anchors) @ weights``."""
+        for buffer, value in zip(self.buffers(), (projection, centre, anchors, weights), strict=True):
+            buffer.zero_()[tuple(map(slice, value.shape))] = value

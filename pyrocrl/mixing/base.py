@@ -1,6 +1,6 @@
 """One way from factors to rows, and the first half of every warm start: codes that hold the factors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import Check
 from pyrocrl.geometry.outliers import clustered_rows
+from pyrocrl.inference.backbones import Backbone
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.isolation import isolated
@@ -21,6 +22,7 @@ from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import chunk_rows, read, some_rows
 from pyrocrl.mixing import checks
 from pyrocrl.mixing.affine import explains
+from pyrocrl.mixing.charts import Chart
 from pyrocrl.mixing.codes import Codes, affine_codes
 from pyrocrl.mixing.networks import make_backbone, make_decoder
 from pyrocrl.mixing.pretraining import PretrainingLoss
@@ -53,6 +55,7 @@ class Guidance(Protocol):
     def revise_codes(self, rows: Rows, codes: Codes, fitting: Tensor) -> Codes: ...
     def pretraining(self, encoder: Encoder, rows: Rows) -> tuple[PretrainingLoss, Rows] | None: ...
     def fit_flow(self, flow: Flow, codes: Rows, fitting: Tensor) -> None: ...
+    def straighten(self, charts: Sequence[Chart], targets: Tensor) -> Tensor | None: ...
 
 
 class Started(NamedTuple):
@@ -102,6 +105,8 @@ class Mixing:
 
     # Whether reconstruction alone keeps the codes an affine image of the factors.
     affine: ClassVar[bool] = False
+    # Whether the codes are a chart of a curved surface.
+    unrolled: ClassVar[bool] = False
     max_examined: ClassVar[int] = 20_000
 
     @property
@@ -126,7 +131,7 @@ class Mixing:
         likelihood = LIKELIHOODS[self.likelihood](1 if shape else width)
         model = LatentModel(make_prior(frame), frame, decoder, likelihood, nuisance=nuisance)
         flow = Flow(dim) if holds_encoder and not self.affine and dim <= MAX_FLOW_DIM else None
-        encoder = Encoder(width, dim, backbone=make_backbone(self.encoder, width, shape), flow=flow)
+        encoder = Encoder(width, dim, backbone=self._make_backbone(), flow=flow)
         preparation = Preparation(width, extra) if extra or self.spec.scaling.counts else None
         return Fit(self.spec, model, RowGuide(encoder, model, preparation))
 
@@ -242,6 +247,9 @@ class Mixing:
             model.likelihood.log_excess.copy_(work.excess.log())
         inputs = preparation(x, **flat.given).nan_to_num() if counts else work.values
         return rows.having(x=inputs.reshape(rows.x.shape), covariates=None, size=None), work
+
+    def _make_backbone(self) -> Backbone | None:
+        return make_backbone(self.encoder, self.spec.num_columns, self.spec.image_shape)
 
     def _solve(self, rows: Rows, work: Working, held: Tensor, signatures: Guidance) -> tuple[Codes, Tensor, Tensor]:
         """Fit a polynomial. Return the codes, the usable rows, and the positions of the views to start networks on."""

@@ -45,6 +45,7 @@ class NeuralMixing(Mixing):
         inputs = inputs.having(code=(codes - centre) / spread)
         if not affine and encoder.flow is not None and options.init == "geometric":
             inputs = self._through_flow(fit, inputs, fitting, signatures)
+        self._whiten(fit, inputs, fitting)
         self._invert(fit, inputs, work, fitting)
         return inputs.code, usable
 
@@ -94,10 +95,12 @@ class NeuralMixing(Mixing):
         with torch.no_grad():
             return rows.having(code=encoder.flow(codes)[0])
 
+    def _whiten(self, fit: Fit, rows: Rows, fitting: Tensor) -> None:
+        fit.model.frame.compose(inverse_root(covariance(rows.code[fitting].flatten(0, -2))))
+
     def _invert(self, fit: Fit, rows: Rows, work: Working | None, fitting: Tensor) -> None:
-        """Whiten the codes by the frame, and start the decoder and the noise from them."""
+        """Start the decoder and the noise from them."""
         model = fit.model
-        model.frame.compose(inverse_root(covariance(rows.code[fitting].flatten(0, -2))))
         sample = fitting.nonzero()[:: 1 + len(rows) // (500 if work is None else 20_000), 0]
         x = read(rows.x[sample]) if work is None else work.outputs.reshape(rows.x.shape)[sample]
         x, codes = x.flatten(0, -2), rows.code[sample].flatten(0, -2)

@@ -17,18 +17,25 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import Observations, read, some_rows
 from pyrocrl.mixing.base import MAX_FLOW_DIM, Mixing, start_rows
+from pyrocrl.mixing.curvature import surface_dim
 from pyrocrl.mixing.neural import ImageMixing, NeuralMixing
 from pyrocrl.mixing.polynomial import PolynomialMixing
 from pyrocrl.mixing.sizing import choose_size
+from pyrocrl.mixing.unrolled import UnrolledImageMixing, UnrolledMixing
 from pyrocrl.mixing.views import ViewsMixing
 from pyrocrl.mixing.wide import WideMixing
 from pyrocrl.mixing.working import working_values
 
 
 def make_mixing(spec: DataSpec, options: Mapping[str, Any], latent_dim: int, degree: int, **more: Any) -> Mixing:
-    decoder, encoder = options["decoder"], options["encoder"]
+    """A model file gives, in ``more``, the ``decoder`` that was chosen and whether the rows were ``unrolled``."""
+    decoder, encoder = more.pop("decoder", None) or options["decoder"], options["encoder"]
+    if is_auto(decoder):
+        decoder = "conv" if spec.image_shape else "mlp" if more.get("unrolled") else "polynomial"
     kind: type[Mixing] = PolynomialMixing if decoder == "polynomial" and encoder is None else NeuralMixing
     kind = ImageMixing if spec.image_shape else WideMixing if more.get("width") else kind
+    if more.pop("unrolled", False):
+        kind = UnrolledImageMixing if spec.image_shape else UnrolledMixing
     return (ViewsMixing if spec.split else kind)(
         spec,
         latent_dim,
@@ -67,6 +74,9 @@ def select_size(spec: DataSpec, options: Mapping[str, Any], rows: Rows) -> Mixin
             size = choose_size(values, dim, degree, (15 if counts else 1) * EXPLAINED, fewest // 4)
         mixing = replace(mixing, latent_dim=size.latent_dim, degree=size.degree, evidence=size.evidence)
         check_suited(mixing, rows.x)
+    if dim := surface_dim(mixing, options, rows):
+        passed_over = None if mixing.evidence is None else mixing.evidence.assign(chosen=False)
+        return make_mixing(spec, options, dim, mixing.degree, evidence=passed_over, unrolled=True)
     return mixing
 
 

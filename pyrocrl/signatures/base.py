@@ -17,6 +17,7 @@ from pyrocrl.geometry.linear import random_rotation
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.base import Mixing
+from pyrocrl.mixing.charts import Chart
 from pyrocrl.mixing.codes import Codes
 from pyrocrl.mixing.pretraining import PretrainingLoss
 from pyrocrl.mixing.wide_code import Wide
@@ -301,6 +302,13 @@ class Signature(BaseEstimator):
 
     def pretraining(self, encoder: Encoder, rows: Rows) -> tuple[PretrainingLoss, Rows] | None:
         """How the labels can train a backbone, and on which rows, if they suffice to find every factor."""
+        return None
+
+    def straighten(self, charts: Sequence[Chart], targets: Tensor) -> Tensor | None:
+        """Under curved mixing with no labels, the factors of the rows ``targets``, from one of their ``charts``.
+
+        `identify` is then given those factors, which need not be white. With ``None`` it gets the first chart, white.
+        """
         return None
 
     def fit_flow(self, flow: Flow, codes: Rows, fitting: Tensor) -> None:

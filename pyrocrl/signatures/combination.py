@@ -18,6 +18,7 @@ from pyrocrl.inference.fit import Fit
 from pyrocrl.io.labels import check_sizes
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.base import Mixing
+from pyrocrl.mixing.charts import Chart
 from pyrocrl.mixing.codes import Codes
 from pyrocrl.mixing.pretraining import PretrainingLoss
 from pyrocrl.mixing.wide_code import Wide
@@ -31,7 +32,7 @@ from pyrocrl.signatures.verdicts import Part, combined
 _BENT = Claim(
     UNIDENTIFIED,
     "A neural decoder can bend the factors into many shapes, so their shape is no evidence here.",
-    "Use decoder='polynomial', or add labels.",
+    "Add labels, or use decoder='polynomial' if one explains the data.",
 )
 
 
@@ -176,6 +177,10 @@ class Combination:
 
     def pretraining(self, encoder: Encoder, rows: Rows) -> tuple[PretrainingLoss, Rows] | None:
         return self.owner.pretraining(encoder, rows.having(domain=None, measured=None))
+
+    def straighten(self, charts: Sequence[Chart], targets: Tensor) -> Tensor | None:
+        """Several signatures need the same white codes, so none of them may bend those."""
+        return self.owner.straighten(charts, targets) if len(self.members) == 1 else None
 
     def fit_flow(self, flow: Flow, codes: Rows, fitting: Tensor) -> None:
         holder = max(

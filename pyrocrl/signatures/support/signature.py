@@ -1,5 +1,7 @@
 """Factors from unlabelled rows that fill a box."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +17,12 @@ from pyrocrl.geometry.box import smallest_box
 from pyrocrl.geometry.linear import least_squares
 from pyrocrl.geometry.outliers import remote_rows
 from pyrocrl.io.rows import Rows
+from pyrocrl.mixing.charts import Chart
 from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.penalties import Penalty, SupportPenalty
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.canonical import canonical_form
+from pyrocrl.signatures.support.charts import box_chart
 from pyrocrl.signatures.support.checks import assess_support
 from pyrocrl.signatures.support.pursuit import flat_directions, flatness_of, smooth_directions
 
@@ -30,6 +34,8 @@ class Support(Signature):
     can occur, however rarely. The factors are then identified up to order, shift and scale. A linear SCM with bounded
     noise also passes for such data, and yields its noises instead of its factors. The penalty is pairwise IOSS, at
     site ``"ioss"``, with weight 100.
+
+    Rows near a curved surface are unrolled and bent to fill a box. That is a guess, which ``chart_`` describes.
 
     Examples
     --------
@@ -48,6 +54,8 @@ class Support(Signature):
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
         """Among nuisance the box only sharpens what the search proposed. It would mix in directions without edges."""
+        if "chart_" in self.found.evidence:
+            return replace(self.found, directions=torch.eye(codes.shape[1]))
         if "proposed" not in rows.tensors or not (flat := flatness_of(rows.get("proposed")) > MIN_FLATNESS).any():
             return Identification(smallest_box(codes))
         directions = normalize(least_squares(codes, rows.get("proposed")), dim=0)
@@ -55,6 +63,11 @@ class Support(Signature):
         if ((faces.T @ directions[:, flat]).abs().amax(0) < 0.98).any():
             faces = directions[:, flat]
         return Identification(torch.cat([faces, directions[:, ~flat]], 1), [[j] for j in range(faces.shape[1])])
+
+    def straighten(self, charts: Sequence[Chart], targets: Tensor) -> Tensor:
+        factors, description = box_chart(charts, targets)
+        self.found = self.found.having(chart_=description)
+        return factors
 
     def penalties(self, prior: Any) -> dict[str, Penalty]:
         return {"ioss": SupportPenalty(self.setting.penalty_weight)}
@@ -66,6 +79,7 @@ class Support(Signature):
         setting, box = self.setting, torch.eye(self.setting.latent_dim)
         if (
             setting.mixing.spec.image_shape
+            and not setting.mixing.unrolled
             and setting.init == "geometric"
             and setting.max_steps
             and setting.penalty_weight
