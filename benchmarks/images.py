@@ -1,17 +1,21 @@
 """Images and MLP mixing. docs/benchmarks.md has the figures.
 
-Under a neural decoder SVI holds the encoder of every estimator but IndependentSupport, so ``max_steps`` changes the
-decoder and not the factors. Sections that score only factors skip it; "decoder" checks that this makes no difference.
+Under a neural decoder SVI holds the encoder of every fit with labels, and of unrolled images, so ``max_steps`` changes
+the decoder and not the factors. Sections that score only factors skip it; "decoder" and "curved" measure its effect.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from harness import Section, cost, data_file, fast_ica, grid, main
+from sklearn.decomposition import PCA, FastICA
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.metrics import r2_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler, scale
 from vae import fit_vae
 
 import pyrocrl as crl
@@ -79,15 +83,53 @@ def digits(seed: int, num_domains: int, shuffled: bool = False) -> dict:
     }
 
 
-def sprites(seed: int) -> dict:
+def linear_baselines(train: np.ndarray, test: np.ndarray, Z: np.ndarray, seed: int, method: str) -> dict:
+    """PCA and FastICA of the pixels, or of a table's standardised columns."""
+    scaled, dim = train.ndim == 2, Z.shape[1]
+    train, test = (X.reshape(len(X), -1).astype(np.float32) for X in (train, test))
+    peers = {"pca": PCA(dim, random_state=seed), "fastica": FastICA(dim, random_state=seed)}
+    return {
+        name: crl.metrics.mcc(
+            Z, make_pipeline(StandardScaler(with_std=scaled), peer).fit(train).transform(test), method
+        )
+        for name, peer in peers.items()
+    }
+
+
+def sensors(seed: int, kind: str) -> tuple[np.ndarray, np.ndarray]:
+    """Three factors, two of them correlated, behind sensors that saturate or that each answer to one place."""
+    rng = np.random.default_rng(seed)
+    data = crl.datasets.make_factors(5000, 3, degree=1, num_columns=30, random_state=seed)
+    if kind == "saturating":
+        X = np.tanh(1.5 * scale(data.X) + 0.7 * rng.standard_normal(30))
+    else:
+        X = np.exp(-np.square(scale(data.Z)[:, None] - rng.uniform(-2, 2, (60, 3))).sum(2) / 1.2)
+    return X + 0.03 * rng.standard_normal(X.shape), data.Z
+
+
+def curved(seed: int, case: str, decoder: str = "auto") -> dict:
+    """Rank correlations on the last fifth of the rows, with no labels. ``start`` is without SVI."""
+    if case == "squares":
+        data = crl.datasets.make_squares(5000, random_state=seed)
+    elif case == "relu":
+        data = crl.datasets.make_factors(5000, 3, law="uniform", mixing="mlp", noise=0.05, random_state=seed)
+    X, Z = (data.X, data.Z) if case in ("squares", "relu") else sensors(seed, case)
+    figures = linear_baselines(X[:4000], X[4000:], Z[4000:], seed, "spearman")
+    for name, options in {"start": {"max_steps": 0}, "spearman": {}}.items():
+        model = crl.IndependentSupport(3, decoder=decoder, progress=False, random_state=seed, **options).fit(X[:4000])
+        figures[name] = crl.metrics.mcc(Z[4000:], model.transform(X[4000:]), "spearman")
+    return figures
+
+
+def sprites(seed: int, num_rows: int = 22_000, betas: Sequence[int] = (1, 4), **setting: Any) -> dict:
     """The baselines have our networks, batch size and likelihood, and as many steps as our fit took."""
-    train, test = crl.datasets.make_sprites(22_000, random_state=seed).split(2000)
+    train, test = crl.datasets.make_sprites(num_rows, random_state=seed, **setting).split(2000)
     model = crl.IndependentSupport(5, likelihood="bernoulli", **QUIET, random_state=seed).fit(train.X)
     Z, x = model.transform(test.X), torch.tensor(test.X).flatten(1) / 255
     results = {"ioss": (Z, model.inverse_transform(Z).reshape(len(Z), -1) / 255)}
-    for name, beta in (("vae", 1), ("beta_vae", 4)):
+    for name, beta in zip(("vae", "beta_vae"), betas, strict=False):
         results[name] = fit_vae(train.X, 5, beta, int(model.history_["step"].max()), seed)(x)
-    figures = {}
+    figures = linear_baselines(train.X, test.X, test.Z, seed, "pearson")
     for name, (Z, restored) in results.items():
         figures |= {f"{name}_mcc": crl.metrics.mcc(test.Z, Z), f"{name}_r2": crl.metrics.affine_r2(test.Z, Z)}
         figures[f"{name}_error"] = np.square(restored - x.numpy()).sum(1).mean()
@@ -122,6 +164,10 @@ SECTIONS = {
     "ball_domains": Section(ball_domains, [*grid(num_domains=[16, 2], law=["independent", "dynamic"]), SHUFFLED], 3),
     "digits": Section(digits, [*grid(num_domains=[16, 2]), {"num_domains": 16, **SHUFFLED}], 3),
     "sprites": Section(sprites, num_seeds=3),
+    "corners": Section(sprites, [{"num_rows": 12_000, "betas": [1], "independent": 0.5, "size": 32}], 3),
+    "curved": Section(
+        curved, [*grid(case=["squares", "tuned"]), *grid(case=["saturating", "relu"], decoder=["mlp"])], 3
+    ),
     "mlp": Section(mlp, [*MLP, {**MLP[2], **SHUFFLED}], 3),
 }
 
