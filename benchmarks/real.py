@@ -38,9 +38,9 @@ def lda(dim: int) -> Pipeline:
 
 
 def fitted(model: Any, seed: int, *arguments: Any, **side: Any) -> tuple[Any, dict]:
-    start = time.perf_counter()
+    start = time.process_time()
     model.set_params(progress=False, random_state=seed).fit(*arguments, **side)
-    return model, {"seconds": time.perf_counter() - start}
+    return model, {"cpu_seconds": time.process_time() - start}
 
 
 def matched(true: pd.DataFrame, Z: np.ndarray, method: str = "pearson") -> dict:

@@ -20,7 +20,7 @@ from pyrocrl.mixing.affine import log_residual
 from pyrocrl.mixing.base import Mixing, start_rows
 from pyrocrl.mixing.codes import affine_codes
 from pyrocrl.mixing.polynomial import PolynomialMixing
-from pyrocrl.mixing.sizing import MAX_AUTO_DEGREE, MAX_AUTO_DIM, span
+from pyrocrl.mixing.sizing import MAX_AUTO_DEGREE, MAX_AUTO_DIM, span, unexplained, usual_rows
 from pyrocrl.mixing.wide import WideMixing
 from pyrocrl.mixing.wide_code import Wide, wide_code_of, wide_width, widen
 from pyrocrl.mixing.working import working_values
@@ -106,6 +106,14 @@ def _leaves_directions(narrow: Mixing, x: Tensor, width: int, explained: bool | 
     # With few columns the width is theirs, and says nothing of the signal.
     if width == narrow.spec.num_columns:
         return explained is False and width > spanned
+    if explained is not False and width > spanned:
+        # Gross rows, and the clipping that tames them, each add directions that are no nuisance.
+        x = usual_rows(x)
+        width = min(width, signal_rank(x))
+        # Where too low a degree was asked for, the warning that names the right one helps more than nuisance would.
+        for degree in range(narrow.degree + 1, MAX_AUTO_DEGREE + 1):
+            if span(narrow.latent_dim, degree) == width and unexplained(x, narrow.latent_dim, degree) <= EXPLAINED:
+                return False
     if width > spanned + (0 if explained is False else max(2, spanned // 7)):
         return True
     if explained is not False or narrow.degree == 1 or width < narrow.latent_dim + 3:

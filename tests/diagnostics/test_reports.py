@@ -18,7 +18,7 @@ SMALL = {"num_columns": 30, "noise": 0.05, "random_state": 0}
     ("options", "finding", "advice"),
     [
         ({"latent_dim": 3, "degree": 1}, "structure in its residuals", "degree=2"),
-        ({"latent_dim": 2, "degree": 2}, "structure in its residuals", "latent_dim"),
+        ({"latent_dim": 2, "degree": 2, "nuisance_dim": 0}, "structure in its residuals", "latent_dim"),
         ({"latent_dim": 4, "degree": 2}, "spare", "Lower latent_dim"),
     ],
     ids=str,
