@@ -13,6 +13,7 @@ from pyrocrl.datasets.images import (
 from pyrocrl.datasets.observational import make_factors
 from pyrocrl.datasets.pairs import Pairs, make_pairs
 from pyrocrl.datasets.rough import make_rough
+from pyrocrl.datasets.sensors import make_miscalibrated
 from pyrocrl.datasets.simulation import Simulation
 from pyrocrl.datasets.switching import Sequences, make_switching
 from pyrocrl.datasets.unlabelled import make_mixture, make_non_gaussian
@@ -31,6 +32,7 @@ __all__ = [
     "make_factors",
     "make_imperfect_intervention",
     "make_interventions",
+    "make_miscalibrated",
     "make_mixture",
     "make_modulated",
     "make_non_gaussian",

@@ -124,6 +124,14 @@ RANGE_SLACK = 0.15
 MAX_OUTSIDE = 0.03
 # The largest mean squared correlation of two factors within labels, beyond chance.
 MAX_SQUARED_CORRELATION = 0.01
+# Sensors differ if the variance across the signal's subspace is this many times what is left once they are calibrated.
+SENSOR_RATIO = 1.3
+# The ratio that suffices if calibration also removes two or more directions from the signal.
+SENSOR_RATIO_WITH_RANK = 1.05
+# The least share of the variance that calibration must remove.
+MIN_SENSOR_SHARE = 1e-5
+# The most that a polynomial may leave of calibrated rows, in multiples of their noise, for it to set the offsets.
+MAX_SURFACE_MISFIT = 2.5
 
 # --- Pairs
 

@@ -44,6 +44,12 @@ def random_rotation(dim: int) -> Tensor:
     return q * r.diagonal().sign()
 
 
+def group_means(rows: Tensor, groups: Tensor) -> Tensor:
+    """The mean of each group, differentiably; groups are numbered from 0."""
+    counts = groups.bincount()
+    return rows.new_zeros(len(counts), rows.shape[1]).index_add(0, groups, rows) / counts.clamp_min(1)[:, None]
+
+
 def group_moments(rows: Tensor, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The row count, mean and covariance of each group; groups are numbered from 0 and none is empty."""
     counts = groups.bincount()

@@ -17,6 +17,7 @@ from pyrocrl.models.pairs import AgreementPenalty, OneChangePenalty
 from pyrocrl.models.penalties import Penalty, SupportPenalty, penalty_factor
 from pyrocrl.models.priors import MixturePrior
 from pyrocrl.models.scm import LatentSCM
+from pyrocrl.models.sensors import SensorModel, Sensors
 from pyrocrl.models.shapes import DiagonalMixturePrior, IndependentPrior
 from pyrocrl.models.switching import LatentSwitchingModel, MarkovSwitching, SwitchingModel
 from pyrocrl.models.transitions import Transitions
@@ -45,6 +46,8 @@ __all__ = [
     "PoissonLikelihood",
     "PolynomialDecoder",
     "RangePenalty",
+    "SensorModel",
+    "Sensors",
     "StudentTLikelihood",
     "SupportPenalty",
     "SwitchingModel",

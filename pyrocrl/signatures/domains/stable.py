@@ -29,6 +29,22 @@ class Ranking(NamedTuple):
     variation: Tensor
 
 
+def covariance_changes(covariances: Tensor, counts: Tensor) -> Tensor:
+    """A quadratic form: how much a direction's covariance with all others differs between domains of white rows."""
+    dim, shares = covariances.shape[1], (counts / counts.sum()).double()
+    # Generalised least squares for a covariance with everything that is the same in all domains.
+    slack = (0.02 + dim / counts)[:, None, None]
+    precisions = (covariances + slack * torch.eye(dim)).inverse()
+    centre = torch.tensordot(shares, precisions, 1).inverse() @ torch.tensordot(shares, precisions @ covariances, 1)
+    deviations = covariances - centre
+    return torch.tensordot(shares, deviations.mT @ precisions @ deviations, 1)
+
+
+def chance_change(counts: Tensor, dim: int) -> float:
+    """The most that sampling and an encoder's errors change the moments of a stable direction."""
+    return 1.25 * (((len(counts) - 1) * (dim + 1)) ** 0.5 + dim**0.5) ** 2 / int(counts.sum()) + _FLOOR
+
+
 def rank_by_distribution(codes: Tensor, env: Tensor, stable_dim: int | None, beyond_moments: bool) -> Ranking:
     """Rank directions by how much their law differs between domains. ``stable_dim=None`` looks for all there are.
 
@@ -40,14 +56,9 @@ def rank_by_distribution(codes: Tensor, env: Tensor, stable_dim: int | None, bey
     dim, shares = codes.shape[1], (counts / counts.sum()).double()
     whitener = inverse_root(torch.tensordot(shares, covariances, 1))
     means, covariances = (means - shares @ means) @ whitener, whitener @ covariances @ whitener
-    # Generalised least squares for a covariance with everything that is the same in all domains.
-    slack = (0.02 + dim / counts)[:, None, None]
-    precisions = (covariances + slack * torch.eye(dim)).inverse()
-    centre = torch.tensordot(shares, precisions, 1).inverse() @ torch.tensordot(shares, precisions @ covariances, 1)
-    deviations = covariances - centre
-    joint = torch.tensordot(shares, deviations.mT @ precisions @ deviations, 1) + means.T * shares @ means
+    joint = covariance_changes(covariances, counts) + means.T * shares @ means
     values, axes = torch.linalg.eigh(joint)
-    null_bound = 1.25 * (((len(counts) - 1) * (dim + 1)) ** 0.5 + dim**0.5) ** 2 / len(codes) + _FLOOR
+    null_bound = chance_change(counts, dim)
     variation = values / null_bound
     count = int((variation <= 1).sum())
 

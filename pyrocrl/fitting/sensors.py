@@ -1,0 +1,60 @@
+"""Where sensors that differ between domains are looked for, and what the user is told of them."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from pyrocrl.inference.isolation import isolated
+from pyrocrl.io.options import is_auto
+from pyrocrl.io.rows import Rows
+from pyrocrl.io.spec import DataSpec
+from pyrocrl.io.stored import read
+from pyrocrl.mixing.base import start_rows
+from pyrocrl.mixing.calibration import find_sensors
+from pyrocrl.mixing.working import working_values
+from pyrocrl.models.gaps import has_gaps
+from pyrocrl.models.sensors import Sensors
+from pyrocrl.signatures import Auxiliary, Domains, Signature
+from pyrocrl.signatures.domains.steady import steady_directions
+
+_MAX_ROWS = 12_000
+# With fewer rows than this in a typical domain, its gains would be mostly their prior.
+_MIN_ROWS_EACH = 10
+
+
+def sensors_of(spec: DataSpec, signatures: Sequence[Signature], options: Mapping[str, Any], rows: Rows) -> Sensors | None:
+    """The sensors of the labels in ``env``, if those are domains of a table of measurements and their sensors differ."""
+    readers, scaling = [each for each in signatures if each.label], spec.scaling
+    if list(spec.labels) != ["env"] or not readers or not all(isinstance(each, Domains | Auxiliary) for each in readers):
+        return None
+    if spec.image_shape or scaling.counts or scaling.bounded or rows.given or options.get("model") is not None:
+        return None
+    if options["init"] == "random" or len(spec.labels["env"]) < 2 or rows.env.bincount().median() < _MIN_ROWS_EACH:
+        return None
+    dim, degree = (None if is_auto(options[name]) else int(options[name]) for name in ("latent_dim", "degree"))
+    steady = None
+    if isinstance(reader := readers[0], Domains):
+        steady = partial(steady_directions, least=reader.stable_dim if isinstance(reader.stable_dim, int) else 0)
+    with isolated(), torch.enable_grad():
+        sample = rows[rows.some(max(min(_MAX_ROWS, start_rows(rows)), 3 * _MIN_ROWS_EACH * len(spec.labels["env"])))]
+        x, origin = read(sample.x).clone(), -scaling.centre / np.where(scaling.spread > 0, scaling.spread, np.inf)
+        for code in sample.env.unique() if has_gaps(x) else ():
+            x[sample.env == code] = working_values(x[sample.env == code], {}, False, 100).values
+        return find_sensors(x, sample.env, torch.from_numpy(origin), dim, degree, steady)
+
+
+def sensor_tables(spec: DataSpec, sensors: Sensors | None) -> dict[str, pd.DataFrame | None]:
+    """In the user's units, a domain reads ``gain * value + offset``."""
+    if sensors is None:
+        return {"gains_": None, "offsets_": None}
+    gains, scaling = sensors.log_gain[:-1].double().exp().numpy(), spec.scaling
+    offsets = gains * sensors.offset[:-1].numpy() * scaling.spread + (1 - gains) * scaling.centre
+    index = pd.Index(spec.labels["env"], tupleize_cols=False)
+    return {
+        "gains_": pd.DataFrame(gains, index, spec.column_names),
+        "offsets_": pd.DataFrame(offsets, index, spec.column_names),
+    }

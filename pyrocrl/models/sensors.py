@@ -1,0 +1,205 @@
+"""Sensors that differ between domains: a gain and an offset for each column in each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+from torch.distributions import constraints
+
+from pyrocrl.geometry.completion import complete
+from pyrocrl.models.gaps import has_gaps
+from pyrocrl.models.latent import LatentModel
+from pyrocrl.models.penalties import add_penalties
+
+
+class Sensors(nn.Module):
+    """A domain reads a column as ``gain * (value + offset)``. Log gains and offsets have normal priors about 0.
+
+    The domains that fitting saw hold their most probable values. The last entry stands for any other domain, whose
+    gains and offsets are random effects: it has the priors' centres, and their spreads become noise.
+
+    Parameters
+    ----------
+    num_domains, num_columns
+        The domains that were seen, and the width of a row.
+    rank
+        The number of directions that calibrated rows span, by which `recognise` knows a row's domain.
+
+    Attributes
+    ----------
+    log_gain, offset
+        ``(num_domains + 1, num_columns)``, for standardised rows.
+    gain_spread, offset_spread
+        The priors' standard deviations: one for all log gains, and one for each column's offsets.
+    centre, loadings, noise
+        Calibrated rows are about ``centre + loadings @ normal + noise * normal``.
+
+    Examples
+    --------
+    >>> sensors = crl.models.Sensors(3, 10, rank=2)
+    >>> sensors.calibrate(torch.randn(5, 10), torch.tensor([0, 1, 2, 0, 1])).shape
+    torch.Size([5, 10])
+    """
+
+    log_gain: Tensor
+    offset: Tensor
+    gain_spread: Tensor
+    offset_spread: Tensor
+    centre: Tensor
+    loadings: Tensor
+    noise: Tensor
+
+    def __init__(self, num_domains: int, num_columns: int, rank: int) -> None:
+        super().__init__()
+        for name in ("log_gain", "offset"):
+            self.register_buffer(name, torch.zeros(num_domains + 1, num_columns))
+        self.register_buffer("gain_spread", torch.zeros(()))
+        self.register_buffer("offset_spread", torch.zeros(num_columns))
+        self.register_buffer("centre", torch.zeros(num_columns))
+        self.register_buffer("loadings", torch.zeros(num_columns, rank))
+        self.register_buffer("noise", torch.ones(num_columns))
+
+    @property
+    def unseen(self) -> int:
+        """The code of a domain that fitting did not see."""
+        return len(self.offset) - 1
+
+    def forward(self, values: Tensor, env: Tensor) -> Tensor:
+        """What the domains' sensors read."""
+        return self.log_gain[env].exp() * (values + self.offset[env])
+
+    def calibrate(self, x: Tensor, env: Tensor) -> Tensor:
+        """The inverse of `forward`."""
+        return x * (-self.log_gain[env]).exp() - self.offset[env]
+
+    def random_variance(self, values: Tensor) -> Tensor:
+        """The variance that unknown gains and offsets add to a reading of these values."""
+        return self.offset_spread**2 + (self.gain_spread * values) ** 2
+
+    @torch.no_grad()
+    def recognise(self, x: Tensor) -> Tensor:
+        """The domain under whose sensors each row is most probable, which may be `unseen`. Rows do not interact."""
+        seen, known = ~x.isnan(), self._whitened(self.noise)
+        costs = [
+            _cost(self.calibrate(x, torch.tensor(code)) - self.centre, *known) + seen.to(x) @ self.log_gain[code]
+            for code in range(self.unseen)
+        ]
+        wide = (self.noise**2 + self.random_variance(self.loadings.norm(dim=1))).sqrt()
+        return torch.stack([*costs, _cost(x - self.centre, *self._whitened(wide))]).argmin(0)
+
+    @torch.no_grad()
+    def denoise(self, x: Tensor) -> Tensor:
+        """The expected signal in rows of an unseen domain. A large reading is doubted more, as its gain is unknown."""
+        x, identity = x - self.centre, torch.eye(self.loadings.shape[1]).to(x)
+        parts = []
+        for cells in x.split(max(1, 2**22 // self.loadings.numel())):
+            signal = self.loadings.norm(dim=1)
+            for _ in range(2):
+                weights = ~cells.isnan() / (self.noise**2 + self.random_variance(signal))
+                system = self.loadings.T * weights[:, None] @ self.loadings + identity
+                scores = torch.linalg.solve(system.double(), (cells.nan_to_num() * weights @ self.loadings).double())
+                signal = scores.to(x) @ self.loadings.T
+            parts.append(signal)
+        return torch.cat(parts) + self.centre
+
+    def _whitened(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        axes, strengths, _ = torch.linalg.svd(self.loadings / noise[:, None], full_matrices=False)
+        return noise, axes, strengths
+
+
+def _cost(x: Tensor, noise: Tensor, axes: Tensor, strengths: Tensor) -> Tensor:
+    """The negative log-density of centred rows under factor analysis. With gaps, its determinant is approximate."""
+    seen, white = (~x.isnan()).to(x), x / noise
+    if has_gaps(x):
+        white = complete(white, torch.zeros_like(noise), axes * strengths, 30)
+    scores = white @ axes
+    distance = (white - scores @ axes.T).square().sum(1) + (scores.square() / (1 + strengths**2)).sum(1)
+    # Heavy tails keep a domain that is noisier than the others from passing for an unseen one.
+    df = 30
+    spread = seen @ noise.log() + (seen.mean(1, keepdim=True) * strengths**2).log1p().sum(1) / 2
+    return spread + (df + seen.sum(1)) / 2 * (distance / df).log1p()
+
+
+class Readings(dist.TorchDistribution):
+    """The law of what the sensors of domains ``env`` read, if calibrated rows have the law ``values``."""
+
+    arg_constraints: Mapping[str, Any] = {}
+    support = constraints.dependent
+
+    def __init__(self, values: Any, signal: Tensor, sensors: Sensors, env: Tensor) -> None:
+        self.values, self.signal, self.sensors, self.env = values, signal, sensors, env
+        super().__init__(torch.broadcast_shapes(values.batch_shape, env.shape), values.event_shape, validate_args=False)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "Readings":
+        return Readings(self.values.expand(batch_shape), self.signal, self.sensors, self.env)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        drawn = self.values.expand(self.batch_shape).sample(sample_shape)
+        unseen = (self.env == self.sensors.unseen)[..., None]
+        return self.sensors(drawn, self.env) + unseen * self.sensors.random_variance(drawn).sqrt() * torch.randn_like(drawn)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        sensors, seen = self.sensors, ~value.isnan()
+        known = self.values.log_prob(sensors.calibrate(value, self.env)) - (sensors.log_gain[self.env] * seen).sum(-1)
+        if not (unseen := self.env == sensors.unseen).any():
+            return known
+        wide = dist.Normal(self.signal, (sensors.noise**2 + sensors.random_variance(self.signal)).sqrt())
+        return torch.where(unseen, (wide.log_prob(value.nan_to_num()) * seen).sum(-1), known)
+
+
+class SensorModel(nn.Module):
+    """A `LatentModel` whose rows are read by each domain's own `Sensors`. It has the same sites and parts.
+
+    Rows without a label are scored under the sensors that `Sensors.recognise` finds. New rows without one are calibrated.
+
+    Parameters
+    ----------
+    calibrated
+        The model of calibrated rows.
+    sensors
+        The gains and offsets.
+
+    Examples
+    --------
+    >>> from pyrocrl.models import Frame, LatentModel, MixturePrior, MLPDecoder, NormalLikelihood
+    >>> inner = LatentModel(MixturePrior(2), Frame(2), MLPDecoder(2, 10), NormalLikelihood(10))
+    >>> crl.models.SensorModel(inner, crl.models.Sensors(3, 10, rank=2))(num_rows=5).shape
+    torch.Size([5, 10])
+    """
+
+    def __init__(self, calibrated: LatentModel, sensors: Sensors) -> None:
+        super().__init__()
+        self.calibrated, self.sensors = calibrated, sensors
+
+    def forward(self, x: Tensor | None = None, env: Tensor | None = None, *, num_rows: int = 1) -> Tensor:
+        """Score ``x``, of shape ``(rows, columns)``, or draw ``num_rows`` new rows if it is ``None``."""
+        num_rows, inner = num_rows if x is None else len(x), self.calibrated
+        with pyro.plate("rows", num_rows, dim=-1):
+            z = pyro.sample("z", inner.prior(env))
+            if z.dim() < 2:  # pyro.do leaves a forced value as it was given
+                z = z.expand(num_rows, len(inner.frame.bias))
+            drawn = pyro.sample("x", self.x_dist(z, x, env), obs=x)
+        if x is not None:
+            add_penalties(inner.penalties, z, env, None, num_rows)
+        return drawn
+
+    def x_dist(self, z: Tensor, x: Tensor | None = None, env: Tensor | None = None) -> Any:
+        law = self.calibrated.x_dist(z, x)
+        if env is None and x is not None:
+            env = self.sensors.recognise(x)
+        return law if env is None else Readings(law, self.calibrated.decode(z), self.sensors, env)
+
+    def without_penalties(self) -> "SensorModel":
+        """The same process and parameters with no factor statements."""
+        return SensorModel(self.calibrated.without_penalties(), self.sensors)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "calibrated":
+                raise
+            return getattr(self.calibrated, name)
