@@ -18,6 +18,7 @@ from pyrocrl.diagnostics.report import Report
 from pyrocrl.estimators.estimator import Estimator
 from pyrocrl.fitting.options import check_options
 from pyrocrl.fitting.representation import Representation
+from pyrocrl.fitting.sensors import sensor_tables
 from pyrocrl.fitting.study import fit_representation
 from pyrocrl.fitting.verdict import diagnose
 from pyrocrl.inference.importance import MIN_DRAWS
@@ -107,6 +108,8 @@ class CausalRepresentation(TransformerMixin, Estimator):
         The labels in ``env`` and ``domain``, where the model reads them. It takes a row's position in these lists.
     measured_
         For each measured factor, its ``rows``, cross-validated ``correlation`` and ``noise``.
+    gains_, offsets_
+        Only if the domains' sensors were found to differ: a domain reads a column as ``gain * value + offset``.
     restart_agreement_
         With several restarts, how well each of the others found each factor.
     history_
@@ -324,6 +327,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         return {
             **{name: value for evidence in found for name, value in evidence.items() if name.endswith("_")},
             **self._common_attributes(fit),
+            **sensor_tables(fit.spec, self._fitted.sensors),
             **{"latent_dim_": mixing.latent_dim, "degree_": mixing.degree, "size_evidence_": mixing.evidence},
             "decoder_": mixing.decoder,
             **{"environments_": fit.spec.labels.get("env"), "domains_": fit.spec.labels.get("domain")},

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from pyrocrl.inference.fit import Fit, Record
 from pyrocrl.inference.own_fit import OwnFit
+from pyrocrl.inference.sensor_fit import SensorFit
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.matrices import annotations
 from pyrocrl.io.options import check_value
 from pyrocrl.io.spec import DataSpec, Examined
 from pyrocrl.mixing.selection import make_mixing
+from pyrocrl.models.sensors import Sensors
 from pyrocrl.signatures import Interventions, Signature
 from pyrocrl.signatures.combination import Combination
 from pyrocrl.signatures.inputs import check_combination, with_measured
@@ -25,23 +27,33 @@ _SIZES = ("latent_dim", "degree", "evidence", "nuisance_dim", "width", "unrolled
 
 @dataclass(frozen=True)
 class Representation:
-    """The ``builtin`` fit, in which the ``signatures`` found the factors, and any model of the user's ``own``."""
+    """The ``builtin`` fit, in which the ``signatures`` found the factors, and any model of the user's ``own``.
+
+    Where the domains' sensors differ, ``builtin`` is of calibrated rows, and ``sensed`` of the rows as they were read.
+    """
 
     signatures: Combination
     builtin: Fit
     own: OwnFit | None = None
+    sensed: SensorFit | None = None
 
     @property
     def fit(self) -> Fit:
         """The one that answers the user."""
-        return self.own or self.builtin
+        return self.own or self.sensed or self.builtin
 
     @property
     def weights(self) -> nn.ModuleDict:
         weights = self.builtin.weights
         if self.own is not None:
             weights["own"] = self.own.weights
+        if self.sensors is not None:
+            weights["sensors"] = self.sensors
         return weights
+
+    @property
+    def sensors(self) -> Sensors | None:
+        return None if self.sensed is None else self.sensed.model.sensors
 
     @property
     def summary(self) -> Any:
@@ -118,6 +130,7 @@ class Representation:
             "signatures": self.signatures.get_state(),
             "record": vars(self.builtin.record),
             "refines": self.builtin.guide.refines,
+            "sensor_rank": self.sensors and self.sensors.loadings.shape[1],
             "own": self.own and {"arrays": self.own.arrays, "history": self.own.record.history},
         }
 
@@ -131,6 +144,9 @@ class Representation:
         combination.set_state(state["signatures"])
         fit = combination.build()
         fit.record, fit.guide.refines = Record(**state["record"]), state["refines"]
+        if rank := state.get("sensor_rank"):
+            sensors = Sensors(len(fit.spec.labels["env"]), fit.spec.num_columns, rank)
+            return cls(combination, fit, sensed=SensorFit(fit, sensors))
         if not state["own"]:
             return cls(combination, fit)
         own = OwnFit(fit, options["model"], options["guide"], state["own"]["arrays"])

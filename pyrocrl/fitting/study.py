@@ -11,9 +11,11 @@ import torch
 from pyrocrl.fitting.own import check_own, fit_own
 from pyrocrl.fitting.representation import Representation
 from pyrocrl.fitting.run import fit_rows
+from pyrocrl.fitting.sensors import sensors_of
 from pyrocrl.fitting.session import Outcome, run_fit
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.options import FitOptions
+from pyrocrl.inference.sensor_fit import SensorFit, calibrated_rows
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.labels import code_labels, labels_in, ordered, read_labels
 from pyrocrl.io.matrices import without_columns
@@ -46,6 +48,8 @@ def fit_representation(
     plain = rows.having(**dict.fromkeys(own_names))
     if (dim := check_own(options, rows, own_names)) is not None:
         options = {**options, "latent_dim": dim}
+    if (sensors := sensors_of(spec, signatures, options, plain)) is not None:
+        plain = calibrated_rows(sensors, plain)
     mixing = select_size(spec, options, plain)
     if is_auto(options["latent_dim"]) and mixing.latent_dim < len(spec.measured):
         mixing = select_size(spec, {**options, "latent_dim": len(spec.measured)}, plain)
@@ -73,7 +77,7 @@ def fit_representation(
         if has_own:
             own, status, more = fit_own(fit, found, options, rows, own_names, steering, status)
             findings += more
-        return Outcome(Representation(found, fit, own), status, findings)
+        return Outcome(Representation(found, fit, own, sensors and SensorFit(fit, sensors)), status, findings)
 
     return run_fit({**options, "signatures": list(signatures)}, rows.fingerprint(), job)
 

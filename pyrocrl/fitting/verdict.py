@@ -33,12 +33,18 @@ _NUISANCE = (
     "Directions without evidence were taken for nuisance, and further factors may be among them. A curve of a factor, "
     "such as one level of a discrete one, can pass for the factor itself."
 )
+_SENSORS = (
+    "The domains' sensors differ, and the rows are examined after calibration. A shift of a factor that is no larger "
+    "than the offsets cannot be told from them."
+)
 _HIDDEN = "A factor that moves only one column, or less than the noise, cannot be told from noise."
 
 
 def diagnose(representation: Representation, data: Examined, estimator: Any) -> Report:
     """``estimator`` is only named in the report, and handed to the plots of images."""
-    signatures, builtin, own, fit = *vars(representation).values(), representation.fit
+    signatures, builtin, own = representation.signatures, representation.builtin, representation.own
+    fit, sensed = own or builtin, representation.sensed
+    data = data if sensed is None else data._replace(rows=sensed.plain(data.rows))
     mixing, spec, names = signatures.mixing, fit.spec, signatures.names
     if len(data.rows) < (needed := max(_MIN_ROWS, 3 * mixing.latent_dim)):
         raise ValueError(f"diagnose needs at least {needed} rows, got {len(data.rows)}. Pass more of them.")
@@ -54,6 +60,7 @@ def diagnose(representation: Representation, data: Examined, estimator: Any) -> 
         found = signatures.assess(builtin, rows, held, affine, None if own is None else own.in_builtin_units(z))
         found.checks[:0] = general + ([] if own is None else own_checks(own, first.rows, names))
         found.caveats += [_HIDDEN] + [_NETWORK] * (not affine) + [_NUISANCE] * bool(mixing.width)
+        found.caveats += [_SENSORS] * (sensed is not None)
         if fit.record.agreement is not None:
             single = {j: names[j] for j, claim in enumerate(found.claims) if claim.verdict == IDENTIFIED}
             found.checks += restarts_agree(fit.record.agreement, single, 0.5 + 0.005 * spec.num_columns)

@@ -126,7 +126,8 @@ def _offsets(
     variance = float(rest.square().sum()) / ((len(shares) - 1) * (width - signal.rank))
     scale_variance, lever = spread**2 / width, weight * origin @ signal.reader
     shifts = variance * signal.reader.T @ signal.reader + scale_variance * lever.outer(lever)
-    return _Estimate(log_gains, rest + weight * (implied - shares @ implied), signal), shifts, scale_variance
+    offsets = rest + weight * (implied - shares @ implied) + shares @ (group_means(x, env) * undo)
+    return _Estimate(log_gains, offsets, signal), shifts, scale_variance
 
 
 def _settle(
