@@ -4,7 +4,7 @@ import torch
 from scipy.stats import chi2
 from torch import Tensor
 
-from pyrocrl.diagnostics.tolerances import STRICT_SIGNIFICANCE
+from pyrocrl.diagnostics.tolerances import MIN_POPULOUS, STRICT_SIGNIFICANCE
 from pyrocrl.geometry.linear import covariance, inverse_root
 
 
@@ -27,10 +27,11 @@ def divergence(rows: Tensor, reference: Tensor) -> tuple[float, float]:
     return float(value), chi2.isf(STRICT_SIGNIFICANCE, dim * (dim + 3) // 2) / 2 * share * min(3.0, max(1.0, tails))
 
 
-def populous(z: Tensor, env: Tensor) -> tuple[Tensor, Tensor]:
-    """Keep the labels with enough rows to compare. Return their rows and their new codes."""
+def populous(z: Tensor, env: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The rows and new codes of the labels with enough rows to compare, or ``None`` if the small ones must be pooled."""
     keep = env.bincount()[env] >= min_rows(z.shape[1])
     present, codes = env[keep].unique(return_inverse=True)
-    if len(present) < 2:
-        raise ValueError(f"diagnose needs at least two labels with {min_rows(z.shape[1])} rows each. Add rows.")
-    return z[keep], codes
+    enough = len(present) >= min(4, max(2, len(env.unique()) // 2)) and keep.float().mean() >= MIN_POPULOUS
+    if not enough and (env.bincount() > 1).sum() < 2:
+        raise ValueError("Comparing labels needs at least two of them with two rows each. Add rows.")
+    return (z[keep], codes) if enough else None

@@ -124,6 +124,14 @@ RANGE_SLACK = 0.15
 MAX_OUTSIDE = 0.03
 # The largest mean squared correlation of two factors within labels, beyond chance.
 MAX_SQUARED_CORRELATION = 0.01
+# Where no block is invariant, a stable direction may vary this many times as much as those that vary least.
+ROUGH_SLACK = 4
+# The most that it may then vary, as the variance of the domains' means over that within domains.
+MAX_ROUGH_VARIATION = 0.5
+# How many times the signal of the block that varies least another must have, to take its place.
+SIGNAL_RATIO = 3
+# The least share of the rows in labels that can be measured one by one, for the smaller labels to be left out.
+MIN_POPULOUS = 0.7
 # Sensors differ if the variance across the signal's subspace is this many times what is left once they are calibrated.
 SENSOR_RATIO = 1.3
 # The ratio that suffices if calibration also removes two or more directions from the signal.

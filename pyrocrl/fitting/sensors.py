@@ -26,10 +26,16 @@ _MAX_ROWS = 12_000
 _MIN_ROWS_EACH = 10
 
 
-def sensors_of(spec: DataSpec, signatures: Sequence[Signature], options: Mapping[str, Any], rows: Rows) -> Sensors | None:
+def sensors_of(
+    spec: DataSpec, signatures: Sequence[Signature], options: Mapping[str, Any], rows: Rows
+) -> Sensors | None:
     """The sensors of the labels in ``env``, if those are domains of a table of measurements and their sensors differ."""
     readers, scaling = [each for each in signatures if each.label], spec.scaling
-    if list(spec.labels) != ["env"] or not readers or not all(isinstance(each, Domains | Auxiliary) for each in readers):
+    if (
+        list(spec.labels) != ["env"]
+        or not readers
+        or not all(isinstance(each, Domains | Auxiliary) for each in readers)
+    ):
         return None
     if spec.image_shape or scaling.counts or scaling.bounded or rows.given or options.get("model") is not None:
         return None

@@ -29,7 +29,7 @@ from pyrocrl.io.views import side_by_side
 from pyrocrl.mixing.selection import make_mixing, select_size
 from pyrocrl.mixing.wide_sizing import needs_network, with_nuisance
 from pyrocrl.models.likelihoods import COUNTS
-from pyrocrl.signatures import Signature
+from pyrocrl.signatures import Auxiliary, Domains, Signature
 from pyrocrl.signatures.combination import Combination
 from pyrocrl.signatures.inputs import check_combination, ordered_labels, search_together, with_measured
 
@@ -50,9 +50,10 @@ def fit_representation(
         options = {**options, "latent_dim": dim}
     if (sensors := sensors_of(spec, signatures, options, plain)) is not None:
         plain = calibrated_rows(sensors, plain)
-    mixing = select_size(spec, options, plain)
+    pooled = all(isinstance(each, Auxiliary | Domains) for each in signatures if each.label)
+    mixing = select_size(spec, options, plain, pooled)
     if is_auto(options["latent_dim"]) and mixing.latent_dim < len(spec.measured):
-        mixing = select_size(spec, {**options, "latent_dim": len(spec.measured)}, plain)
+        mixing = select_size(spec, {**options, "latent_dim": len(spec.measured)}, plain, pooled)
     if (labels := ordered_labels(signatures, spec.labels)) != spec.labels:
         order = code_labels(spec.labels["env"], len(labels["env"]), labels["env"])
         mixing = replace(mixing, spec=replace(spec, labels=labels))

@@ -8,17 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from pyrocrl.inference.fit import Fit
+from pyrocrl.inference.importance import Draws
 from pyrocrl.inference.newton import Laplace, laplace
+from pyrocrl.inference.nuisance import nuisance_dist
 from pyrocrl.inference.row_guide import RowGuide
 from pyrocrl.io.rows import Rows
-from pyrocrl.io.stored import read
+from pyrocrl.io.stored import chunk_rows, read
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import Likelihood
 from pyrocrl.models.sensors import SensorModel, Sensors
 
 
 class _RandomSensors(Likelihood):
-    """Noise that includes unknown gains and offsets, of the size that they have at the signal ``expected``."""
+    """Noise that includes unknown gains and offsets."""
 
     def __init__(self, sensors: Sensors) -> None:
         super().__init__()
@@ -48,8 +50,23 @@ class SensorGuide(nn.Module):
         self.calibrated, self._model = calibrated, (model,)  # in a tuple, so that its parameters are not the guide's
 
     def forward(self, x: Tensor, env: Tensor | None = None) -> Tensor:
+        model = self._model[0]
+        env = model.sensors.recognise(x) if env is None else env
         with pyro.plate("rows", len(x), dim=-1):
-            return pyro.sample("z", self.z_dist(x, env))
+            z = pyro.sample("z", self.z_dist(x, env))
+            if model.nuisance_dim:
+                pyro.sample("nuisance", self.rest_dist(z, x, env))
+            return z
+
+    def rest_dist(self, z: Tensor, x: Tensor, env: Tensor) -> dist.MultivariateNormal:
+        """The posterior of the rows' nuisance."""
+        model, code = self._model[0], self.calibrated.frame.inverse(z)
+        known = nuisance_dist(model.calibrated, code, model.sensors.calibrate(x, env), {})
+        if not (unseen := env == model.sensors.unseen).any():
+            return known
+        wide = nuisance_dist(self._random_model(), code, x, {})
+        scale_tril = torch.where(unseen[:, None, None], wide.scale_tril, known.scale_tril)
+        return dist.MultivariateNormal(torch.where(unseen[:, None], wide.mean, known.mean), scale_tril=scale_tril)
 
     def z_dist(self, x: Tensor, env: Tensor | None = None) -> dist.TransformedDistribution:
         mean, scale_tril = self.posterior(x, env)
@@ -62,14 +79,19 @@ class SensorGuide(nn.Module):
         return self.posterior(x).mean
 
     def posterior(self, x: Tensor, env: Tensor | None = None) -> Laplace:
-        model, sensors = self._model[0].calibrated, self._model[0].sensors
+        sensors = self._model[0].sensors
         env = sensors.recognise(x) if env is None else env
         if not (unseen := env == sensors.unseen).any():
             return self.calibrated.posterior(sensors.calibrate(x, env), {})
-        found = self.calibrated.posterior(sensors.calibrate(x, env).index_put((unseen,), sensors.denoise(x[unseen])), {})
-        wide = LatentModel(model.prior, model.frame, model.decoder, _RandomSensors(sensors))
-        moved = laplace(wide, found.mean[unseen].detach(), x[unseen], {}, 10)
+        found = self.calibrated.posterior(
+            sensors.calibrate(x, env).index_put((unseen,), sensors.denoise(x[unseen])), {}
+        )
+        moved = laplace(self._random_model(), found.mean[unseen].detach(), x[unseen], {}, 10)
         return Laplace(*(old.index_put((unseen,), new) for old, new in zip(found, moved, strict=True)))
+
+    def _random_model(self) -> LatentModel:
+        model = self._model[0]
+        return LatentModel(model.prior, model.frame, model.decoder, _RandomSensors(model.sensors))
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -82,12 +104,11 @@ class SensorGuide(nn.Module):
 
 def calibrated_rows(sensors: Sensors, rows: Rows) -> Rows:
     """Undo the sensors of each row's label or, without one, those that it is recognised by."""
+    return rows.having(x=rows.mapped(lambda part: sensors.calibrate(read(part.x), _domains(sensors, part))))
 
-    def undo(part: Rows) -> Tensor:
-        x = read(part.x)
-        return sensors.calibrate(x, part.env if "env" in part.tensors else sensors.recognise(x))
 
-    return rows.having(x=rows.mapped(undo))
+def _domains(sensors: Sensors, rows: Rows) -> Tensor:
+    return rows.env if "env" in rows.tensors else sensors.recognise(read(rows.x))
 
 
 class SensorFit(Fit):
@@ -105,9 +126,33 @@ class SensorFit(Fit):
     def simulate(
         self, rows: Rows, z: Tensor | None = None, shared: dict[str, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
+        is_posterior = z is not None
         if z is None:
             z = self.model.prior(rows.tensors.get("env")).expand((len(rows),)).sample()
-        drawn = rows.having(code=z).mapped(
-            lambda part: self.model.x_dist(part.code, read(part.x), part.tensors.get("env")).sample()
-        )
-        return z, drawn
+
+        def draw_rows(part: Rows) -> Tensor:
+            x, env, rest = read(part.x), _domains(self.model.sensors, part), None
+            if self.model.nuisance_dim and is_posterior:
+                rest = self.guide.rest_dist(part.code, x, env).sample()
+            return self.model.x_dist(part.code, x, rest, env).sample()
+
+        return z, rows.having(code=z).mapped(draw_rows)
+
+    @torch.no_grad()
+    def draws(self, rows: Rows, num_draws: int, shared: dict[str, Tensor]) -> Draws:
+        x, env = read(rows.x), _domains(self.model.sensors, rows)
+        posterior, prior = self.guide.z_dist(x, env), self.model.prior(rows.tensors.get("env"))
+
+        def densities(z: Tensor) -> tuple[Tensor, Tensor]:
+            rest, ratio = None, torch.zeros(())
+            if self.model.nuisance_dim:  # it is integrated out, by one draw from its posterior
+                law = self.guide.rest_dist(z, x, env)
+                ratio = dist.Normal(0.0, 1.0).log_prob(rest := law.sample()).sum(-1) - law.log_prob(rest)
+            return self.model.x_dist(z, x, rest, env).log_prob(x) + ratio, prior.log_prob(
+                z
+            ).double() - posterior.log_prob(z)
+
+        z = posterior.sample((num_draws,))
+        parts = map(densities, z.split(chunk_rows(x.numel() * (1 + self.model.nuisance_dim))))
+        likelihood, log_ratio = (torch.cat(part) for part in zip(*parts, strict=True))
+        return Draws(z, {"x": likelihood}, log_ratio)

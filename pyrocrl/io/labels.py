@@ -11,6 +11,7 @@ from pyrocrl.io.arrays import listing
 from pyrocrl.io.matrices import named_column
 
 MAX_ENVIRONMENTS = 5000
+MIN_LABEL_ROWS = 20
 
 
 def plain(label: Any) -> Any:
@@ -71,15 +72,25 @@ def ordered(labels: Sequence[Hashable]) -> list[Hashable]:
         return sorted(labels, key=repr)
 
 
-def check_sizes(codes: torch.Tensor, labels: Sequence[Hashable], latent_dim: int, name: str = "env") -> None:
-    """Refuse an environment with too few rows to estimate the factors' covariance in it."""
+def check_sizes(
+    codes: torch.Tensor, labels: Sequence[Hashable], latent_dim: int, name: str = "env", pooled: bool = False
+) -> None:
+    """Refuse an environment with too few rows to estimate the factors' covariance in it, unless they are ``pooled``."""
     if len(labels) > MAX_ENVIRONMENTS:
         raise ValueError(
             f"{name} has {len(labels):,} different labels, and the limit is {MAX_ENVIRONMENTS:,}. Check that it is no "
             "id or measurement, or merge labels."
         )
-    needed, counts = max(20, 3 * latent_dim), codes.bincount(minlength=len(labels)).tolist()
-    if small := {label: count for label, count in zip(labels, counts, strict=True) if count < needed}:
+    needed, counts = max(MIN_LABEL_ROWS, 3 * latent_dim), codes.bincount(minlength=len(labels)).tolist()
+    if pooled:
+        if (repeats := sum(max(0, count - 1) for count in counts)) < needed or sum(count > 1 for count in counts) < 2:
+            raise ValueError(
+                f"{name} has too few rows that share a label: {len(codes):,} usable rows have {len(labels):,} labels, "
+                f"{listing([label for label, count in zip(labels, counts, strict=True) if count < 2]) or 'none'} with one. "
+                f"latent_dim={latent_dim} needs two labels with several rows, and {needed} rows beyond each label's "
+                f"first, not {repeats}. Check that it is no id or measurement, or merge labels."
+            )
+    elif small := {label: count for label, count in zip(labels, counts, strict=True) if count < needed}:
         raise ValueError(
             f"{name} has too few usable rows labelled {listing(list(small))} ({listing(list(small.values()))} rows); "
             f"latent_dim={latent_dim} needs at least {needed} of each. Drop those rows or merge labels."

@@ -11,6 +11,8 @@ from pyrocrl.io.stored import Observations, StoredRows, chunk_rows, one_view, re
 
 _MIN_ROWS_EACH = 16
 _FEW_MEASURED = 2000
+# An environment with fewer rows has none to spare for certain.
+_MIN_TO_HOLD_OUT = 20
 
 
 class Rows:
@@ -98,14 +100,18 @@ class Rows:
     def some(self, count: int) -> Tensor:
         """The positions of about ``count`` random rows, in order. A small environment gets more than its share.
 
-        Rows with a measured factor are too precious to be left out.
+        The tiny ones are taken whole or not at all, since only their rows together say anything of them. Rows with
+        a measured factor are too precious to be left out.
         """
-        groups = self._groups()
+        groups, tiny = self._by_size(_MIN_ROWS_EACH)
         sizes = [max(count * len(group) // len(self), count // (3 * len(groups))) for group in groups]
         parts = [
             group if size >= len(group) else group[torch.randperm(len(group))[:size]]
             for group, size in zip(groups, sizes, strict=True)
         ]
+        if tiny:
+            chosen = torch.randperm(len(tiny))[: -(-count * len(tiny) // len(self))]
+            parts += [tiny[index] for index in chosen.tolist()]
         return torch.cat([*parts, self._measured()]).unique()
 
     def fingerprint(self) -> str:
@@ -126,7 +132,14 @@ class Rows:
     def hold_out(self, share: float = 0.1, limit: int = 2048) -> Tensor:
         """Choose validation rows at random from every environment, as a mask."""
         held, share = torch.zeros(len(self), dtype=torch.bool), min(share, limit / len(self))
-        for group in self._groups():
+        groups, small = self._by_size(_MIN_TO_HOLD_OUT)
+        if small:  # each keeps two rows, unless that leaves too few to choose from
+            for kept in (2, 1):
+                spare = torch.cat([group[torch.randperm(len(group))[kept:]] for group in small])
+                if len(spare) >= (count := max(0 if groups else 2, int(share * sum(map(len, small))))):
+                    break
+            held[spare[torch.randperm(len(spare))[:count]]] = True
+        for group in groups:
             count = max(2, int(share * len(group)), min(_MIN_ROWS_EACH, len(group) // 10))
             held[group[torch.randperm(len(group))[:count]]] = True
         spared = held.index_fill(0, self._measured(), False)
@@ -136,14 +149,19 @@ class Rows:
         """Yield shuffled batches without end, stratified by environment, after the first ``skip``.
 
         Support penalties depend on the row count, so every batch has the same number from each environment: its
-        share, but no fewer than a penalty can use.
+        share, but no fewer than a penalty can use. Environments with fewer rows than that take turns, whole.
         """
-        groups = self._groups()
+        groups, tiny = self._by_size(_MIN_ROWS_EACH)
         if isinstance(self.x, StoredRows) and self.x.holds_images and len(groups) * _MIN_ROWS_EACH > batch_size:
-            groups = [torch.arange(len(self))]  # images cost too much to give every environment its minimum
-        least = _MIN_ROWS_EACH if len(groups) > 1 else 1
+            groups, tiny = [torch.arange(len(self))], []  # images cost too much to give every environment its minimum
+        least = _MIN_ROWS_EACH if len(groups) + len(tiny) > 1 else 1
         sizes = [min(len(group), max(least, batch_size * len(group) // len(self))) for group in groups]
         streams = [_cycle(group, size, generator) for group, size in zip(groups, sizes, strict=True)]
+        if tiny:
+            turns = _cycle(
+                torch.arange(len(tiny)), min(len(tiny), max(2, batch_size * len(tiny) // len(self))), generator
+            )
+            streams.append(torch.cat([tiny[index] for index in turn.tolist()]) for turn in turns)
         return (self[torch.cat(parts)] for parts in islice(zip(*streams, strict=True), skip, None))
 
     def _has_views(self, name: str) -> bool:
@@ -153,6 +171,11 @@ class Rows:
         """The positions of the rows with a measured factor, unless they are so many that some can be spared."""
         known = ~self.get("measured").isnan().cpu() if "measured" in self.tensors else torch.zeros(len(self), 0).bool()
         return (known & (known.sum(0) <= _FEW_MEASURED)).any(1).nonzero()[:, 0]
+    def _by_size(self, least: int) -> tuple[list[Tensor], list[Tensor]]:
+        """The environments with at least so many rows, and the others. A sole one is never among the others."""
+        groups = self._groups()
+        least = least if len(groups) > 1 else 0
+        return [group for group in groups if len(group) >= least], [group for group in groups if len(group) < least]
 
     def _groups(self) -> list[Tensor]:
         if "env" not in self.tensors:

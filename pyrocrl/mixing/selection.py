@@ -11,6 +11,7 @@ from pyrocrl.diagnostics.tolerances import EXPLAINED
 from pyrocrl.geometry.components import principal_components
 from pyrocrl.geometry.polynomial import num_monomials
 from pyrocrl.inference.isolation import isolated
+from pyrocrl.io.labels import MIN_LABEL_ROWS
 from pyrocrl.io.memory import check_memory
 from pyrocrl.io.options import is_auto
 from pyrocrl.io.rows import Rows
@@ -48,8 +49,11 @@ def make_mixing(spec: DataSpec, options: Mapping[str, Any], latent_dim: int, deg
     )
 
 
-def select_size(spec: DataSpec, options: Mapping[str, Any], rows: Rows) -> Mixing:
-    """Decide the sizes that are "auto", and refuse those that the rows or the networks do not suit."""
+def select_size(spec: DataSpec, options: Mapping[str, Any], rows: Rows, pooled: bool = False) -> Mixing:
+    """Decide the sizes that are "auto", and refuse those that the rows or the networks do not suit.
+
+    Labels that are ``pooled`` need no rows of their own for each factor.
+    """
     dim, degree = (None if is_auto(options[name]) else int(options[name]) for name in ("latent_dim", "degree"))
     counts = spec.scaling.counts
     if spec.image_shape and (dim is None or counts):
@@ -70,7 +74,8 @@ def select_size(spec: DataSpec, options: Mapping[str, Any], rows: Rows) -> Mixin
             sample = rows[rows.some(min(4000, start_rows(rows)))].flat()
             values = working_values(read(sample.x), sample.given, counts, 60 if counts else 100).values
             # Log-rates are only approximate, and each label needs a few rows for each factor.
-            fewest = int(rows.env.bincount().min()) if "env" in rows.tensors else len(rows)
+            sizes = rows.env.bincount() if "env" in rows.tensors and not pooled else torch.tensor([len(rows)])
+            fewest = int(sizes[sizes >= min(MIN_LABEL_ROWS, int(sizes.max()))].min())
             size = choose_size(values, dim, degree, (15 if counts else 1) * EXPLAINED, fewest // 4)
         mixing = replace(mixing, latent_dim=size.latent_dim, degree=size.degree, evidence=size.evidence)
         check_suited(mixing, rows.x)

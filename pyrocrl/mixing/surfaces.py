@@ -45,7 +45,13 @@ class Surface(NamedTuple):
 
 
 def find_surface(
-    white: Tensor, env: Tensor, noise: Tensor, shifts: Tensor, scale_variance: float, dim: int | None, degree: int | None
+    white: Tensor,
+    env: Tensor,
+    noise: Tensor,
+    shifts: Tensor,
+    scale_variance: float,
+    dim: int | None,
+    degree: int | None,
 ) -> Surface | None:
     """The smallest curved surface that explains the rows down to their ``noise``, a variance for each column.
 
@@ -91,7 +97,9 @@ def _fit(
     def loss(raw: Tensor) -> Tensor:
         surface = unpack(raw)
         left = (surface.regress(white, env)[2] * surface.scales[env, None]).square().mean(0) @ weights
-        prior = (surface.shifts @ precision * surface.shifts).sum() + surface.scales.log().square().sum() / scale_variance
+        prior = (
+            surface.shifts @ precision * surface.shifts
+        ).sum() + surface.scales.log().square().sum() / scale_variance
         return (left / weights.sum() + 1e-6).log() + prior / (len(white) * (rank - dim))
 
     return unpack(minimize(loss, torch.cat([start.flatten(), start.new_zeros(count * (dim + 1))]), 200, 0.01)[0])
@@ -120,7 +128,10 @@ def _closed_under_products(parts: list[Tensor], dim: int) -> Tensor:
     rank, rows = parts[0].shape[1], torch.cat(parts)
     bases = [torch.linalg.qr(torch.cat([torch.ones_like(part[:, :1]), part], 1)).Q for part in parts]
     third = torch.stack(
-        [torch.cat([basis.T @ (part * part[:, [i]]) for part, basis in zip(parts, bases, strict=True)]) for i in range(rank)]
+        [
+            torch.cat([basis.T @ (part * part[:, [i]]) for part, basis in zip(parts, bases, strict=True)])
+            for i in range(rank)
+        ]
     ).flatten(1)
     sizes, directions = [rank], torch.eye(rank)
     while sizes[-1] > dim:

@@ -11,8 +11,11 @@ from torch.distributions import Distribution
 from pyrocrl.docstrings import documented
 from pyrocrl.geometry.invariance import decorrelate, mmd, range_gaps
 from pyrocrl.geometry.linear import each_particle, group_moments
+from pyrocrl.geometry.small_groups import predictive_moments
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.models.priors import LabelledLaw, MixturePrior, raw_triangular, triangular
+
+_MIN_OWN_ROWS = 16
 
 
 class DomainPrior(nn.Module):
@@ -93,17 +96,30 @@ class DomainPrior(nn.Module):
 
     @torch.no_grad()
     def start_from(self, z: Tensor, env: Tensor) -> None:
-        """Fit every domain's normal in closed form, and the stable block's mixture."""
-        counts, means, covariances = group_moments(z.double(), env)
-        identity = torch.eye(z.shape[1])
-        # A small domain's covariance is drawn towards its diagonal.
-        shrink = 1.0 if self.independent else (z.shape[1] / counts).clamp_max(1)[:, None, None] / 4
-        covariances = covariances * (1 - shrink + shrink * identity) + 1e-4 * z.var(0) * identity
+        """Fit every domain's normal in closed form, and the stable block's mixture.
+
+        A domain with too few rows for that gets its posterior predictive, under a prior that all domains share.
+        """
+        counts = env.bincount(minlength=len(self.loc))
+        large = counts >= max(_MIN_OWN_ROWS, 2 * z.shape[1] + 2)
+        if large.all():
+            means, covariances = self._own_moments(z, env)
+        else:
+            means, covariances = predictive_moments(z.double(), env, len(counts), self.independent)
+            if large.any():
+                own = self._own_moments(z[large[env]], env[large[env]].unique(return_inverse=True)[1])
+                means[large], covariances[large] = own
         self.loc.copy_(means)
         self.raw_whitener.copy_(raw_triangular(torch.linalg.cholesky(covariances).inverse()))
-        self.shares.copy_(counts / counts.sum())
+        self.shares.copy_(counts.clamp_min(1) / counts.clamp_min(1).sum())
         if self.stable is not None:
             self.stable.start_from(z[:, : self.stable_dim])
+
+    def _own_moments(self, z: Tensor, env: Tensor) -> tuple[Tensor, Tensor]:
+        (counts, means, covariances), identity = group_moments(z.double(), env), torch.eye(z.shape[1])
+        # A small domain's covariance is drawn towards its diagonal.
+        shrink = 1.0 if self.independent else (z.shape[1] / counts).clamp_max(1)[:, None, None] / 4
+        return means, covariances * (1 - shrink + shrink * identity) + 1e-4 * z.var(0) * identity
 
 
 @documented(Penalty)

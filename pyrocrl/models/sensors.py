@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributions import constraints
 
 from pyrocrl.geometry.completion import complete
-from pyrocrl.models.gaps import has_gaps
+from pyrocrl.models.gaps import WithGaps, has_gaps
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.penalties import add_penalties
 
@@ -129,24 +129,27 @@ class Readings(dist.TorchDistribution):
     arg_constraints: Mapping[str, Any] = {}
     support = constraints.dependent
 
-    def __init__(self, values: Any, signal: Tensor, sensors: Sensors, env: Tensor) -> None:
-        self.values, self.signal, self.sensors, self.env = values, signal, sensors, env
+    def __init__(self, values: Any, sensors: Sensors, env: Tensor) -> None:
+        self.values, self.sensors, self.env = values, sensors, env
         super().__init__(torch.broadcast_shapes(values.batch_shape, env.shape), values.event_shape, validate_args=False)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "Readings":
-        return Readings(self.values.expand(batch_shape), self.signal, self.sensors, self.env)
+        return Readings(self.values.expand(batch_shape), self.sensors, self.env)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         drawn = self.values.expand(self.batch_shape).sample(sample_shape)
         unseen = (self.env == self.sensors.unseen)[..., None]
-        return self.sensors(drawn, self.env) + unseen * self.sensors.random_variance(drawn).sqrt() * torch.randn_like(drawn)
+        return self.sensors(drawn, self.env) + unseen * self.sensors.random_variance(drawn).sqrt() * torch.randn_like(
+            drawn
+        )
 
     def log_prob(self, value: Tensor) -> Tensor:
         sensors, seen = self.sensors, ~value.isnan()
         known = self.values.log_prob(sensors.calibrate(value, self.env)) - (sensors.log_gain[self.env] * seen).sum(-1)
         if not (unseen := self.env == sensors.unseen).any():
             return known
-        wide = dist.Normal(self.signal, (sensors.noise**2 + sensors.random_variance(self.signal)).sqrt())
+        signal = (self.values.whole if isinstance(self.values, WithGaps) else self.values).mean
+        wide = dist.Normal(signal, (sensors.noise**2 + sensors.random_variance(signal)).sqrt())
         return torch.where(unseen, (wide.log_prob(value.nan_to_num()) * seen).sum(-1), known)
 
 
@@ -181,16 +184,20 @@ class SensorModel(nn.Module):
             z = pyro.sample("z", inner.prior(env))
             if z.dim() < 2:  # pyro.do leaves a forced value as it was given
                 z = z.expand(num_rows, len(inner.frame.bias))
-            drawn = pyro.sample("x", self.x_dist(z, x, env), obs=x)
+            rest = None
+            if inner.nuisance_dim:
+                rest = pyro.sample("nuisance", dist.Normal(z.new_zeros(inner.nuisance_dim), 1.0).to_event(1))
+            drawn = pyro.sample("x", self.x_dist(z, x, rest, env), obs=x)
         if x is not None:
             add_penalties(inner.penalties, z, env, None, num_rows)
         return drawn
 
-    def x_dist(self, z: Tensor, x: Tensor | None = None, env: Tensor | None = None) -> Any:
-        law = self.calibrated.x_dist(z, x)
+    def x_dist(self, z: Tensor, x: Tensor | None = None, rest: Tensor | None = None, env: Tensor | None = None) -> Any:
+        """The law of the readings in domains ``env``, given the factors and ``rest``, their nuisance."""
+        law = self.calibrated.x_dist(z, x, rest)
         if env is None and x is not None:
             env = self.sensors.recognise(x)
-        return law if env is None else Readings(law, self.calibrated.decode(z), self.sensors, env)
+        return law if env is None else Readings(law, self.sensors, env)
 
     def without_penalties(self) -> "SensorModel":
         """The same process and parameters with no factor statements."""

@@ -142,6 +142,8 @@ class Signature(BaseEstimator):
         Whether its evidence fixes the codes under a neural decoder too, by `fit_flow`. SVI then holds the encoder.
     anchors
         Whether it knows values of factors. It then solves last, and its directions and names hold over the others'.
+    pools_labels
+        Whether it accepts labels with too few rows for a covariance of their own.
     needs_errors
         Whether `identify` finds a simulated draw of the encoder's ``"error"`` in its rows, under polynomial mixing.
 
@@ -171,6 +173,7 @@ class Signature(BaseEstimator):
     holds_encoder: ClassVar[bool] = False
     needs_errors: ClassVar[bool] = False
     anchors: ClassVar[bool] = False
+    pools_labels: ClassVar[bool] = False
 
     setting: Setting
     found: Identification

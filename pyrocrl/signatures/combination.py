@@ -170,7 +170,8 @@ class Combination:
 
     def check_rows(self, rows: Rows) -> None:
         for name, labels in self.mixing.spec.labels.items():
-            check_sizes(rows.get(name), labels, self.mixing.latent_dim, name)
+            pooled = all(each.pools_labels for each in self.members if each.label and self._label(each) == name)
+            check_sizes(rows.get(name), labels, self.mixing.latent_dim, name, pooled)
 
     def revise_codes(self, rows: Rows, codes: Codes, fitting: Tensor) -> Codes:
         return self.owner.revise_codes(rows, codes, fitting)

@@ -7,20 +7,21 @@ from scipy.stats import chi2
 from torch import Tensor
 
 from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim
+from pyrocrl.diagnostics.groups import populous
 from pyrocrl.diagnostics.tolerances import MAX_SQUARED_CORRELATION, STRICT_SIGNIFICANCE
 from pyrocrl.geometry.linear import group_moments
 from pyrocrl.signatures.auxiliary.modulation import modulation_contrast
+from pyrocrl.signatures.auxiliary.pooled import pooled_correlations
 
 
 def assess_modulation(z: Tensor, env: Tensor, names: Sequence[str]) -> Assessment:
     """Test that each factor is uncorrelated with the others under every label, and has its own pattern of variances."""
-    (counts, _, covariances), dim, checks = group_moments(z, env), z.shape[1], []
-    spreads = covariances.diagonal(dim1=1, dim2=2).clamp_min(1e-12).sqrt()
-    squared = torch.tensordot(counts / counts.sum(), (covariances / spreads[:, None] / spreads[..., None]) ** 2, 1)
-    allowed = MAX_SQUARED_CORRELATION + chi2.isf(STRICT_SIGNIFICANCE, len(counts)) / len(z)
+    dim, checks, large = z.shape[1], [], populous(z, env)
+    squared, chance = pooled_correlations(z, env) if large is None else _correlations(*large)
+    allowed = MAX_SQUARED_CORRELATION + chance
     contrasts = modulation_contrast(z, env).fill_diagonal_(torch.inf)
     for j in range(dim) if dim > 1 else ():
-        i = int(squared.fill_diagonal_(0)[j].argmax())
+        i = int(squared.fill_diagonal_(-1)[j].argmax())
         finding, subject = f"{names[j]} and {names[i]} are correlated within labels.", f"{names[j]} with {names[i]}"
         advice = "If they cause each other, use Interventional. If the mixing is not polynomial, try decoder='mlp'."
         assumption = "The factors are independent given the label"
@@ -35,3 +36,11 @@ def assess_modulation(z: Tensor, env: Tensor, names: Sequence[str]) -> Assessmen
     return Assessment(
         [claim] * dim, checks, ["Dependence that leaves factors uncorrelated under every label is not tested."]
     )
+
+
+def _correlations(z: Tensor, env: Tensor) -> tuple[Tensor, float]:
+    """Each pair's mean squared correlation within labels, and the most that chance would give."""
+    counts, _, covariances = group_moments(z, env)
+    spreads = covariances.diagonal(dim1=1, dim2=2).clamp_min(1e-12).sqrt()
+    squared = torch.tensordot(counts / counts.sum(), (covariances / spreads[:, None] / spreads[..., None]) ** 2, 1)
+    return squared, chi2.isf(STRICT_SIGNIFICANCE, len(counts)) / (len(z) - len(counts))

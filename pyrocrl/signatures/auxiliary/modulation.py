@@ -5,16 +5,20 @@ import torch
 from scipy.stats import chi2
 from torch import Tensor
 
+from pyrocrl.diagnostics.groups import populous
 from pyrocrl.diagnostics.tolerances import SIGNIFICANCE
 from pyrocrl.geometry.linear import group_moments, inverse_root, random_rotation
 from pyrocrl.geometry.optimize import minimize
+from pyrocrl.signatures.auxiliary.pooled import pooled_contrast, pooled_frame
 
 _NUM_STARTS = 3
 
 
 def diagonalizing_frame(codes: Tensor, env: Tensor) -> Tensor:
     """The frame of greatest likelihood for factors that are independent normals within each label."""
-    counts, _, covariances = group_moments(codes.double(), env)
+    if (large := populous(codes, env)) is None:
+        return pooled_frame(codes, env)
+    counts, _, covariances = group_moments(large[0].double(), large[1])
     shares, dim = (counts / counts.sum()).double(), codes.shape[1]
     whitener = inverse_root(torch.tensordot(shares, covariances, 1))
     covariances = whitener @ covariances @ whitener + 1e-6 * torch.eye(dim)
@@ -28,7 +32,9 @@ def diagonalizing_frame(codes: Tensor, env: Tensor) -> Tensor:
 
 def modulation_contrast(z: Tensor, env: Tensor) -> Tensor:
     """For each pair of factors, how much the ratio of their variances moves with the label. Chance stays below 1."""
-    counts, _, covariances = group_moments(z, env)
+    if (large := populous(z, env)) is None:
+        return pooled_contrast(z, env)
+    counts, _, covariances = group_moments(*large)
     log_variances = covariances.diagonal(dim1=1, dim2=2).clamp_min(1e-12).log()
     ratios = log_variances[:, :, None] - log_variances[:, None]
     ratios = ratios - torch.tensordot(counts / counts.sum(), ratios, 1)

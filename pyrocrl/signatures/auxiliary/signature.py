@@ -8,7 +8,6 @@ import pandas as pd
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import Assessment
-from pyrocrl.diagnostics.groups import populous
 from pyrocrl.diagnostics.report import Picture
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.io.rows import Rows
@@ -46,6 +45,7 @@ class Auxiliary(Signature):
     label = "env"
     precedence = 3
     holds_encoder = True
+    pools_labels = True
 
     def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
         return differing_directions(wide, rows.env, count)[0]
@@ -70,7 +70,7 @@ class Auxiliary(Signature):
         return self.start_prior(factors)
 
     def assess(self, factors: Factors) -> Assessment:
-        return assess_modulation(*populous(factors.z, factors.env), factors.names)
+        return assess_modulation(factors.z, factors.env, factors.names)
 
     def findings(self, factors: Factors) -> list[str]:
         if not (blocks := self.found.evidence["blocks_"]):

@@ -9,12 +9,12 @@ import pandas as pd
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import Assessment
-from pyrocrl.diagnostics.groups import populous
 from pyrocrl.diagnostics.report import Picture
 from pyrocrl.geometry.linear import block_frame, random_rotation
 from pyrocrl.inference.encoders import Flow
 from pyrocrl.io.options import check_choice, is_auto
 from pyrocrl.io.rows import Rows
+from pyrocrl.io.stored import read
 from pyrocrl.mixing.flows import fit_flow, labelled_entropy
 from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.domains import DomainPrior, MMDPenalty, RangePenalty
@@ -24,6 +24,8 @@ from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.blocks import block_evidence, check_block_size
 from pyrocrl.signatures.canonical import canonical_blocks
 from pyrocrl.signatures.domains.checks import assess_domains
+from pyrocrl.signatures.domains.search import domain_directions
+from pyrocrl.signatures.domains.signal import signal_form
 from pyrocrl.signatures.domains.stable import Ranking, rank_by_distribution, rank_by_range
 from pyrocrl.signatures.searches import differing_directions
 
@@ -66,6 +68,7 @@ class Domains(Signature):
     batch_size = 1024
     precedence = 2
     holds_encoder = True
+    pools_labels = True
 
     def __init__(
         self, stable_dim: int | str = "auto", invariance: str | Sequence[str] = ("support", "distribution")
@@ -79,13 +82,15 @@ class Domains(Signature):
         return Identification(evidence={"stable_dim_": size})
 
     def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
-        """The directions that differ most, and then the stable ones that explain most of the rows."""
+        """The stable directions that explain most of the rows, and those that differ most."""
         given = 0 if is_auto(self.stable_dim) else int(self.stable_dim)
+        if "distribution" in self._invariances:
+            return domain_directions(wide, rows.env, count, given or None)
         unstable = differing_directions(wide, rows.env, max(1, count - max(1, given)))[0]
         return wide.leading(unstable, min(count, unstable.shape[1] + given) if given else count)
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
-        found, directions = self._rank(codes, rows.env)
+        found, directions = self._rank(codes, rows.env, self._signal(codes, rows))
         return replace(found, directions=block_frame(codes, directions, found.evidence["stable_dim_"]))
 
     def guess(self, codes: Tensor, rows: Rows) -> Identification:
@@ -118,7 +123,7 @@ class Domains(Signature):
 
     def assess(self, factors: Factors) -> Assessment:
         z, env, held, whole_law = factors.z, factors.env, factors.held, "distribution" in self._invariances
-        variation = self._ranking(*populous(z, env), self._size or None).variation
+        variation = self._ranking(z, env, self._size or None).variation
         return assess_domains(
             z[held, : self._size], env[held], self.setting.labels, factors.names, variation, whole_law
         )
@@ -127,6 +132,11 @@ class Domains(Signature):
         count = int(self.found.evidence["stable_dim_evidence_"]["invariant"].sum())
         if count == self.setting.latent_dim:
             return ["The domains do not differ visibly, so nothing is identified: any block is as stable as another."]
+        if count == 0 and self._size:
+            return [
+                f"No direction is exactly the same in all domains. The block of stable_dim={self._size} is the nearest "
+                "that holds signal; stable_dim_evidence_ shows how much it varies."
+            ]
         if count == 0:
             return ["No direction is the same in all domains, so no stable block is identified."]
         if count != self._size:
@@ -154,15 +164,25 @@ class Domains(Signature):
     def _invariances(self) -> list[Any]:
         return list(self.invariance) if isinstance(self.invariance, list | tuple) else [self.invariance]
 
-    def _ranking(self, codes: Tensor, env: Tensor, size: int | None, beyond_moments: bool = True) -> Ranking:
+    def _ranking(
+        self, codes: Tensor, env: Tensor, size: int | None, beyond_moments: bool = True, signal: Tensor | None = None
+    ) -> Ranking:
         if "distribution" in self._invariances or not beyond_moments:
-            return rank_by_distribution(codes, env, size, beyond_moments)
+            return rank_by_distribution(codes, env, size, beyond_moments, signal)
         return rank_by_range(codes, env)
 
-    def _rank(self, codes: Tensor, env: Tensor) -> tuple[Identification, Tensor]:
+    def _signal(self, codes: Tensor, rows: Rows) -> Tensor | None:
+        """Only a block of given size has to choose among directions."""
+        if is_auto(self.stable_dim) or self.setting.mixing.spec.image_shape:
+            return None
+        some = slice(None, None, 1 + len(rows) // self.setting.mixing.spec.affordable_rows(4000, 2))
+        x = read(rows.x[some])
+        return signal_form(codes[some], x.log1p() if self.setting.mixing.spec.scaling.counts else x)
+
+    def _rank(self, codes: Tensor, env: Tensor, signal: Tensor | None = None) -> tuple[Identification, Tensor]:
         """The size of the block with its evidence, and directions from the most stable to the least."""
         auto = is_auto(self.stable_dim)
-        ranking = self._ranking(codes, env, None if auto else self._size, self.setting.penalty_weight > 0)
+        ranking = self._ranking(codes, env, None if auto else self._size, self.setting.penalty_weight > 0, signal)
         table = block_evidence("stable_dim", ranking.variation, "variation", "invariant", limit=1)
         size = int(table["invariant"].sum()) if auto else self._size
         evidence = {"stable_dim_": size, "stable_dim_evidence_": table}

@@ -9,17 +9,23 @@ from sklearn.decomposition import FastICA
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
+from pyrocrl.diagnostics.groups import min_rows, populous
+from pyrocrl.diagnostics.tolerances import SIGNAL_RATIO
 from pyrocrl.geometry.box import smallest_box
 from pyrocrl.geometry.invariance import range_gaps
-from pyrocrl.geometry.linear import group_moments, inverse_root, random_rotation
+from pyrocrl.geometry.linear import covariance, group_moments, inverse_root, random_rotation
 from pyrocrl.geometry.optimize import minimize
+from pyrocrl.geometry.small_groups import between_groups
 from pyrocrl.geometry.subspaces import complement, orthonormal
 from pyrocrl.signatures.domains.pursuit import differing_shapes
+from pyrocrl.signatures.domains.signal import by_signal, faintest, own_variation, roughly_stable
 
 # A share of a direction's variance that the encoder's errors can account for.
 _FLOOR = 0.004
 # Ends that differ by this many standard deviations, beyond sampling, are the same.
 _SAME_RANGE = 0.2
+# With fewer domains, a mixture of unstable factors can pass for invariant, and its signal would be no merit.
+_MANY_DOMAINS = 4
 
 
 class Ranking(NamedTuple):
@@ -45,13 +51,18 @@ def chance_change(counts: Tensor, dim: int) -> float:
     return 1.25 * (((len(counts) - 1) * (dim + 1)) ** 0.5 + dim**0.5) ** 2 / int(counts.sum()) + _FLOOR
 
 
-def rank_by_distribution(codes: Tensor, env: Tensor, stable_dim: int | None, beyond_moments: bool) -> Ranking:
+def rank_by_distribution(
+    codes: Tensor, env: Tensor, stable_dim: int | None, beyond_moments: bool, signal: Tensor | None = None
+) -> Ranking:
     """Rank directions by how much their law differs between domains. ``stable_dim=None`` looks for all there are.
 
     The sharpest test comes first: a stable direction usually keeps its mean and its covariance with every other.
     Where too few do, mechanisms must have changed, and only the block's own moments are compared. Where too many
-    do, domains differ only in shape.
+    do, domains differ only in shape. ``signal`` is the Gram matrix of the codes' loadings, which decides among equals.
     """
+    if (large := populous(codes, env)) is None:
+        return _rank_pooled(codes, env, signal)
+    codes, env = large
     counts, means, covariances = group_moments(codes.double(), env)
     dim, shares = codes.shape[1], (counts / counts.sum()).double()
     whitener = inverse_root(torch.tensordot(shares, covariances, 1))
@@ -61,6 +72,8 @@ def rank_by_distribution(codes: Tensor, env: Tensor, stable_dim: int | None, bey
     null_bound = chance_change(counts, dim)
     variation = values / null_bound
     count = int((variation <= 1).sum())
+    signal = None if signal is None else whitener.inverse() @ signal @ whitener.inverse()
+    strict, stablest = count, axes[:, :stable_dim]
 
     # With few domains, the block's own moments can be matched by chance.
     well_posed = [size for size in range(dim) if 2 * (len(counts) - 1) > dim - size + 2]
@@ -73,6 +86,18 @@ def rank_by_distribution(codes: Tensor, env: Tensor, stable_dim: int | None, bey
         values, turn = torch.linalg.eigh(rest.T @ joint @ rest)
         axes, count = torch.cat([block, rest @ turn], 1), size
         variation = torch.cat([torch.full((size,), lack_of_fit), (values / null_bound).clamp_min(1.001)])
+
+    if (
+        signal is not None
+        and stable_dim
+        and strict < stable_dim
+        and (count < stable_dim or stable_dim not in enough or variation[0] > 1)
+    ):
+        if (block := roughly_stable(means, covariances, shares, joint, signal, stablest)) is not None:
+            rest = complement(block)
+            values, turn = torch.linalg.eigh(rest.T @ joint @ rest)
+            variation = torch.cat([(block * (joint @ block)).sum(0), values]) / null_bound
+            return Ranking((whitener @ torch.cat([block, rest @ turn], 1)).float(), variation.clamp_min(1.001).float())
 
     if beyond_moments and count > (stable_dim or 0):
         turn, contrast = differing_shapes(codes @ (whitener @ axes[:, :count]).to(codes), env)
@@ -87,11 +112,35 @@ def rank_by_distribution(codes: Tensor, env: Tensor, stable_dim: int | None, bey
             axes[:, :count] = _prefer_sources(within, joint, axes[:, :count], stable_dim)
         elif count <= stable_dim and stable_dim not in well_posed:
             axes = _purer_sources(within, joint, axes, stable_dim)
+    if signal is not None and count > (stable_dim or 0):
+        ordered, size = by_signal(axes[:, :count], signal), stable_dim or count
+        empty = SIGNAL_RATIO**2 * faintest(axes[:, :size], signal) < faintest(ordered[:, :size], signal)
+        if len(counts) >= _MANY_DOMAINS or empty:
+            axes[:, :count] = ordered
+    return Ranking((whitener @ axes).float(), variation.float())
+
+
+def _rank_pooled(codes: Tensor, env: Tensor, signal: Tensor | None) -> Ranking:
+    """Rank directions by their variance between domains, of which each is one small draw from a common prior."""
+    whitener, env = inverse_root(covariance(codes.double())), env.unique(return_inverse=True)[1]
+    white = (codes - codes.mean(0)).double() @ whitener
+    values, axes = torch.linalg.eigh(between_groups(white, env))
+    # The spectrum under shuffled labels is symmetric about 0, so both of its ends measure chance.
+    shuffled = [torch.linalg.eigvalsh(between_groups(white, env[torch.randperm(len(env))])) for _ in range(6)]
+    variation = values.clamp_min(0) / (2 * torch.stack(shuffled).abs().amax(1).mean() + _FLOOR)
+    if signal is not None and (count := int((variation <= 1).sum())):
+        axes[:, :count] = by_signal(axes[:, :count], whitener.inverse() @ signal @ whitener.inverse())
     return Ranking((whitener @ axes).float(), variation.float())
 
 
 def rank_by_range(codes: Tensor, env: Tensor) -> Ranking:
     """Rank the faces of the domains' smallest boxes, which share one frame, by how much their ends differ."""
+    if (large := populous(codes, env)) is None:
+        raise ValueError(
+            f"invariance='support' compares the domains' ranges, which takes {min_rows(codes.shape[1])} rows in most "
+            "of them. Use invariance='distribution', or merge labels."
+        )
+    codes, env = large
     directions = smallest_box(codes, groups=env)
     faces = codes @ directions
     faces = faces / group_moments(faces, env)[2].diagonal(dim1=1, dim2=2).mean(0).sqrt()
@@ -150,8 +199,7 @@ def _marginal_block(
     null_bound = (terms + 5 * (2 * terms) ** 0.5) / int(counts.sum()) + _FLOOR
 
     def lack_of_fit(block: Tensor) -> Tensor:
-        change = block.T @ covariances @ block - torch.eye(size)
-        return shares.double() @ ((means @ block).square().sum(1) + change.square().sum((1, 2)) / 2)
+        return own_variation(block, means, covariances, shares.double())
 
     def loss(trust: float, raw: Tensor) -> Tensor:
         block = orthonormal(raw)
