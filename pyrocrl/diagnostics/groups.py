@@ -28,7 +28,7 @@ def divergence(rows: Tensor, reference: Tensor) -> tuple[float, float]:
 
 
 def populous(z: Tensor, env: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The rows and new codes of the labels with enough rows to compare, or ``None`` if the small ones must be pooled."""
+    """The rows and new codes of the labels that are large enough to compare, or ``None`` if all must be pooled."""
     keep = env.bincount()[env] >= min_rows(z.shape[1])
     present, codes = env[keep].unique(return_inverse=True)
     enough = len(present) >= min(4, max(2, len(env.unique()) // 2)) and keep.float().mean() >= MIN_POPULOUS

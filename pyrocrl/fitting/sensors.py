@@ -29,7 +29,7 @@ _MIN_ROWS_EACH = 10
 def sensors_of(
     spec: DataSpec, signatures: Sequence[Signature], options: Mapping[str, Any], rows: Rows
 ) -> Sensors | None:
-    """The sensors of the labels in ``env``, if those are domains of a table of measurements and their sensors differ."""
+    """The sensors of the labels in ``env``, if those are domains of a table and their sensors differ."""
     readers, scaling = [each for each in signatures if each.label], spec.scaling
     if (
         list(spec.labels) != ["env"]

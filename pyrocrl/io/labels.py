@@ -72,6 +72,11 @@ def ordered(labels: Sequence[Hashable]) -> list[Hashable]:
         return sorted(labels, key=repr)
 
 
+def needed_rows(latent_dim: int) -> int:
+    """The rows that a label needs for the factors' covariance in it."""
+    return max(MIN_LABEL_ROWS, 3 * latent_dim)
+
+
 def check_sizes(
     codes: torch.Tensor, labels: Sequence[Hashable], latent_dim: int, name: str = "env", pooled: bool = False
 ) -> None:
@@ -81,14 +86,15 @@ def check_sizes(
             f"{name} has {len(labels):,} different labels, and the limit is {MAX_ENVIRONMENTS:,}. Check that it is no "
             "id or measurement, or merge labels."
         )
-    needed, counts = max(MIN_LABEL_ROWS, 3 * latent_dim), codes.bincount(minlength=len(labels)).tolist()
+    needed, counts = needed_rows(latent_dim), codes.bincount(minlength=len(labels)).tolist()
     if pooled:
-        if (repeats := sum(max(0, count - 1) for count in counts)) < needed or sum(count > 1 for count in counts) < 2:
+        single = [label for label, count in zip(labels, counts, strict=True) if count < 2]
+        if len(single) > len(labels) / 2 or len(labels) - len(single) < 2 or len(codes) - len(labels) < needed:
+            alone = f" {len(single):,} of them have one row: {listing(single)}." if single else ""
             raise ValueError(
-                f"{name} has too few rows that share a label: {len(codes):,} usable rows have {len(labels):,} labels, "
-                f"{listing([label for label, count in zip(labels, counts, strict=True) if count < 2]) or 'none'} with one. "
-                f"latent_dim={latent_dim} needs two labels with several rows, and {needed} rows beyond each label's "
-                f"first, not {repeats}. Check that it is no id or measurement, or merge labels."
+                f"{name} has too few rows that share a label: {len(codes):,} usable rows have {len(labels):,} labels."
+                f"{alone} Most labels need two rows or more, and latent_dim={latent_dim} needs {needed} rows beyond "
+                "the labels' first. Check that it is no id or measurement, or merge labels."
             )
     elif small := {label: count for label, count in zip(labels, counts, strict=True) if count < needed}:
         raise ValueError(

@@ -156,7 +156,7 @@ class Readings(dist.TorchDistribution):
 class SensorModel(nn.Module):
     """A `LatentModel` whose rows are read by each domain's own `Sensors`. It has the same sites and parts.
 
-    Rows without a label are scored under the sensors that `Sensors.recognise` finds. New rows without one are calibrated.
+    Rows without a label are scored under the sensors that `Sensors.recognise` finds, and are drawn as calibrated.
 
     Parameters
     ----------

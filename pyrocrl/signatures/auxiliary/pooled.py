@@ -1,7 +1,7 @@
 """Independence given a label, where the labels are too small to be measured one by one."""
 
 import torch
-from scipy.stats import norm
+from scipy.stats import chi2, norm
 from torch import Tensor
 
 from pyrocrl.diagnostics.tolerances import SIGNIFICANCE, STRICT_SIGNIFICANCE
@@ -12,6 +12,8 @@ from pyrocrl.geometry.small_groups import contrasts, pair_mean
 _NUM_STARTS = 3
 # The rows that the prior of a label's variances counts for. The frame barely depends on it.
 _STRENGTH = 3.0
+# The sum of squares that the prior adds where factors are compared. A small one lets narrow labels count.
+_SHARP_SCALE = 0.3
 
 
 def pooled_frame(codes: Tensor, env: Tensor) -> Tensor:
@@ -31,15 +33,25 @@ def pooled_frame(codes: Tensor, env: Tensor) -> Tensor:
 
 
 def pooled_contrast(z: Tensor, env: Tensor) -> Tensor:
-    """For each pair of factors, whether rows of one label agree on which is the larger. Chance stays below 1."""
+    """For each pair of factors, the likelihood lost if they are turned half way into each other. Chance stays below 1.
+
+    If their variances keep one ratio, no turn matters, and each label's loss is symmetric about 0.
+    """
     steps, owners = _steps(z, env)
+    weights = (owners.bincount().double()[:, None] + _STRENGTH + 2) / 2
 
-    def agreement(column: Tensor) -> Tensor:
-        lean = (column**2 - steps**2) / (column**2 + steps**2 + 1e-12)
-        mean, error = pair_mean(lean - lean.mean(0), owners)
-        return mean / error.clamp_min(1e-12)
+    def cost(values: Tensor) -> Tensor:
+        squares = values.new_zeros(len(weights), values.shape[1]).index_add(0, owners, values.square())
+        return weights * (squares + _SHARP_SCALE).log()
 
-    return torch.stack([agreement(column[:, None]) for column in steps.T]).float() / norm.isf(SIGNIFICANCE)
+    own = cost(steps)
+    losses = [
+        cost((steps + steps[:, [j]]) / 2**0.5) + cost((steps - steps[:, [j]]) / 2**0.5) - own - own[:, [j]]
+        for j in range(z.shape[1])
+    ]
+    errors = torch.stack([loss.sum(0) / loss.norm(dim=0).clamp_min(1e-12) for loss in losses])
+    # The frame was chosen to make this large, which gives chance two directions to work in.
+    return errors.float() / chi2.isf(SIGNIFICANCE, 2) ** 0.5
 
 
 def pooled_correlations(z: Tensor, env: Tensor) -> tuple[Tensor, float]:

@@ -87,17 +87,14 @@ def rank_by_distribution(
         axes, count = torch.cat([block, rest @ turn], 1), size
         variation = torch.cat([torch.full((size,), lack_of_fit), (values / null_bound).clamp_min(1.001)])
 
-    if (
-        signal is not None
-        and stable_dim
-        and strict < stable_dim
-        and (count < stable_dim or stable_dim not in enough or variation[0] > 1)
-    ):
-        if (block := roughly_stable(means, covariances, shares, joint, signal, stablest)) is not None:
-            rest = complement(block)
-            values, turn = torch.linalg.eigh(rest.T @ joint @ rest)
-            variation = torch.cat([(block * (joint @ block)).sum(0), values]) / null_bound
-            return Ranking((whitener @ torch.cat([block, rest @ turn], 1)).float(), variation.clamp_min(1.001).float())
+    # A block whose own moments match is no discovery where chance could have matched them.
+    proven = not stable_dim or strict >= stable_dim or (stable_dim in enough and variation[0] <= 1)
+    block = None if proven or signal is None else roughly_stable(means, covariances, shares, joint, signal, stablest)
+    if block is not None:
+        rest = complement(block)
+        values, turn = torch.linalg.eigh(rest.T @ joint @ rest)
+        variation = torch.cat([(block * (joint @ block)).sum(0), values]) / null_bound
+        return Ranking((whitener @ torch.cat([block, rest @ turn], 1)).float(), variation.clamp_min(1.001).float())
 
     if beyond_moments and count > (stable_dim or 0):
         turn, contrast = differing_shapes(codes @ (whitener @ axes[:, :count]).to(codes), env)

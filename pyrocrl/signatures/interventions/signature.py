@@ -14,7 +14,7 @@ from pyrocrl.diagnostics.report import Picture
 from pyrocrl.geometry.linear import group_moments, random_rotation
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.io.arrays import listing
-from pyrocrl.io.labels import plain
+from pyrocrl.io.labels import needed_rows, plain
 from pyrocrl.io.options import check_choice
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
@@ -32,6 +32,7 @@ from pyrocrl.signatures.interventions.checks import assess_experiments
 from pyrocrl.signatures.interventions.declared import Knowledge, value_units
 from pyrocrl.signatures.interventions.equations import fit_equations
 from pyrocrl.signatures.interventions.graph import is_nonlinear, learn_graph
+from pyrocrl.signatures.interventions.small import among, declared_among, large_labels
 from pyrocrl.signatures.interventions.spared import spared_factors
 from pyrocrl.signatures.interventions.structure import structure_of
 from pyrocrl.signatures.interventions.subspace_search import codes_from_experiments
@@ -88,6 +89,7 @@ class Interventions(Signature):
     precedence = 4
     holds_encoder = True
     needs_errors = True
+    pools_labels = True
 
     def __init__(
         self,
@@ -121,12 +123,14 @@ class Interventions(Signature):
         return differing_directions(wide, rows.env, count, control=True)[0]
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
+        large = self._large(rows.env)
+        codes, rows = codes[large[rows.env]], among(rows, large)
         mixing, errors = self.setting.mixing, rows.tensors.get("error")
         many_columns = mixing.affine and mixing.spec.num_columns >= 5 * mixing.latent_dim
-        declared = self._known.declared(self.kind, self.mechanisms)
-        return self._ordered(
-            discover(codes, rows.env, None if errors is None else read(errors), declared, many_columns)
-        )
+        declared = declared_among(self._known.declared(self.kind, self.mechanisms), large)
+        found = discover(codes, rows.env, None if errors is None else read(errors), declared, many_columns)
+        found.kinds = found.kinds.new_zeros(len(large), codes.shape[1]).index_put((large,), found.kinds)
+        return self._ordered(found).having(**({} if large.all() else {"large": large}))
 
     def guess(self, codes: Tensor, rows: Rows) -> Identification:
         return self._ordered(assume(random_rotation(codes.shape[1]), self._known.declared(self.kind, self.mechanisms)))
@@ -178,7 +182,13 @@ class Interventions(Signature):
     def findings(self, factors: Factors) -> list[str]:
         summary, findings = self.summary(factors.prior), []
         targets, blocks = summary.targets_, summary.blocks_
-        if unseen := [label for label, hit in targets.items() if not hit]:
+        small = [label for label, large in zip(self.setting.labels, self._placed, strict=True) if not large]
+        if small:
+            findings.append(
+                f"{listing(small, 30)} have too few rows to place, and are reported as having no visible effect. Each "
+                f"needs about {needed_rows(self.setting.latent_dim)}; merge those that hit the same factor."
+            )
+        if unseen := [label for label, hit in targets.items() if not hit and label not in small]:
             findings.append(
                 f"No target was found for {listing(unseen, 30)}: their effect is too slight to see or place."
             )
@@ -187,7 +197,9 @@ class Interventions(Signature):
                 f"The experiments do not single out every factor: {blocks} are identified only as blocks. "
                 "Each factor needs a hard or perfect intervention of its own."
             )
-        if differing := [label for label, hit in self._known.targets.items() if set(hit) - set(targets[label])]:
+        if differing := [
+            label for label, hit in self._known.targets.items() if set(hit) - set(targets[label]) and label not in small
+        ]:
             findings.append(f"The data contradict the targets given for {listing(differing)}. See targets_.")
         return findings
 
@@ -203,7 +215,8 @@ class Interventions(Signature):
         return prior.scm(num_rows, {prior.scm.names[index]: value for index, value in held.items()})
 
     def revise_codes(self, rows: Rows, codes: Codes, fitting: Tensor) -> Codes:
-        return codes_from_experiments(read(rows.x), rows.env, codes, fitting)
+        large = self._large(rows.env[fitting])
+        return codes_from_experiments(read(rows.x), (large.cumsum(0) - 1)[rows.env], codes, fitting & large[rows.env])
 
     def pretraining(self, encoder: Encoder, rows: Rows) -> tuple[PretrainingLoss, Rows] | None:
         known = self._known
@@ -225,6 +238,14 @@ class Interventions(Signature):
         evidence = self.found.evidence
         return evidence["identified"] | np.isin(np.arange(self.setting.latent_dim), evidence.get("settled", []))
 
+    @property
+    def _placed(self) -> Tensor:
+        """Masks the labels that had the rows to be placed."""
+        return self.found.evidence.get("large", torch.ones(len(self.setting.labels), dtype=torch.bool))
+
+    def _large(self, env: Tensor) -> Tensor:
+        return large_labels(env, self.setting.labels, self.setting.latent_dim)
+
     def _ordered(self, found: Discovery) -> Identification:
         """Named factors go to their places, and the others follow the first experiment that hits them."""
         known = self._known
@@ -243,7 +264,17 @@ class Interventions(Signature):
         control, kinds = env == 0, prior.kinds.clone()
         standard = canonical_form(factors.z[control], factors.rows.x[control], reorder=False, flip=not resume)
         z, identity = factors.turned(*standard).z, torch.eye(self.setting.latent_dim)
-        setting = (z, env, identity, kinds > 0, (kinds == Kind.HARD).any(0), ~(kinds == Kind.IMPERFECT).any(1))
+        # Whatever a small label did, its rows must not pass for the control's.
+        large = self._placed
+        z, env, kinds = z[large[env]], env[large[env]], kinds[large]
+        setting = (
+            z,
+            (large.cumsum(0) - 1)[env],
+            identity,
+            kinds > 0,
+            (kinds == Kind.HARD).any(0),
+            ~(kinds == Kind.IMPERFECT).any(1),
+        )
         if self.mechanisms == "auto" and not resume:
             mechanisms = "neural" if is_nonlinear(structure_of(*setting, nonlinear=True)) else "linear"
         mixed = torch.from_numpy(~self._settled)
@@ -260,14 +291,15 @@ class Interventions(Signature):
         )
         if not resume:
             prior = self.prior(factors.frame)
-            prior.kinds.copy_(kinds)
+            prior.kinds[large] = kinds
             prior.scm.mechanisms.adjacency.copy_(edges)
         fit_equations(prior, z, env, resume)
         self._fix_values(prior, z, env)
         return prior
 
     def _units(self, prior: InterventionalPrior, z: Tensor, env: Tensor) -> tuple[Tensor, Tensor]:
-        return value_units(group_moments(z, env)[1], self._known.value_table(prior.kinds == Kind.HARD))
+        means = torch.stack([z[env == code].mean(0) for code in range(len(prior.kinds))])
+        return value_units(means, self._known.value_table(prior.kinds == Kind.HARD))
 
     @torch.no_grad()
     def _fix_values(self, prior: InterventionalPrior, z: Tensor, env: Tensor) -> None:
