@@ -31,7 +31,7 @@ class _RandomSensors(Likelihood):
 
     def slopes(self, output: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         variance = self._variance(output)
-        widening = self.sensors.gain_spread**2 * output / variance
+        widening = self.sensors.gain_spread**2 * (output - self.sensors.pivot) / variance
         gradient = (x - output) / variance + widening * ((x - output) ** 2 / variance - 1)
         return gradient, 1 / variance + 2 * widening**2
 

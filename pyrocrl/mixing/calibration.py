@@ -31,6 +31,7 @@ class _Estimate(NamedTuple):
     log_gains: Tensor
     offsets: Tensor
     signal: Subspace
+    pivot: Tensor
 
     def undo(self, x: Tensor, env: Tensor) -> Tensor:
         return x * (-self.log_gains).exp()[env] - self.offsets[env]
@@ -38,7 +39,7 @@ class _Estimate(NamedTuple):
     def moved(self, scales: Tensor, shifts: Tensor) -> "_Estimate":
         """The estimate under which scores are divided by ``scales``, and then lose ``shifts``."""
         offsets = self.offsets / scales[:, None] + shifts @ self.signal.loadings.T
-        return _Estimate(self.log_gains + scales.log()[:, None], offsets, self.signal)
+        return self._replace(log_gains=self.log_gains + scales.log()[:, None], offsets=offsets)
 
 
 def find_sensors(
@@ -127,7 +128,7 @@ def _offsets(
     scale_variance, lever = spread**2 / width, weight * origin @ signal.reader
     shifts = variance * signal.reader.T @ signal.reader + scale_variance * lever.outer(lever)
     offsets = rest + weight * (implied - shares @ implied) + shares @ (group_means(x, env) * undo)
-    return _Estimate(log_gains, offsets, signal), shifts, scale_variance
+    return _Estimate(log_gains, offsets, signal, weight * origin), shifts, scale_variance
 
 
 def _settle(
@@ -183,8 +184,10 @@ def _module(x: Tensor, env: Tensor, found: _Estimate) -> Sensors:
     sensors.log_gain[:-1], sensors.offset[:-1] = found.log_gains, found.offsets
     sensors.gain_spread.copy_(found.log_gains.square().mean().sqrt())
     # A few domains say little of one column's offsets, so each column's variance is drawn towards that of all.
-    squares, count = found.offsets.square(), len(found.offsets)
+    own = found.offsets - ((-found.log_gains).exp() - 1) * found.pivot
+    squares, count = (own - own.mean(0)).square(), len(own)
     sensors.offset_spread.copy_(((squares.sum(0) + 10 * squares.mean()) / (count - 1 + 10)).sqrt())
+    sensors.pivot.copy_(found.pivot)
     sensors.centre.copy_(centre)
     sensors.loadings.copy_(signal.loadings @ torch.linalg.cholesky(covariance(scores) + 1e-9 * torch.eye(signal.rank)))
     sensors.noise.copy_(signal.noise.clamp_min(2e-3))

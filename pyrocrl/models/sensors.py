@@ -34,6 +34,8 @@ class Sensors(nn.Module):
         ``(num_domains + 1, num_columns)``, for standardised rows.
     gain_spread, offset_spread
         The priors' standard deviations: one for all log gains, and one for each column's offsets.
+    pivot
+        The value in each column that a gain leaves alone, such as the zero of the user's units.
     centre, loadings, noise
         Calibrated rows are about ``centre + loadings @ normal + noise * normal``.
 
@@ -48,6 +50,7 @@ class Sensors(nn.Module):
     offset: Tensor
     gain_spread: Tensor
     offset_spread: Tensor
+    pivot: Tensor
     centre: Tensor
     loadings: Tensor
     noise: Tensor
@@ -57,8 +60,8 @@ class Sensors(nn.Module):
         for name in ("log_gain", "offset"):
             self.register_buffer(name, torch.zeros(num_domains + 1, num_columns))
         self.register_buffer("gain_spread", torch.zeros(()))
-        self.register_buffer("offset_spread", torch.zeros(num_columns))
-        self.register_buffer("centre", torch.zeros(num_columns))
+        for name in ("offset_spread", "pivot", "centre"):
+            self.register_buffer(name, torch.zeros(num_columns))
         self.register_buffer("loadings", torch.zeros(num_columns, rank))
         self.register_buffer("noise", torch.ones(num_columns))
 
@@ -77,7 +80,7 @@ class Sensors(nn.Module):
 
     def random_variance(self, values: Tensor) -> Tensor:
         """The variance that unknown gains and offsets add to a reading of these values."""
-        return self.offset_spread**2 + (self.gain_spread * values) ** 2
+        return self.offset_spread**2 + (self.gain_spread * (values - self.pivot)) ** 2
 
     @torch.no_grad()
     def recognise(self, x: Tensor) -> Tensor:
@@ -87,7 +90,7 @@ class Sensors(nn.Module):
             _cost(self.calibrate(x, torch.tensor(code)) - self.centre, *known) + seen.to(x) @ self.log_gain[code]
             for code in range(self.unseen)
         ]
-        wide = (self.noise**2 + self.random_variance(self.loadings.norm(dim=1))).sqrt()
+        wide = self._usual_variance().sqrt()
         return torch.stack([*costs, _cost(x - self.centre, *self._whitened(wide))]).argmin(0)
 
     @torch.no_grad()
@@ -96,14 +99,19 @@ class Sensors(nn.Module):
         x, identity = x - self.centre, torch.eye(self.loadings.shape[1]).to(x)
         parts = []
         for cells in x.split(max(1, 2**22 // self.loadings.numel())):
-            signal = self.loadings.norm(dim=1)
+            variance = self._usual_variance()
             for _ in range(2):
-                weights = ~cells.isnan() / (self.noise**2 + self.random_variance(signal))
+                weights = ~cells.isnan() / variance
                 system = self.loadings.T * weights[:, None] @ self.loadings + identity
                 scores = torch.linalg.solve(system.double(), (cells.nan_to_num() * weights @ self.loadings).double())
-                signal = scores.to(x) @ self.loadings.T
+                signal = scores.to(x) @ self.loadings.T + self.centre
+                variance = self.noise**2 + self.random_variance(signal)
             parts.append(signal)
-        return torch.cat(parts) + self.centre
+        return torch.cat(parts)
+
+    def _usual_variance(self) -> Tensor:
+        """The noise in a reading of an unseen domain, averaged over the signal."""
+        return self.noise**2 + self.random_variance(self.centre) + self.gain_spread**2 * self.loadings.square().sum(1)
 
     def _whitened(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         axes, strengths, _ = torch.linalg.svd(self.loadings / noise[:, None], full_matrices=False)
