@@ -133,9 +133,9 @@ SIGNAL_RATIO = 3
 # The least share of the rows in labels that can be measured one by one, for the smaller labels to be left out.
 MIN_POPULOUS = 0.7
 # Sensors differ if the variance across the signal's subspace is this many times what is left once they are calibrated.
-SENSOR_RATIO = 1.3
-# The ratio that suffices if calibration also removes two or more directions from the signal.
-SENSOR_RATIO_WITH_RANK = 1.05
+SENSOR_RATIO = 1.5
+# The ratio that suffices if calibration also removes four or more directions from the signal.
+SENSOR_RATIO_WITH_RANK = 1.03
 # The least share of the variance that calibration must remove.
 MIN_SENSOR_SHARE = 1e-5
 # The most that a polynomial may leave of calibrated rows, in multiples of their noise, for it to set the offsets.

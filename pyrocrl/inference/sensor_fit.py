@@ -49,7 +49,7 @@ class SensorGuide(nn.Module):
         super().__init__()
         self.calibrated, self._model = calibrated, (model,)  # in a tuple, so that its parameters are not the guide's
 
-    def forward(self, x: Tensor, env: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, env: Tensor | None = None, measured: Tensor | None = None) -> Tensor:
         model = self._model[0]
         env = model.sensors.recognise(x) if env is None else env
         with pyro.plate("rows", len(x), dim=-1):

@@ -171,6 +171,7 @@ class Rows:
         """The positions of the rows with a measured factor, unless they are so many that some can be spared."""
         known = ~self.get("measured").isnan().cpu() if "measured" in self.tensors else torch.zeros(len(self), 0).bool()
         return (known & (known.sum(0) <= _FEW_MEASURED)).any(1).nonzero()[:, 0]
+
     def _by_size(self, least: int) -> tuple[list[Tensor], list[Tensor]]:
         """The environments with at least so many rows, and the others. A sole one is never among the others."""
         groups = self._groups()

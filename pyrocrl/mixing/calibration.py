@@ -23,6 +23,7 @@ Steady = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 _MAX_COLUMNS = 256
 _MAX_MOMENTS = 4_000_000
 _SURFACE_ROWS = 3000
+_SPARE_DIRECTIONS = 3
 
 
 class _Estimate(NamedTuple):
@@ -81,9 +82,11 @@ def _differ(total: Tensor, within: Tensor, rank: int, counts: Tensor) -> bool:
     width, num_rows = len(total), int(counts.sum())
     if not rank or (width - rank) * rank < width or num_rows <= 4 * len(counts):  # the gains would fit anything
         return False
-    raw, left = (float(torch.linalg.eigvalsh(each)[:-rank].sum()) / width for each in (total, within))
-    left *= num_rows / (num_rows - 2 * len(counts))
-    ratio = SENSOR_RATIO_WITH_RANK if subspace(total, num_rows).rank >= rank + 2 else SENSOR_RATIO
+    # Gains can also stand in for the last few curves of one shared mixing, so the raw rows get those directions free.
+    spare = min(_SPARE_DIRECTIONS, len(counts) - 2, (width - rank) // 3)
+    raw = float(torch.linalg.eigvalsh(total)[: -rank - spare].mean())
+    left = float(torch.linalg.eigvalsh(within)[:-rank].mean()) * num_rows / (num_rows - 2 * len(counts))
+    ratio = SENSOR_RATIO_WITH_RANK if subspace(total, num_rows).rank > rank + _SPARE_DIRECTIONS else SENSOR_RATIO
     return raw > ratio * left + MIN_SENSOR_SHARE
 
 
@@ -147,8 +150,9 @@ def _settle(
     some = torch.rand(len(x)) < (max(_SURFACE_ROWS, 3 * signal.rank * min(16, len(counts))) / len(counts) / counts)[env]
     noise = 1 / signal.variances[: signal.rank]
     if (surface := find_surface(white[some], env[some], noise, shifts, scale_variance, dim, degree)) is not None:
-        if steady is not None:
-            codes, doubt = surface.codes(white, env), surface.encoder.T @ shifts @ surface.encoder
+        for _ in range(0 if steady is None else 2):
+            assert steady is not None
+            codes, doubt = surface.project(white, env, noise)[0], surface.encoder.T @ shifts @ surface.encoder
             block = steady(codes, env, doubt, scale_variance)
             surface = surface._replace(shifts=surface.shifts + _levelling(codes, env, block, doubt))
         offsets = surface.regress(white, env)[1]

@@ -20,6 +20,8 @@ from pyrocrl.mixing.sizing import MAX_AUTO_DEGREE, span
 
 # The share of a component's variance that a surface may miss even without noise.
 _SLACK = 0.003
+# Between these misfits another start is worth its time.
+_SURE, _HOPELESS = 0.6, 50.0
 _MAX_CUBE_CELLS = 30_000_000
 
 
@@ -43,6 +45,14 @@ class Surface(NamedTuple):
         coefficients = least_squares(features.detach(), targets.detach(), ridge=1e-9)
         return coefficients, centres[1] - centres[0] @ coefficients, targets - features @ coefficients
 
+    def project(self, white: Tensor, env: Tensor, noise: Tensor, every: int = 1) -> tuple[Tensor, Tensor]:
+        """The codes of the nearest points on the surface, and the mean squared distances in units of the ``noise``."""
+        (coefficients, offsets, _), unit = self.regress(white, env), (noise + _SLACK).sqrt()
+        targets = (white / self.scales[env, None] - offsets[env])[::every] / unit
+        coefficients = torch.cat([torch.zeros_like(coefficients[:1]), coefficients]) / unit
+        codes, errors = gauss_newton(targets, self.codes(white, env)[::every], coefficients, self.degree)
+        return codes.double(), errors
+
 
 def find_surface(
     white: Tensor,
@@ -60,10 +70,15 @@ def find_surface(
     for size, power in _candidates(white.shape[1], dim, degree):
         if len(white) < 4 * span(size, power):
             continue
+        trials = []
         for start in _starts(white, env, size, power):
             found = _fit(white, env, noise, shifts, scale_variance, start, power)
-            if _misfit(found, white, env, noise) <= MAX_SURFACE_MISFIT:
-                return found
+            trials.append((_misfit(found, white, env, noise), found))
+            if not _SURE < trials[-1][0] < _HOPELESS:
+                break
+        misfit, found = min(trials, key=lambda trial: trial[0])
+        if misfit <= MAX_SURFACE_MISFIT:
+            return found
     return None
 
 
@@ -76,8 +91,9 @@ def _candidates(rank: int, dim: int | None, degree: int | None) -> list[tuple[in
         if power > 1 and size < rank <= span(size, power)
     ]
     if dim is None:
-        sizes = [each for each in sizes if span(*each) <= (1.7 if each[1] == 2 else 1.4) * rank]
-    return sorted(sizes, key=lambda each: (span(*each) > rank, each[1], each[0]))[:3]
+        sizes = [each for each in sizes if span(*each) <= 1.7 * rank]
+    # A cubic's squares can pass for further factors of a quadratic, so fewer factors come first.
+    return sorted(sizes, key=lambda each: (span(*each) > rank, each))[:3]
 
 
 def _fit(
@@ -102,16 +118,12 @@ def _fit(
         ).sum() + surface.scales.log().square().sum() / scale_variance
         return (left / weights.sum() + 1e-6).log() + prior / (len(white) * (rank - dim))
 
-    return unpack(minimize(loss, torch.cat([start.flatten(), start.new_zeros(count * (dim + 1))]), 200, 0.01)[0])
+    return unpack(minimize(loss, torch.cat([start.flatten(), start.new_zeros(count * (dim + 1))]), 300, 0.003)[0])
 
 
 def _misfit(surface: Surface, white: Tensor, env: Tensor, noise: Tensor) -> float:
     """The typical squared distance of a row from the surface, over that which noise would give."""
-    coefficients, offsets, _ = surface.regress(white, env)
-    unit, some = (noise + _SLACK).sqrt(), slice(None, None, 1 + len(white) // 400)
-    targets = (white / surface.scales[env, None] - offsets[env])[some] / unit
-    coefficients = torch.cat([torch.zeros_like(coefficients[:1]), coefficients]) / unit
-    errors = gauss_newton(targets, surface.codes(white, env)[some], coefficients, surface.degree)[1]
+    errors = surface.project(white, env, noise, 1 + len(white) // 600)[1]
     return float(errors.median()) * len(noise) / (len(noise) - surface.encoder.shape[1])
 
 

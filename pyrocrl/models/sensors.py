@@ -34,6 +34,8 @@ class Sensors(nn.Module):
         ``(num_domains + 1, num_columns)``, for standardised rows.
     gain_spread, offset_spread
         The priors' standard deviations: one for all log gains, and one for each column's offsets.
+    unseen
+        The code of any other domain.
     pivot
         The value in each column that a gain leaves alone, such as the zero of the user's units.
     centre, loadings, noise
@@ -185,7 +187,9 @@ class SensorModel(nn.Module):
         super().__init__()
         self.calibrated, self.sensors = calibrated, sensors
 
-    def forward(self, x: Tensor | None = None, env: Tensor | None = None, *, num_rows: int = 1) -> Tensor:
+    def forward(
+        self, x: Tensor | None = None, env: Tensor | None = None, *, num_rows: int = 1, measured: Tensor | None = None
+    ) -> Tensor:
         """Score ``x``, of shape ``(rows, columns)``, or draw ``num_rows`` new rows if it is ``None``."""
         num_rows, inner = num_rows if x is None else len(x), self.calibrated
         with pyro.plate("rows", num_rows, dim=-1):
@@ -196,6 +200,8 @@ class SensorModel(nn.Module):
             if inner.nuisance_dim:
                 rest = pyro.sample("nuisance", dist.Normal(z.new_zeros(inner.nuisance_dim), 1.0).to_event(1))
             drawn = pyro.sample("x", self.x_dist(z, x, rest, env), obs=x)
+            if measured is not None and hasattr(inner, "assay"):
+                inner.get_submodule("assay")(z, measured)
         if x is not None:
             add_penalties(inner.penalties, z, env, None, num_rows)
         return drawn

@@ -96,7 +96,7 @@ def test_the_prior_scores_its_own_draws_as_a_normal_would():
         ({}, lambda env: env * 0, "only the label 0"),
         ({}, lambda env: None, "one label for each row"),
         ({}, lambda env: np.where(env == 1, np.nan, env), "missing label"),
-        ({}, lambda env: ["rare", *env[1:]], "too few usable rows labelled 'rare'"),
+        ({}, lambda env: np.arange(len(env)), "too few rows that share a label"),
         ({"stable_dim": 4}, lambda env: env, "stable_dim=4 must be below latent_dim=4"),
         ({"invariance": "mean"}, lambda env: env, "invariance must be one of"),
     ],

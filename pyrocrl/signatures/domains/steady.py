@@ -10,6 +10,9 @@ from torch import Tensor
 from pyrocrl.geometry.linear import group_moments, inverse_root
 from pyrocrl.signatures.domains.stable import chance_change, covariance_changes
 
+# These codes are rough, and the signature repeats the test strictly on the final ones.
+_LENIENCE = 3
+
 
 def steady_directions(codes: Tensor, env: Tensor, shifts: Tensor, scale_variance: float, least: int = 0) -> Tensor:
     """Return columns that are white within domains, allowing ``shifts``, a covariance, in each domain's mean.
@@ -20,7 +23,7 @@ def steady_directions(codes: Tensor, env: Tensor, shifts: Tensor, scale_variance
     dim, shares = codes.shape[1], (counts / counts.sum()).double()
     whitener = inverse_root(torch.tensordot(shares, covariances, 1))
     values, axes = torch.linalg.eigh(covariance_changes(whitener @ covariances @ whitener, counts))
-    count = max(least, int((values <= chance_change(counts, dim) + 12 * scale_variance).sum()))
+    count = max(least, int((values <= _LENIENCE * chance_change(counts, dim) + 12 * scale_variance).sum()))
     if not count:
         return whitener[:, :0]
     block = whitener @ axes[:, :count]
