@@ -1,9 +1,14 @@
 """MultiDomain, AuxiliaryICA and PairedViews. docs/benchmarks.md has the figures."""
 
+import time
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from harness import SENSORS, Section, cost, data_file, fast_ica, grid, main
+from sklearn.decomposition import PCA
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import pyrocrl as crl
 
@@ -49,6 +54,82 @@ def auxiliary(seed: int, mixing: str) -> dict:
     }
 
 
+def timed(model: Any, X: np.ndarray, env: np.ndarray) -> dict:
+    start = time.perf_counter()
+    model.fit(X, env)
+    return {"seconds": time.perf_counter() - start}
+
+
+def pca(count: int, X: np.ndarray) -> Any:
+    return make_pipeline(StandardScaler(), PCA(count)).fit(X)
+
+
+def labelled(law: str, num_rows: int, seed: int, **options: Any) -> tuple[Any, Any]:
+    """A simulation, and the estimator for it with its defaults."""
+    options = {"num_columns": 100, "noise": 0.02, "random_state": seed, **options}
+    if law == "modulated":
+        return crl.datasets.make_modulated(num_rows, 5, **options), crl.AuxiliaryICA(progress=False, random_state=seed)
+    return crl.datasets.make_domains(num_rows, 6, law=law, **options), crl.MultiDomain(
+        progress=False, random_state=seed
+    )
+
+
+def recovered(model: Any, data: Any, train: np.ndarray, **tests: np.ndarray) -> dict:
+    """The block's R² beside that of as many principal components, or the MCC beside FastICA's."""
+    size, figures = data.stable_dim, timed(model, data.X[train], data.env[train])
+    peer = pca(size, data.X[train]) if size else fast_ica(data.Z.shape[1], 0).fit(data.X[train])
+    for name, rows in tests.items():
+        ours, theirs = model.transform(data.X[rows]), peer.transform(data.X[rows])
+        for key, Z in ((name, ours[:, : max(1, model.stable_dim_)] if size else ours), (f"peer_{name}", theirs)):
+            figures[key] = crl.metrics.affine_r2(data.Z[rows, :size], Z) if size else crl.metrics.mcc(data.Z[rows], Z)
+    return figures
+
+
+def sensors(seed: int, law: str, degree: int, trouble: float = 0.3) -> dict:
+    """16 domains are fitted. The last two are unseen, and are scored together."""
+    data, model = labelled(law, 13_500, seed, num_domains=18, degree=degree)
+    data = crl.datasets.make_miscalibrated(data, gain=trouble, offset=trouble, random_state=seed)
+    known, late = data.env < 16, np.arange(13_500) >= 11_250
+    figures = recovered(model, data, known & ~late, seen=known & late, unseen=~known)
+    return {**figures, "calibrated": hasattr(model, "gains_")}
+
+
+def small(seed: int, law: str, degree: int) -> dict:
+    """400 labels of three rows are fitted, and two more rows of each are scored."""
+    data, model = labelled(law, 2000, seed, num_domains=400, degree=degree)
+    train = pd.Series(data.env).groupby(data.env).cumcount().to_numpy() < 3
+    return recovered(model, data, train, score=~train)
+
+
+def faint(seed: int, factor: str, nuisance: str) -> dict:
+    """R² of a factor with 0.3% of the variance: from the stable block, or from all factors if it is unstable."""
+    tail, stable = 1 / np.arange(1, 21), factor == "stable"
+    shares = [0.05, 0.003, 0.7, 0.047] if stable else [0.05, 0.047, 0.7, 0.003]
+    shares += list(0.2 * tail / tail.sum()) if nuisance == "varying" else []
+    data = crl.datasets.make_domains(12_000, len(shares), stable_dim=2, degree=1, random_state=seed)
+    data = crl.datasets.make_rough(data, shares=shares, nuisance_dim=24 - len(shares), random_state=seed)
+    (train, test), model = data.split(2000), crl.MultiDomain(stable_dim=2, progress=False, random_state=seed)
+    figures, truth = timed(model, train.X, train.env), test.Z[:, [1 if stable else 3]]
+    return {
+        "r2": crl.metrics.affine_r2(truth, model.transform(test.X)[:, : 2 if stable else None]),
+        "pca": crl.metrics.affine_r2(truth, pca(4, train.X).transform(test.X)),
+        "latent_dim": model.latent_dim_,
+        **figures,
+    }
+
+
+def listeners(seed: int) -> dict:
+    file = np.load(data_file("hrtf.npz"))
+    X, angles, who = file["X"].astype(float), file["Z"].astype(float), file["subject"]
+    left = np.isin(who, np.random.default_rng(seed).choice(np.unique(who), 2, replace=False))
+    model = crl.MultiDomain(stable_dim=4, progress=False, random_state=seed)
+    figures = timed(model, X[~left], who[~left])
+    for prefix, Z in (("", model.transform(X[left])[:, :4]), ("pca_", pca(4, X[~left]).transform(X[left]))):
+        for j, name in enumerate(("azimuth", "elevation")):
+            figures[prefix + name] = crl.metrics.affine_r2(angles[left][:, [j]], Z)
+    return figures
+
+
 def pairs(seed: int, law: str, shared_dim: int | None = None) -> dict:
     train, test = crl.datasets.make_pairs(15_000, 6, shared_dim=shared_dim, law=law, random_state=seed).split(5000)
     model = crl.PairedViews(6, shared_dim or "auto", progress=False, random_state=seed).fit(train.X, train.X_other)
@@ -78,6 +159,15 @@ SECTIONS = {
     "auto": Section(auto, grid(d=[6], domains=[8, 16], law=["dynamic", "scale_matched"]), num_seeds=10),
     "tunnel": Section(tunnel),
     "auxiliary": Section(auxiliary, grid(mixing=["polynomial", "mlp"])),
+    "sensors": Section(sensors, grid(law=["dynamic", "scale_matched", "modulated"], degree=[1, 2]), num_seeds=3),
+    "same_sensors": Section(sensors, grid(law=["dynamic", "modulated"], degree=[2], trouble=[0.0]), num_seeds=3),
+    "small": Section(small, grid(law=["scale_matched", "modulated"], degree=[1, 2]), num_seeds=3),
+    "faint": Section(
+        faint,
+        [*grid(factor=["stable"], nuisance=["varying", "stable"]), {"factor": "unstable", "nuisance": "stable"}],
+        num_seeds=3,
+    ),
+    "listeners": Section(listeners, num_seeds=3),
     "views": Section(pairs, grid(law=["uniform", "linear"], shared_dim=[3])),
     "one_factor": Section(pairs, grid(law=["uniform", "linear"])),
 }

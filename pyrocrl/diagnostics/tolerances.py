@@ -138,6 +138,8 @@ SENSOR_RATIO = 1.5
 SENSOR_RATIO_WITH_RANK = 1.03
 # The least share of the variance that calibration must remove.
 MIN_SENSOR_SHARE = 1e-5
+# What calibrated sensors may still change in a stable direction, over their variance divided by the columns.
+SENSOR_LEEWAY = 20
 # The most that a polynomial may leave of calibrated rows, in multiples of their noise, for it to set the offsets.
 MAX_SURFACE_MISFIT = 2.5
 

@@ -22,7 +22,7 @@ from pyrocrl.signatures.combination import Combination
 from pyrocrl.signatures.inputs import check_combination, with_measured
 from pyrocrl.signatures.interventions.queries import warn_if_mixed
 
-_SIZES = ("latent_dim", "degree", "evidence", "nuisance_dim", "width", "unrolled")
+_SIZES = ("latent_dim", "degree", "evidence", "nuisance_dim", "width", "leeway", "unrolled")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from pyrocrl.diagnostics.tolerances import SENSOR_LEEWAY
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.options import is_auto
 from pyrocrl.io.rows import Rows
@@ -51,6 +52,13 @@ def sensors_of(
         for code in sample.env.unique() if has_gaps(x) else ():
             x[sample.env == code] = working_values(x[sample.env == code], {}, False, 100).values
         return find_sensors(x, sample.env, torch.from_numpy(origin), dim, degree, steady)
+
+
+def leeway(sensors: Sensors | None) -> float:
+    """What calibration cannot settle is a mean of the columns' errors, so it falls with their number."""
+    if sensors is None:
+        return 0.0
+    return SENSOR_LEEWAY * float(sensors.gain_spread**2 + sensors.offset_spread.square().mean()) / len(sensors.noise)
 
 
 def sensor_tables(spec: DataSpec, sensors: Sensors | None) -> dict[str, pd.DataFrame | None]:

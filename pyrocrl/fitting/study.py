@@ -11,7 +11,7 @@ import torch
 from pyrocrl.fitting.own import check_own, fit_own
 from pyrocrl.fitting.representation import Representation
 from pyrocrl.fitting.run import fit_rows
-from pyrocrl.fitting.sensors import sensors_of
+from pyrocrl.fitting.sensors import leeway, sensors_of
 from pyrocrl.fitting.session import Outcome, run_fit
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.options import FitOptions
@@ -54,6 +54,7 @@ def fit_representation(
     mixing = select_size(spec, options, plain, pooled)
     if is_auto(options["latent_dim"]) and mixing.latent_dim < len(spec.measured):
         mixing = select_size(spec, {**options, "latent_dim": len(spec.measured)}, plain, pooled)
+    mixing = replace(mixing, leeway=leeway(sensors))
     if (labels := ordered_labels(signatures, spec.labels)) != spec.labels:
         order = code_labels(spec.labels["env"], len(labels["env"]), labels["env"])
         mixing = replace(mixing, spec=replace(spec, labels=labels))

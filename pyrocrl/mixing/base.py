@@ -102,6 +102,8 @@ class Mixing:
     nuisance_dim: int = 0
     width: int = 0
     outliers: str = "auto"
+    # How much calibrated sensors may still vary a stable direction between domains, as a share of its variance.
+    leeway: float = 0.0
 
     # Whether reconstruction alone keeps the codes an affine image of the factors.
     affine: ClassVar[bool] = False

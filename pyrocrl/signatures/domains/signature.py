@@ -168,7 +168,7 @@ class Domains(Signature):
         self, codes: Tensor, env: Tensor, size: int | None, beyond_moments: bool = True, signal: Tensor | None = None
     ) -> Ranking:
         if "distribution" in self._invariances or not beyond_moments:
-            return rank_by_distribution(codes, env, size, beyond_moments, signal)
+            return rank_by_distribution(codes, env, size, beyond_moments, signal, self.setting.mixing.leeway)
         return rank_by_range(codes, env)
 
     def _signal(self, codes: Tensor, rows: Rows) -> Tensor | None:

@@ -52,13 +52,19 @@ def chance_change(counts: Tensor, dim: int) -> float:
 
 
 def rank_by_distribution(
-    codes: Tensor, env: Tensor, stable_dim: int | None, beyond_moments: bool, signal: Tensor | None = None
+    codes: Tensor,
+    env: Tensor,
+    stable_dim: int | None,
+    beyond_moments: bool,
+    signal: Tensor | None = None,
+    leeway: float = 0.0,
 ) -> Ranking:
     """Rank directions by how much their law differs between domains. ``stable_dim=None`` looks for all there are.
 
     The sharpest test comes first: a stable direction usually keeps its mean and its covariance with every other.
     Where too few do, mechanisms must have changed, and only the block's own moments are compared. Where too many
     do, domains differ only in shape. ``signal`` is the Gram matrix of the codes' loadings, which decides among equals.
+    ``leeway`` is a variation that is allowed beyond chance.
     """
     if (large := populous(codes, env)) is None:
         return _rank_pooled(codes, env, signal)
@@ -69,7 +75,7 @@ def rank_by_distribution(
     means, covariances = (means - shares @ means) @ whitener, whitener @ covariances @ whitener
     joint = covariance_changes(covariances, counts) + means.T * shares @ means
     values, axes = torch.linalg.eigh(joint)
-    null_bound = chance_change(counts, dim)
+    null_bound = chance_change(counts, dim) + leeway
     variation = values / null_bound
     count = int((variation <= 1).sum())
     signal = None if signal is None else whitener.inverse() @ signal @ whitener.inverse()

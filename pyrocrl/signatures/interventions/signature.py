@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import Assessment
 from pyrocrl.diagnostics.report import Picture
-from pyrocrl.geometry.linear import group_moments, random_rotation
+from pyrocrl.geometry.linear import random_rotation
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.labels import needed_rows, plain
