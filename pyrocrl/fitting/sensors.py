@@ -47,7 +47,9 @@ def sensors_of(
     if isinstance(reader := readers[0], Domains):
         steady = partial(steady_directions, least=reader.stable_dim if isinstance(reader.stable_dim, int) else 0)
     with isolated(), torch.enable_grad():
-        sample = rows[rows.some(max(min(_MAX_ROWS, start_rows(rows)), 3 * _MIN_ROWS_EACH * len(spec.labels["env"])))]
+        chosen = rows.some(max(min(_MAX_ROWS, start_rows(rows)), 3 * _MIN_ROWS_EACH * len(spec.labels["env"])))
+        missed = ~torch.isin(rows.env, rows.env[chosen])
+        sample = rows[torch.cat([chosen, missed.nonzero()[:, 0]])]
         x, origin = read(sample.x).clone(), -scaling.centre / np.where(scaling.spread > 0, scaling.spread, np.inf)
         for code in sample.env.unique() if has_gaps(x) else ():
             x[sample.env == code] = working_values(x[sample.env == code], {}, False, 100).values

@@ -17,7 +17,7 @@ from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.options import FitOptions
 from pyrocrl.inference.sensor_fit import SensorFit, calibrated_rows
 from pyrocrl.io.arrays import listing
-from pyrocrl.io.labels import code_labels, labels_in, ordered, read_labels
+from pyrocrl.io.labels import check_sizes, code_labels, labels_in, ordered, read_labels
 from pyrocrl.io.matrices import without_columns
 from pyrocrl.io.measured import learn_units, measured_table, named_columns
 from pyrocrl.io.options import is_auto
@@ -63,6 +63,8 @@ def fit_representation(
     for each in signatures if not any(each.label or each.paired for each in signatures) else ():
         if each.anchors and needs_network(mixing, options, plain, each.wants_curve):
             mixing = make_mixing(mixing.spec, {**options, "decoder": "mlp"}, mixing.latent_dim, 1)
+    for name, values in labels.items():
+        check_sizes(plain.get(name), values, 1, name, pooled=True)
     mixing = with_nuisance(mixing, options, plain, partial(search_together, signatures))
     combination = Combination(signatures, mixing, options)
     combination.check_rows(plain)
@@ -79,7 +81,8 @@ def fit_representation(
         if has_own:
             own, status, more = fit_own(fit, found, options, rows, own_names, steering, status)
             findings += more
-        return Outcome(Representation(found, fit, own, sensors and SensorFit(fit, sensors)), status, findings)
+        sensed = None if sensors is None else SensorFit(fit, sensors)
+        return Outcome(Representation(found, fit, own, sensed), status, findings)
 
     return run_fit({**options, "signatures": list(signatures)}, rows.fingerprint(), job)
 

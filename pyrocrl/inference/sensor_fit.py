@@ -12,6 +12,7 @@ from pyrocrl.inference.importance import Draws
 from pyrocrl.inference.newton import Laplace, laplace
 from pyrocrl.inference.nuisance import nuisance_dist
 from pyrocrl.inference.row_guide import RowGuide
+from pyrocrl.io.memory import check_memory
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import chunk_rows, read
 from pyrocrl.models.latent import LatentModel
@@ -104,6 +105,7 @@ class SensorGuide(nn.Module):
 
 def calibrated_rows(sensors: Sensors, rows: Rows) -> Rows:
     """Undo the sensors of each row's label or, without one, those that it is recognised by."""
+    check_memory(4 * rows.x.shape.numel(), "A calibrated copy of X", "Pass fewer rows or columns.")
     return rows.having(x=rows.mapped(lambda part: sensors.calibrate(read(part.x), _domains(sensors, part))))
 
 

@@ -147,7 +147,8 @@ def _settle(
     """Add what can be known of the offsets within the subspace, and of each domain's common gain."""
     signal, counts = found.signal, env.bincount()
     white, shares = found.undo(x, env) @ signal.reader, counts.double() / len(x)
-    some = torch.rand(len(x)) < (max(_SURFACE_ROWS, 3 * signal.rank * min(16, len(counts))) / len(counts) / counts)[env]
+    each = max(_SURFACE_ROWS, 3 * signal.rank * min(16, len(counts))) // len(counts) + 2
+    some = torch.cat([part[torch.randperm(len(part))[:each]] for part in env.argsort().split(counts.tolist())])
     noise = 1 / signal.variances[: signal.rank]
     if (surface := find_surface(white[some], env[some], noise, shifts, scale_variance, dim, degree)) is not None:
         for _ in range(0 if steady is None else 2):
@@ -184,7 +185,7 @@ def _module(x: Tensor, env: Tensor, found: _Estimate) -> Sensors:
     signal, calibrated = found.signal, found.undo(x, env)
     centre = calibrated.mean(0)
     scores = (calibrated - centre) @ signal.reader
-    sensors = Sensors(*found.offsets.shape, signal.rank)
+    sensors = Sensors(len(found.offsets), x.shape[1], signal.rank)
     sensors.log_gain[:-1], sensors.offset[:-1] = found.log_gains, found.offsets
     sensors.gain_spread.copy_(found.log_gains.square().mean().sqrt())
     # A few domains say little of one column's offsets, so each column's variance is drawn towards that of all.

@@ -1,6 +1,5 @@
 """Sensors that differ between domains: a gain and an offset for each column in each."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import pyro
@@ -136,7 +135,7 @@ def _cost(x: Tensor, noise: Tensor, axes: Tensor, strengths: Tensor) -> Tensor:
 class Readings(dist.TorchDistribution):
     """The law of what the sensors of domains ``env`` read, if calibrated rows have the law ``values``."""
 
-    arg_constraints: Mapping[str, Any] = {}
+    arg_constraints: dict[str, Any] = {}
     support = constraints.dependent
 
     def __init__(self, values: Any, sensors: Sensors, env: Tensor) -> None:

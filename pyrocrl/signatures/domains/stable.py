@@ -95,9 +95,9 @@ def rank_by_distribution(
 
     # A block whose own moments match is no discovery where chance could have matched them.
     proven = not stable_dim or strict >= stable_dim or (stable_dim in enough and variation[0] <= 1)
-    block = None if proven or signal is None else roughly_stable(means, covariances, shares, joint, signal, stablest)
-    if block is not None:
-        rest = complement(block)
+    rough = None if proven or signal is None else roughly_stable(means, covariances, shares, joint, signal, stablest)
+    if rough is not None:
+        block, rest = rough, complement(rough)
         values, turn = torch.linalg.eigh(rest.T @ joint @ rest)
         variation = torch.cat([(block * (joint @ block)).sum(0), values]) / null_bound
         return Ranking((whitener @ torch.cat([block, rest @ turn], 1)).float(), variation.clamp_min(1.001).float())

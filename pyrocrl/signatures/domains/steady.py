@@ -23,7 +23,7 @@ def steady_directions(codes: Tensor, env: Tensor, shifts: Tensor, scale_variance
     dim, shares = codes.shape[1], (counts / counts.sum()).double()
     whitener = inverse_root(torch.tensordot(shares, covariances, 1))
     values, axes = torch.linalg.eigh(covariance_changes(whitener @ covariances @ whitener, counts))
-    count = max(least, int((values <= _LENIENCE * chance_change(counts, dim) + 12 * scale_variance).sum()))
+    count = max(min(least, dim), int((values <= _LENIENCE * chance_change(counts, dim) + 12 * scale_variance).sum()))
     if not count:
         return whitener[:, :0]
     block = whitener @ axes[:, :count]
