@@ -89,7 +89,11 @@ def check_sizes(
     needed, counts = needed_rows(latent_dim), codes.bincount(minlength=len(labels)).tolist()
     if pooled:
         single = [label for label, count in zip(labels, counts, strict=True) if count < 2]
-        if len(single) > len(labels) / 2 or len(labels) - len(single) < 2 or len(codes) - len(labels) < needed:
+        if (
+            len(single) > len(labels) / 2
+            or len(labels) - len(single) < min(2, len(labels))
+            or len(codes) - len(labels) < needed
+        ):
             alone = f" {len(single):,} of them have one row: {listing(single)}." if single else ""
             raise ValueError(
                 f"{name} has too few rows that share a label: {len(codes):,} usable rows have {len(labels):,} labels."
