@@ -214,7 +214,7 @@ ENV = ["ctrl"] * 50 + ["drug"] * 50
         ([None, np.nan, *ENV[2:]], {}, "missing label at rows 0, 1"),
         ([["a"]] * 100, {}, "hashable"),
         (["ctrl"] * 100, {}, "only the label 'ctrl'"),
-        (["rare"] * 3 + ENV[3:], {}, r"labelled 'rare' \(3 rows\)"),
+        (["ctrl", *range(99)], {}, "too few rows that share a label"),
         (ENV, {"targets": {"drgu": "a"}}, "targets has the labels 'drgu'"),
         (ENV, {"targets": {"ctrl": "a"}}, "control 'ctrl' hits"),
         (ENV, {"targets": {"drug": ["a", "b", "c"]}}, "names 3 factors"),
