@@ -8,6 +8,7 @@ import pandas as pd
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import Assessment
+from pyrocrl.diagnostics.groups import min_rows
 from pyrocrl.diagnostics.report import Picture
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.io.rows import Rows
@@ -48,7 +49,11 @@ class Auxiliary(Signature):
     pools_labels = True
 
     def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
-        return differing_directions(wide, rows.env, count)[0]
+        found = differing_directions(wide, rows.env, count)[0]
+        # Labels of a few rows show only the strongest differences, so the count of those is no count of the factors.
+        return (
+            found if found.shape[1] == count or rows.env.bincount()[rows.env].median() >= min_rows(1) else found[:, :0]
+        )
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
         return Identification(_ordered(diagonalizing_frame(codes, rows.env), codes, rows))
