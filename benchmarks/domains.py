@@ -118,18 +118,6 @@ def faint(seed: int, factor: str, nuisance: str) -> dict:
     }
 
 
-def listeners(seed: int) -> dict:
-    file = np.load(data_file("hrtf.npz"))
-    X, angles, who = file["X"].astype(float), file["Z"].astype(float), file["subject"]
-    left = np.isin(who, np.random.default_rng(seed).choice(np.unique(who), 2, replace=False))
-    model = crl.MultiDomain(stable_dim=4, progress=False, random_state=seed)
-    figures = timed(model, X[~left], who[~left])
-    for prefix, Z in (("", model.transform(X[left])[:, :4]), ("pca_", pca(4, X[~left]).transform(X[left]))):
-        for j, name in enumerate(("azimuth", "elevation")):
-            figures[prefix + name] = crl.metrics.affine_r2(angles[left][:, [j]], Z)
-    return figures
-
-
 def pairs(seed: int, law: str, shared_dim: int | None = None) -> dict:
     train, test = crl.datasets.make_pairs(15_000, 6, shared_dim=shared_dim, law=law, random_state=seed).split(5000)
     model = crl.PairedViews(6, shared_dim or "auto", progress=False, random_state=seed).fit(train.X, train.X_other)
@@ -167,7 +155,6 @@ SECTIONS = {
         [*grid(factor=["stable"], nuisance=["varying", "stable"]), {"factor": "unstable", "nuisance": "stable"}],
         num_seeds=3,
     ),
-    "listeners": Section(listeners, num_seeds=3),
     "views": Section(pairs, grid(law=["uniform", "linear"], shared_dim=[3])),
     "one_factor": Section(pairs, grid(law=["uniform", "linear"])),
 }

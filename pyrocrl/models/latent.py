@@ -37,6 +37,11 @@ class LatentModel(nn.Module):
     nuisance
         A module from a row's covariates to what they add to the decoder's output.
 
+    Attributes
+    ----------
+    nuisance_dim
+        The number of further directions that the decoder takes, which are standard normal at the site ``"nuisance"``.
+
     Examples
     --------
     >>> from pyrocrl.models import Frame, LatentModel, MixturePrior, MLPDecoder, NormalLikelihood
