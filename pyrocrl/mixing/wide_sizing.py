@@ -106,13 +106,13 @@ def _leaves_directions(narrow: Mixing, x: Tensor, width: int, explained: bool | 
     # With few columns the width is theirs, and says nothing of the signal.
     if width == narrow.spec.num_columns:
         return explained is False and width > spanned
-    if explained is not False and width > spanned:
+    if width > spanned:
         # Gross rows, and the clipping that tames them, each add directions that are no nuisance.
-        x = usual_rows(x)
-        width = min(width, signal_rank(x))
+        usual = usual_rows(x)
+        width = min(width, signal_rank(usual))
         # Where too low a degree was asked for, the warning that names the right one helps more than nuisance would.
         for degree in range(narrow.degree + 1, MAX_AUTO_DEGREE + 1):
-            if span(narrow.latent_dim, degree) == width and unexplained(x, narrow.latent_dim, degree) <= EXPLAINED:
+            if span(narrow.latent_dim, degree) == width and unexplained(usual, narrow.latent_dim, degree) <= EXPLAINED:
                 return False
     if width > spanned + (0 if explained is False else max(2, spanned // 7)):
         return True
