@@ -27,6 +27,8 @@ def examine(seed: int, case: str) -> crl.diagnostics.Report:
         degree = 2 + (detail == "low degree") * (seed % 2)
         X = crl.datasets.make_factors(ROWS, true_dim, law=law, degree=degree, **setting).X
         dim, degree = sizes.get(detail, (d, "auto"))
+        # With nuisance, the factors that were asked for can be right without the rest. Section `some` scores that.
+        options["nuisance_dim"] = 0 if detail == "few factors" else "auto"
         return crl.IndependentSupport(dim, degree=degree, **options).fit(X).diagnose(X)
     if method == "regimes":
         count = 1 if detail == "identical" else 3
@@ -55,6 +57,16 @@ def broken(seed: int, case: str, true_level: str) -> dict:
 def sound(seed: int, case: str, true_level: str) -> dict:
     level = LEVELS.index(examine(seed, case).level)
     return {"confirms": level == LEVELS.index(true_level), "overclaims": level > LEVELS.index(true_level)}
+
+
+def some(seed: int, degree: int) -> dict:
+    """One factor fewer than there are. A false claim correlates below 0.9 with every true factor."""
+    d = 3 + seed % 4
+    data = crl.datasets.make_factors(ROWS, d, degree=degree, num_columns=60, noise=0.05, random_state=seed)
+    model = crl.IndependentSupport(d - 1, progress=False, random_state=seed).fit(data.X)
+    claimed = (model.diagnose(data.X).factors["verdict"] == "identified").to_numpy()
+    best = np.abs(crl.metrics.match_factors(data.Z, model.transform(data.X)).matrix).max(0)
+    return {"factors": d - 1, "claims": claimed.sum(), "false_claims": (claimed & (best < 0.9)).sum()}
 
 
 def many_factors(seed: int, size: tuple[int, int], law: str) -> dict:
@@ -137,6 +149,7 @@ SIZES = [(300, 12), (1000, 12), (1000, 30), (2000, 20), (5000, 30)]
 SECTIONS = {
     "broken": Section(broken, BROKEN, num_seeds=10),
     "sound": Section(sound, SOUND, num_seeds=10),
+    "some": Section(some, grid(degree=[1, 2]), num_seeds=4),
     "normal": Section(many_factors, grid(size=SIZES, law=["normal"]), num_seeds=4),
     "uniform": Section(many_factors, grid(size=SIZES, law=["uniform"]), num_seeds=4),
     "tunnel": Section(tunnel),
