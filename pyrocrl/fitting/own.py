@@ -7,6 +7,7 @@ from typing import Any
 import pyro
 import torch
 from pyro import poutine
+from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import Assessment, Check
@@ -52,8 +53,11 @@ def check_own(options: Mapping[str, Any], rows: Rows, names: Sequence[str]) -> i
         dim = check_model(
             sites, sites_of(own, small), large["x"], None if is_auto(options["latent_dim"]) else options["latent_dim"]
         )
-        if given is not None:
-            sites_of(given, small, "guide")
+        if given is not None and "z" in sites_of(given, small, "guide") and isinstance(guide, AutoGuide):
+            raise ValueError(
+                "An autoguide keeps one posterior for each row of a batch, so it cannot serve the site 'z'. Build it "
+                "on pyro.poutine.block(model, expose=[its globals]), or leave guide out."
+            )
         check_guide(sites, {} if given is None else sites_of(given, large, "guide"))
     return dim
 

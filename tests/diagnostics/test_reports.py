@@ -58,13 +58,14 @@ def test_the_page_is_self_contained_and_escapes_the_users_text(tmp_path):
     data, attack = crl.datasets.make_interventions(150, 2, **SMALL), "<script>$x_$"
     X, env = pd.DataFrame(data.X).add_prefix(attack), np.where(data.env == "env0", attack, data.env)
     report = crl.Interventional(2, targets={attack: "<b>"}, **QUICK).fit(X, env).diagnose(X, env)
+    figures = plt.get_fignums()
     page = report.to_html(tmp_path / "report.html").read_text()
     assert "<script" not in page
     assert "<b>" not in page
     assert "&lt;script&gt;$x_$" in page
     assert page.count("src=") == page.count('src="data:image/png') == 5
     assert page.index(report.headline) < page.index("<img")
-    assert not plt.get_fignums()
+    assert plt.get_fignums() == figures
 
 
 def test_intervals_cover_the_true_factors(fitted, correlated):

@@ -292,7 +292,7 @@ def test_other_mistakes_are_named_before_training(study, no_training):
         ({"model": model}, {"label": y}, "unexpected keyword argument 'label'"),
         ({"model": model}, None, "Site 'y' is a discrete latent.*data="),
         ({"model": model}, y, "data must be a dict"),
-        ({"model": model, "guide": AutoNormal(model)}, {"y": y}, "Calling guide|Site 'z' has shape"),
+        ({"model": model, "guide": AutoNormal(model)}, {"y": y}, "cannot serve the site 'z'"),
     ]:
         with pytest.raises(ValueError, match=message):
             crl.CausalRepresentation([Support()], **options).fit(data.X, data=given)

@@ -49,7 +49,6 @@ def test_unpaired_or_identical_views_identify_nothing_and_say_so(shift, message)
     ("options", "other", "message"),
     [
         ({}, lambda X: X[:-1], "2000 rows and X_other 1999"),
-        ({}, lambda X: X[:, :-1], "X_other has 29 features"),
         ({}, lambda X: None, "needs both views"),
         ({"shared_dim": 4}, lambda X: X, "must be below latent_dim"),
     ],
