@@ -28,12 +28,13 @@ class Interventional(CausalRepresentation):
     def __init__(
         self,
         latent_dim: int | str = "auto",
-        control: Hashable = "ctrl",
+        control: Any = "ctrl",
         targets: Mapping[Hashable, Any] | None = None,
         values: Mapping[Hashable, Any] | None = None,
         kind: str = "auto",
         *,
         mechanisms: str = "auto",
+        separator: str | None = None,
         nuisance_dim: int | str = "auto",
         decoder: str | nn.Module = "auto",
         encoder: nn.Module | None = None,
@@ -63,5 +64,6 @@ class Interventional(CausalRepresentation):
                 values=options["values"],
                 kind=options["kind"],
                 mechanisms=options["mechanisms"],
+                separator=options["separator"],
             )
         ]

@@ -167,6 +167,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         X_other: Any = None,
         measured: Any = None,
         data: Any = None,
+        dose: Any = None,
     ) -> Self:
         """Fit to rows ``X``, of shape ``(rows, columns)`` or images.
 
@@ -182,8 +183,12 @@ class CausalRepresentation(TransformerMixin, Estimator):
             the names of such columns of ``X``. It gives those factors their names, signs and units.
         data
             For a model of your own, a dict of arrays with an entry for each row, or of columns' names.
+        dose
+            Under `Interventions`, how much of its experiment each row got, or the name of such a column. 0 is
+            untreated and NaN the full effect. Each experiment may have its own unit.
         """
-        options, side = self._options(), {"domain": domain, "X_other": X_other, "measured": measured, "data": data}
+        options = self._options()
+        side = {"domain": domain, "X_other": X_other, "measured": measured, "data": data, "dose": dose}
         check_options(options)
         self._conclude(
             fit_representation(type(self).__name__, self._signatures(options), options, X, env, **side), options

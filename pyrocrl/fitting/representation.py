@@ -70,6 +70,7 @@ class Representation:
         X_other: Any = None,
         data: Any = None,
         measured: Any = None,
+        dose: Any = None,
         whole: bool = False,
     ) -> Examined:
         """Read rows as in fitting. Under ``whole``, what the signatures read must be given, or be a known column."""
@@ -94,7 +95,15 @@ class Representation:
         if whole and measured is None and columns is not None:
             measured = [name for name in side.measured if name in columns] or None
         named = {key: name for key, name in side.data.items() if columns is not None and name in columns}
-        return spec.examine(X, env, domain=domain, X_other=X_other, measured=measured, data={**named, **(data or {})})
+        if dose is None and env is not None and spec.dosed:
+            if columns is None or side.dose not in columns:
+                raise ValueError("fit was given doses, so labels need theirs. Pass dose=, or NaN for the full effect.")
+            dose = side.dose
+        data = {**named, **(data or {})}
+        examined = spec.examine(X, env, domain=domain, X_other=X_other, measured=measured, data=data, dose=dose)
+        if whole and "parts" in examined.rows.tensors:
+            raise ValueError("env has combinations that fit did not see. Leave those rows out; score takes them.")
+        return examined
 
     def held_factors(self, do: Mapping[str, float] | None, argument: str = "do") -> dict[int, float]:
         """The positions of the factors that a causal query names, with their values."""

@@ -17,7 +17,7 @@ from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.options import FitOptions
 from pyrocrl.inference.sensor_fit import SensorFit, calibrated_rows
 from pyrocrl.io.arrays import listing
-from pyrocrl.io.labels import check_sizes, code_labels, labels_in, ordered, read_labels
+from pyrocrl.io.labels import check_sizes, labels_in, ordered, read_labels
 from pyrocrl.io.matrices import without_columns
 from pyrocrl.io.measured import learn_units, measured_table, named_columns
 from pyrocrl.io.options import is_auto
@@ -31,14 +31,14 @@ from pyrocrl.mixing.wide_sizing import needs_network, with_nuisance
 from pyrocrl.models.likelihoods import COUNTS
 from pyrocrl.signatures import Auxiliary, Domains, Signature
 from pyrocrl.signatures.combination import Combination
-from pyrocrl.signatures.inputs import check_combination, ordered_labels, search_together, with_measured
+from pyrocrl.signatures.inputs import check_combination, search_together, with_measured, with_ordered_labels
 
 
 def fit_representation(
     title: str, signatures: Sequence[Signature], options: Mapping[str, Any], X: Any, env: Any, **side: Any
 ) -> Outcome:
-    """Check the input, decide the sizes, and fit. ``side`` holds ``domain``, ``X_other``, ``data``, ``measured``."""
-    check_combination(signatures, env, side["domain"], side["X_other"])
+    """Check the input, decide the sizes, and fit. ``side`` holds the keywords of the estimator's ``fit``."""
+    check_combination(signatures, env, side["domain"], side["X_other"], side["dose"])
     signatures = with_measured(signatures, side["measured"] is not None)
     if env is None and not any(each.label == "env" for each in signatures):
         env, side["domain"] = side["domain"], None
@@ -55,9 +55,9 @@ def fit_representation(
     if is_auto(options["latent_dim"]) and mixing.latent_dim < len(spec.measured):
         mixing = select_size(spec, {**options, "latent_dim": len(spec.measured)}, plain, pooled)
     mixing = replace(mixing, leeway=leeway(sensors))
-    if (labels := ordered_labels(signatures, spec.labels)) != spec.labels:
-        order = code_labels(spec.labels["env"], len(labels["env"]), labels["env"])
-        mixing = replace(mixing, spec=replace(spec, labels=labels))
+    mixing = replace(mixing, spec=with_ordered_labels(signatures, mixing.spec))
+    if (labels := mixing.spec.labels) != spec.labels:
+        order = mixing.spec.conditions(spec.labels["env"], len(spec.labels["env"]))["env"]
         rows, plain = (each.having(env=order[each.env]) for each in (rows, plain))
     # Labels and pairs have their own evidence for an affine code, which a few measured rows should not overrule.
     for each in signatures if not any(each.label or each.paired for each in signatures) else ():
@@ -96,7 +96,8 @@ def _read(
     title: str, options: Mapping[str, Any], X: Any, env: Any, labelled: bool, side: Mapping[str, Any]
 ) -> tuple[DataSpec, Rows]:
     columns = SideColumns.of(X, env, side["domain"], side["data"], options["covariates"], options["size_factors"])
-    columns = replace(columns, measured=named_columns(side["measured"]))
+    dose = side["dose"] if isinstance(side["dose"], str) else None
+    columns = replace(columns, measured=named_columns(side["measured"]), dose=dose)
     kinds = (options["likelihood"] == "bernoulli", options["likelihood"] in COUNTS)
     if (views := side_by_side(*(without_columns(each, columns.names) for each in (X, side["X_other"])))) is None:
         spec, rows = DataSpec.learn(title, X, columns, *kinds)
@@ -107,7 +108,7 @@ def _read(
     given |= {} if side["domain"] is None else {"domain": side["domain"]}
     labels = {name: ordered(read_labels(labels_in(X, each, name), len(rows), name)[1]) for name, each in given.items()}
     units = {} if side["measured"] is None else learn_units(measured_table(X, side["measured"], len(rows)))
-    spec = replace(spec, labels=labels, measured=units)
+    spec = replace(spec, labels=labels, measured=units, dosed=side["dose"] is not None)
     return spec, spec.attach(rows, X, env, **side)
 
 

@@ -88,7 +88,7 @@ class Fit:
         """
         model, is_posterior = self.model, z is not None
         if z is None:
-            z = model.prior(rows.tensors.get("env")).expand((len(rows),)).sample()
+            z = model.prior(rows.tensors.get("env"), **rows.conditions).expand((len(rows),)).sample()
 
         def draw_rows(part: Rows) -> Tensor:
             x, rest = read(part.x), None

@@ -35,7 +35,7 @@ class Draws(NamedTuple):
 def draw(model: LatentModel, guide: RowGuide, rows: Rows, num_draws: int) -> Draws:
     """For a chunk of rows. No penalty takes part: the densities are the programs' own conditionals."""
     x, given, env = read(rows.x), rows.given, rows.env if "env" in rows.tensors else None
-    posterior, prior = guide.z_dist(x, **given), model.prior(env)
+    posterior, prior = guide.z_dist(x, **given), model.prior(env, **rows.conditions)
     z = posterior.sample((num_draws,))
     parts = [
         (_likelihood(model, part, x, given), prior.log_prob(part), posterior.log_prob(part))

@@ -17,7 +17,7 @@ from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.importance import Draws
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.own_guide import GlobalGuide, LocalGuide, OwnGuide
-from pyrocrl.io.rows import Rows
+from pyrocrl.io.rows import CONDITIONS, Rows
 from pyrocrl.io.stored import read
 from pyrocrl.models.own import LooseParameters, OwnModel, OwnProgram, Units
 
@@ -44,6 +44,7 @@ class OwnFit(Fit):
         self.builtin, self.arrays, self.spec = builtin, arrays, builtin.spec
         batch, side, units = self.blank(3).read(), builtin.spec.side, Units(builtin.latent_dim)
         unused = ["covariates"] * bool(side.covariate_dim) + ["size"] * (side.size is not None) + ["measured"]
+        unused += [name for name in CONDITIONS if name not in arrays]
         with pyro.validation_enabled(False):
             own, given = programs(model, guide, batch)
             sites, guided = sites_of(own, batch), {} if given is None else sites_of(given, batch, "guide")

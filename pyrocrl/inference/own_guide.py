@@ -142,4 +142,6 @@ class OwnGuide(nn.Module):
             self.local(x, self.code(x, data) if code is None else code)
 
     def code(self, x: Tensor, data: Mapping[str, Tensor]) -> Tensor:
-        return self.local.code(x, {name: data[name] for name in self.unused if name in data and name != "measured"})
+        return self.local.code(
+            x, {name: data[name] for name in ("covariates", "size") if name in data and name in self.unused}
+        )

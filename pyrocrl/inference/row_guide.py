@@ -10,6 +10,7 @@ from pyrocrl.inference.encoders import Encoder
 from pyrocrl.inference.guides import AmortizedGuide
 from pyrocrl.inference.newton import Laplace, laplace
 from pyrocrl.inference.nuisance import nuisance_dist
+from pyrocrl.io.rows import CONDITIONS
 from pyrocrl.models.gaps import has_gaps
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import PoissonLikelihood
@@ -64,6 +65,7 @@ class RowGuide(AmortizedGuide):
         **given: Tensor,
     ) -> Tensor:
         """Draw factors. ``code`` spares the work of an encoder that is not being trained."""
+        given = {name: part for name, part in given.items() if name not in CONDITIONS}
         with pyro.plate("rows", len(x), dim=-1):
             z, model = pyro.sample("z", self.z_dist(x, code, **given).to_event(x.dim() - 2)), self._model[0]
             if model.nuisance_dim:

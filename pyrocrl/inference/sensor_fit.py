@@ -130,7 +130,7 @@ class SensorFit(Fit):
     ) -> tuple[Tensor, Tensor]:
         is_posterior = z is not None
         if z is None:
-            z = self.model.prior(rows.tensors.get("env")).expand((len(rows),)).sample()
+            z = self.model.prior(rows.tensors.get("env"), **rows.conditions).expand((len(rows),)).sample()
 
         def draw_rows(part: Rows) -> Tensor:
             x, env, rest = read(part.x), _domains(self.model.sensors, part), None
@@ -143,7 +143,7 @@ class SensorFit(Fit):
     @torch.no_grad()
     def draws(self, rows: Rows, num_draws: int, shared: dict[str, Tensor]) -> Draws:
         x, env = read(rows.x), _domains(self.model.sensors, rows)
-        posterior, prior = self.guide.z_dist(x, env), self.model.prior(rows.tensors.get("env"))
+        posterior, prior = self.guide.z_dist(x, env), self.model.prior(rows.tensors.get("env"), **rows.conditions)
 
         def densities(z: Tensor) -> tuple[Tensor, Tensor]:
             rest, ratio = None, torch.zeros(())

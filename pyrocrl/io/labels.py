@@ -57,11 +57,26 @@ def code_labels(env: Any, num_rows: int, known: Sequence[Hashable], name: str = 
     codes, labels = read_labels(env, num_rows, name)
     position = {label: index for index, label in enumerate(known)}
     if unknown := [label for label in labels if label not in position]:
-        raise ValueError(
-            f"{name} has the labels {listing(unknown)}, which fit did not see; it saw {listing(known)}. "
-            "Leave those rows out. transform needs no label and serves any row."
-        )
+        raise unseen_labels(unknown, known, name)
     return torch.tensor([position[label] for label in labels])[codes]
+
+
+def unseen_labels(
+    unknown: Sequence[Hashable], known: Sequence[Hashable], name: str, combines: bool = False
+) -> ValueError:
+    return ValueError(
+        f"{name} has the labels {listing(unknown)}, which fit did not see; it saw {listing(known)}. "
+        "Leave those rows out. transform needs no label and serves any row."
+        + " A combination is a tuple of known labels, or a text that the option separator divides."
+        * combines
+    )
+
+
+def parts_of(label: Hashable, separator: str | None) -> list[Hashable]:
+    """The labels that a combination names: a tuple's items, or the pieces of a text between separators."""
+    if isinstance(label, str) and separator is not None:
+        return list(dict.fromkeys(piece.strip() for piece in label.split(separator)))
+    return list(dict.fromkeys(map(plain, label))) if isinstance(label, tuple) and label else [label]
 
 
 def ordered(labels: Sequence[Hashable]) -> list[Hashable]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyrocrl.io.stored import Observations, StoredRows, chunk_rows, one_view, read
 
+CONDITIONS = ("dose", "parts")
 _MIN_ROWS_EACH = 16
 _FEW_MEASURED = 2000
 # An environment with fewer rows has none to spare for certain.
@@ -31,6 +32,8 @@ class Rows:
         The cells, the label codes and the encoder's output. One that was not passed raises `KeyError`.
     given
         The ``covariates`` and ``size``, by name, if they were passed.
+    conditions
+        Likewise the ``dose``, and the codes of the further ``parts`` of a combination that fit did not see.
 
     Examples
     --------
@@ -65,6 +68,11 @@ class Rows:
     def given(self) -> dict[str, Tensor]:
         """What the decoder and the encoder are told of each row, besides its cells."""
         return {name: read(self.tensors[name]) for name in ("covariates", "size") if name in self.tensors}
+
+    @property
+    def conditions(self) -> dict[str, Tensor]:
+        """What the prior is told of each row, besides its label."""
+        return {name: read(self.tensors[name]) for name in CONDITIONS if name in self.tensors}
 
     def get(self, name: str) -> Tensor:
         return read(self.tensors[name])
@@ -165,7 +173,7 @@ class Rows:
         return (self[torch.cat(parts)] for parts in islice(zip(*streams, strict=True), skip, None))
 
     def _has_views(self, name: str) -> bool:
-        return len(self.tensors[name].shape) > 1 and name != "measured"
+        return len(self.tensors[name].shape) > 1 and name not in ("measured", "parts")
 
     def _measured(self) -> Tensor:
         """The positions of the rows with a measured factor, unless they are so many that some can be spared."""

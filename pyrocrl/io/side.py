@@ -30,6 +30,7 @@ class SideColumns:
     domain: Hashable | None = None
     data: dict[str, str] = field(default_factory=dict)
     measured: list[Hashable] = field(default_factory=list)
+    dose: Hashable | None = None
 
     @classmethod
     def of(cls, X: Any, env: Any, domain: Any, data: Any, covariates: Any, size: Hashable | None) -> "SideColumns":
@@ -62,7 +63,7 @@ class SideColumns:
     @property
     def names(self) -> list[Hashable]:
         names = (self.env, self.domain, self.size, *self.levels, *self.units, *self.data.values(), *self.measured)
-        return [name for name in names if name is not None]
+        return [name for name in (*names, self.dose) if name is not None]
 
     @property
     def covariate_dim(self) -> int:
@@ -85,6 +86,19 @@ class SideColumns:
                 )
             parts.append(codes[:, None] == np.arange(1, len(levels)))
         return {**given, "covariates": as_tensor(np.hstack(parts))} if self.covariate_dim else given
+
+
+def read_dose(X: Any, dose: Any, num_rows: int) -> Tensor:
+    """Each row's dose, from a number for all, one for each, or the name of a column. NaN stands for the full effect."""
+    given = named_column(X, dose, "dose") if isinstance(dose, str) else dose
+    values = as_matrix([given] * num_rows if np.ndim(given) == 0 else given, "dose", None, True, allow_missing=True)
+    if values.shape != (num_rows, 1):
+        raise ValueError(f"dose must hold one number for each of {num_rows} rows, got shape {np.shape(given)}.")
+    if (rows := np.flatnonzero(values < 0)).size:
+        raise ValueError(
+            f"dose is negative at rows {listing(rows.tolist())}. Give the amounts themselves, not their logarithms."
+        )
+    return as_tensor(values[:, 0])
 
 
 def read_data(X: Any, data: Any, num_rows: int, taken: Sequence[str]) -> dict[str, Tensor]:

@@ -9,14 +9,15 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from pyrocrl.io.images import as_images, holds_images
-from pyrocrl.io.labels import code_labels, labels_in, ordered, read_labels
+from pyrocrl.io.labels import code_labels, labels_in, ordered, parts_of, read_labels, unseen_labels
 from pyrocrl.io.matrices import Matrix, as_rows, check_measured, feature_names, row_names, without_columns
 from pyrocrl.io.measured import measured_table, named_columns, standardized
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.scaling import Scaling
-from pyrocrl.io.side import SideColumns, read_data
+from pyrocrl.io.side import SideColumns, read_data, read_dose
 from pyrocrl.io.stored import chunk_rows, paired
 from pyrocrl.io.views import check_pairing, widened
 
@@ -47,6 +48,12 @@ class DataSpec:
         The centre and spread of each measured factor.
     split
         If two views have different columns, the number of the first's. The second's follow them.
+    aliases
+        Labels in ``env`` that stand for another, as further controls do for the first.
+    combines, separator
+        Whether a new label in ``env`` may name several known ones, and what stands between them in a text.
+    dosed
+        Whether the model reads a dose.
     """
 
     title: str
@@ -57,6 +64,10 @@ class DataSpec:
     labels: dict[str, list[Hashable]] = field(default_factory=dict)
     measured: dict[str, tuple[float, float]] = field(default_factory=dict)
     split: int = 0
+    aliases: dict[Hashable, Hashable] = field(default_factory=dict)
+    combines: bool = False
+    separator: str | None = None
+    dosed: bool = False
 
     @classmethod
     def of(cls, title: str, values: Matrix, columns: list[str] | None, bounded: bool, counts: bool) -> "DataSpec":
@@ -109,12 +120,16 @@ class DataSpec:
         X_other: Any = None,
         data: Any = None,
         measured: Any = None,
+        dose: Any = None,
     ) -> Rows:
-        """Add the labels, the second view, measured factors and a user's own arrays to the standardised ``rows``."""
-        for name, given in (("env", env), ("domain", domain)):
-            if given is not None and name in self.labels:
-                codes = code_labels(labels_in(X, given, name), len(rows), self.labels[name], name)
-                rows = rows.having(**{name: codes})
+        """Add the labels, doses, the second view, measured factors and a user's own arrays to standardised ``rows``."""
+        if env is not None and "env" in self.labels:
+            rows = rows.having(**self.conditions(labels_in(X, env), len(rows)))
+        if domain is not None and "domain" in self.labels:
+            given = labels_in(X, domain, "domain")
+            rows = rows.having(domain=code_labels(given, len(rows), self.labels["domain"], "domain"))
+        if dose is not None:
+            rows = rows.having(dose=self.doses(X, dose, len(rows)))
         if X_other is not None:
             other = self._standardized(X_other, "X_other")
             check_pairing(len(rows), len(other))
@@ -122,6 +137,25 @@ class DataSpec:
         if measured is not None:
             rows = rows.having(measured=standardized(measured_table(X, measured, len(rows)), self.measured))
         return rows.having(**read_data(X, data, len(rows), ["env", "domain", "code", "measured", *rows.tensors]))
+
+    def conditions(self, env: Any, num_rows: int) -> dict[str, Tensor]:
+        """Each row's code ``env``. For an unseen combination that is its first part's, and ``parts`` has the others."""
+        known = self.labels["env"]
+        position = {label: code for code, label in enumerate(known)}
+        position |= {alias: position[label] for alias, label in self.aliases.items()}
+        codes, labels = read_labels(env, num_rows)
+        named = [
+            [label] if label in position or not self.combines else parts_of(label, self.separator) for label in labels
+        ]
+        if unknown := [label for label, parts in zip(labels, named, strict=True) if set(parts) - position.keys()]:
+            raise unseen_labels(unknown, known, "env", self.combines)
+        table = pad_sequence([torch.tensor([position[part] for part in parts]) for parts in named], batch_first=True)
+        return {"env": table[codes, 0], **({"parts": table[codes, 1:]} if table.shape[1] > 1 else {})}
+
+    def doses(self, X: Any, dose: Any, num_rows: int) -> Tensor:
+        if not self.dosed:
+            raise ValueError("dose was not given to fit, so the model has no dose curve. Leave it out, or fit with it.")
+        return read_dose(X, dose, num_rows)
 
     def examine(self, X: Any, env: Any = None, **side: Any) -> Examined:
         """As `rows`, with names. Labels that the model does not read may be new, and only group the rows."""
@@ -139,9 +173,9 @@ class DataSpec:
         return as_rows(without_columns(self._without_named(X, env), self.side.names), "X", self.columns)[:]
 
     def _without_named(
-        self, X: Any, env: Any, domain: Any = None, data: Any = None, measured: Any = None, **_: Any
+        self, X: Any, env: Any, domain: Any = None, data: Any = None, measured: Any = None, dose: Any = None, **_: Any
     ) -> Any:
-        given = [env, domain, *named_columns(measured), *(data.values() if isinstance(data, Mapping) else ())]
+        given = [env, domain, dose, *named_columns(measured), *(data.values() if isinstance(data, Mapping) else ())]
         return without_columns(X, [name for name in given if isinstance(name, str) and name not in self.side.names])
 
     def _standardized(self, X: Any, name: str) -> Rows:

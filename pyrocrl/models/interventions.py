@@ -71,7 +71,7 @@ class InterventionalPrior(nn.Module):
         self.log_scale = nn.Parameter(torch.zeros(shape))
         self.slope = nn.Parameter(torch.zeros(*shape, shape[1]))
 
-    def forward(self, env: Tensor | None = None) -> Distribution:
+    def forward(self, env: Tensor | None = None, **conditions: Tensor) -> Distribution:
         return LabelledLaw(self, env, len(self.scm.names))
 
     @property

@@ -9,6 +9,7 @@ import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
+from pyrocrl.io.rows import CONDITIONS
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.gaps import WithGaps, has_gaps
 from pyrocrl.models.likelihoods import Likelihood, PoissonLikelihood
@@ -76,11 +77,13 @@ class LatentModel(nn.Module):
         """Score ``x``, of shape ``(rows[, views], columns)``, or draw ``num_rows`` new rows if it is ``None``.
 
         ``given`` may hold each row's ``covariates`` and, for counts, its ``size``. Only penalties read ``domain``,
-        and only a model that was given an ``assay`` reads ``measured``.
+        and only a model that was given an ``assay`` reads ``measured``. A ``dose``, and the further ``parts`` of a
+        combination, are for the prior.
         """
+        conditions = {name: given.pop(name) for name in CONDITIONS if name in given}
         num_rows, views = (num_rows, ()) if x is None else (len(x), x.shape[1:-1])
         with pyro.plate("rows", num_rows, dim=-1):
-            z = pyro.sample("z", self.prior(env).expand_by(views).to_event(len(views)))
+            z = pyro.sample("z", self.prior(env, **conditions).expand_by(views).to_event(len(views)))
             if z.dim() < 2 + len(views):  # pyro.do leaves a forced value as it was given
                 z = z.expand(num_rows, *views, len(self.frame.bias))
             rest = None

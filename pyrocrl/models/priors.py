@@ -61,27 +61,35 @@ class NormalMixture(dist.TorchDistribution):
 
 
 class LabelledLaw(dist.TorchDistribution):
-    """The distribution view of a prior that defines ``log_prob(z, env)`` and ``draw(num_rows, env)``."""
+    """The distribution view of a prior that defines ``log_prob(z, env)`` and ``draw(num_rows, env)``.
+
+    Any ``conditions`` have an entry for each row, and are handed on to both.
+    """
 
     arg_constraints: dict[str, Any] = {}
     support = constraints.real_vector
 
-    def __init__(self, prior: Any, env: Tensor | None, latent_dim: int, batch_shape: tuple[int, ...] = ()) -> None:
-        self.prior, self.env = prior, env
+    def __init__(
+        self, prior: Any, env: Tensor | None, latent_dim: int, batch_shape: tuple[int, ...] = (), **conditions: Tensor
+    ) -> None:
+        self.prior, self.env, self.conditions = prior, env, conditions
         shape = torch.broadcast_shapes(batch_shape, () if env is None else env.shape)
         super().__init__(shape, torch.Size([latent_dim]), validate_args=False)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "LabelledLaw":
-        return LabelledLaw(self.prior, self.env, self.event_shape[0], batch_shape)
+        return LabelledLaw(self.prior, self.env, self.event_shape[0], batch_shape, **self.conditions)
 
     @torch.no_grad()
     def sample(self, sample_shape: Any = ()) -> Tensor:
         shape = self._extended_shape(sample_shape)
-        env = None if self.env is None else self.env.expand(shape[:-1]).flatten()
-        return self.prior.draw(shape[:-1].numel(), env).reshape(shape)
+        if self.env is None:
+            return self.prior.draw(shape[:-1].numel(), None).reshape(shape)
+        rows = torch.arange(self.env.numel()).reshape(self.env.shape).expand(shape[:-1]).flatten()
+        conditions = {name: part[rows] for name, part in self.conditions.items()}
+        return self.prior.draw(len(rows), self.env.flatten()[rows], **conditions).reshape(shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return over_batch(self.prior.log_prob(value, self.env), self)
+        return over_batch(self.prior.log_prob(value, self.env, **self.conditions), self)
 
 
 class MixturePrior(nn.Module):

@@ -187,12 +187,18 @@ class SensorModel(nn.Module):
         self.calibrated, self.sensors = calibrated, sensors
 
     def forward(
-        self, x: Tensor | None = None, env: Tensor | None = None, *, num_rows: int = 1, measured: Tensor | None = None
+        self,
+        x: Tensor | None = None,
+        env: Tensor | None = None,
+        *,
+        num_rows: int = 1,
+        measured: Tensor | None = None,
+        **conditions: Tensor,
     ) -> Tensor:
         """Score ``x``, of shape ``(rows, columns)``, or draw ``num_rows`` new rows if it is ``None``."""
         num_rows, inner = num_rows if x is None else len(x), self.calibrated
         with pyro.plate("rows", num_rows, dim=-1):
-            z = pyro.sample("z", inner.prior(env))
+            z = pyro.sample("z", inner.prior(env, **conditions))
             if z.dim() < 2:  # pyro.do leaves a forced value as it was given
                 z = z.expand(num_rows, len(inner.frame.bias))
             rest = None

@@ -16,6 +16,7 @@ from pyrocrl.diagnostics.report import Picture
 from pyrocrl.geometry.linear import random_rotation
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.io.rows import Rows
+from pyrocrl.io.spec import DataSpec
 from pyrocrl.mixing.base import Mixing
 from pyrocrl.mixing.charts import Chart
 from pyrocrl.mixing.codes import Codes
@@ -144,6 +145,8 @@ class Signature(BaseEstimator):
         Whether it knows values of factors. It then solves last, and its directions and names hold over the others'.
     pools_labels
         Whether it accepts labels with too few rows for a covariance of their own.
+    reads_dose
+        Whether it takes a ``dose`` in its rows. Its prior then gets that as a keyword.
     needs_errors
         Whether `identify` finds a simulated draw of the encoder's ``"error"`` in its rows, under polynomial mixing.
 
@@ -174,6 +177,7 @@ class Signature(BaseEstimator):
     needs_errors: ClassVar[bool] = False
     anchors: ClassVar[bool] = False
     pools_labels: ClassVar[bool] = False
+    reads_dose: ClassVar[bool] = False
 
     setting: Setting
     found: Identification
@@ -221,6 +225,10 @@ class Signature(BaseEstimator):
                 "rows from one source, use IndependentSupport."
             )
         return labels
+
+    def reading(self, spec: DataSpec) -> DataSpec:
+        """Say how later labels are read, once `order_labels` has ordered them."""
+        return spec
 
     def declare(self) -> Identification:
         """Check the options against the setting. Return what they say by themselves, which `prior` may then use."""

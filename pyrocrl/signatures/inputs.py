@@ -1,6 +1,7 @@
 """What signatures read: whether they go together, their labels, and their share of the rows and of a wide code."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,12 +9,13 @@ from torch import Tensor
 
 from pyrocrl.geometry.invariance import balanced_rows
 from pyrocrl.io.rows import Rows
+from pyrocrl.io.spec import DataSpec
 from pyrocrl.mixing.wide_code import Wide, independent_columns
 from pyrocrl.signatures.base import Signature
 from pyrocrl.signatures.measured.signature import Measured
 
 
-def check_combination(signatures: Any, env: Any, domain: Any, X_other: Any) -> None:
+def check_combination(signatures: Any, env: Any, domain: Any, X_other: Any, dose: Any = None) -> None:
     """Refuse signatures that do not go together, or that lack what they read."""
     if (
         not isinstance(signatures, list | tuple)
@@ -30,6 +32,8 @@ def check_combination(signatures: Any, env: Any, domain: Any, X_other: Any) -> N
         raise ValueError(f"signatures has one kind twice: {signatures!r:.120}. Keep one of each.")
     if len(titles["env"]) > 1:
         raise ValueError(f"{' and '.join(titles['env'])} would each read env in their own way. Keep one.")
+    if dose is not None and not any(each.reads_dose for each in signatures):
+        raise ValueError("dose was given, but no signature reads it. Use Interventional, or leave it out.")
     if paired and (labelled := titles["env"] + titles["domain"]):
         raise ValueError(f"{paired[0]} does not combine with {labelled[0]}: a pair has no label. Keep one.")
     if bool(paired) != (X_other is not None):
@@ -48,12 +52,12 @@ def check_combination(signatures: Any, env: Any, domain: Any, X_other: Any) -> N
         raise ValueError("env and domain were both given, but only the domains are read. Pass one of them.")
 
 
-def ordered_labels(signatures: Sequence[Signature], labels: dict[str, list[Hashable]]) -> dict[str, list[Hashable]]:
+def with_ordered_labels(signatures: Sequence[Signature], spec: DataSpec) -> DataSpec:
     for each in signatures:
         if each.label is not None:
-            name = each.label if each.label in labels else "env"
-            labels = {**labels, name: each.order_labels(labels[name])}
-    return labels
+            name = each.label if each.label in spec.labels else "env"
+            spec = each.reading(replace(spec, labels={**spec.labels, name: each.order_labels(spec.labels[name])}))
+    return spec
 
 
 def rows_for(signature: Signature, rows: Rows) -> Rows:

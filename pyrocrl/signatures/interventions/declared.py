@@ -12,7 +12,7 @@ from pyrocrl.io.arrays import listing
 from pyrocrl.io.labels import plain
 from pyrocrl.io.options import check_value
 from pyrocrl.models.interventions import Kind
-from pyrocrl.signatures.interventions.targets import Declared
+from pyrocrl.signatures.interventions.discovery import Declared
 
 
 class Knowledge:

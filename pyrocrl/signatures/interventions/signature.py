@@ -14,9 +14,10 @@ from pyrocrl.diagnostics.report import Picture
 from pyrocrl.geometry.linear import random_rotation
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.io.arrays import listing
-from pyrocrl.io.labels import needed_rows, plain
+from pyrocrl.io.labels import needed_rows, ordered, plain
 from pyrocrl.io.options import check_choice
 from pyrocrl.io.rows import Rows
+from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.codes import Codes
 from pyrocrl.mixing.flows import fit_flow, labelled_entropy
@@ -30,6 +31,7 @@ from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.canonical import canonical_form
 from pyrocrl.signatures.interventions.checks import assess_experiments
 from pyrocrl.signatures.interventions.declared import Knowledge, value_units
+from pyrocrl.signatures.interventions.discovery import Discovery
 from pyrocrl.signatures.interventions.equations import fit_equations
 from pyrocrl.signatures.interventions.graph import is_nonlinear, learn_graph
 from pyrocrl.signatures.interventions.small import among, declared_among, large_labels
@@ -37,7 +39,7 @@ from pyrocrl.signatures.interventions.spared import spared_factors
 from pyrocrl.signatures.interventions.structure import structure_of
 from pyrocrl.signatures.interventions.subspace_search import codes_from_experiments
 from pyrocrl.signatures.interventions.summary import Summary, unsettled_blocks
-from pyrocrl.signatures.interventions.targets import Discovery, assume, discover
+from pyrocrl.signatures.interventions.targets import assume, discover
 from pyrocrl.signatures.searches import differing_directions
 
 
@@ -52,7 +54,7 @@ class Interventions(Signature):
     Parameters
     ----------
     control
-        The label of the rows without intervention.
+        The label of the rows without intervention, or a list of such labels, which are pooled under the first.
     targets
         For the experiments where it is known, label -> the name, or names, of the factors hit.
     values
@@ -61,6 +63,8 @@ class Interventions(Signature):
         ``"hard"``, ``"perfect"`` or ``"imperfect"`` for all experiments, or ``"auto"`` to decide for each.
     mechanisms
         ``"linear"``, ``"neural"``, or ``"auto"`` to take neural ones where they fit clearly better.
+    separator
+        The text between the parts of a label that names a combination, as ``"+"`` in ``"A+B"``. A tuple needs none.
 
     Attributes
     ----------
@@ -90,26 +94,35 @@ class Interventions(Signature):
     holds_encoder = True
     needs_errors = True
     pools_labels = True
+    reads_dose = True
 
     def __init__(
         self,
-        control: Hashable = "ctrl",
+        control: Any = "ctrl",
         targets: Mapping[Hashable, Any] | None = None,
         values: Mapping[Hashable, Any] | None = None,
         kind: str = "auto",
         *,
         mechanisms: str = "auto",
+        separator: str | None = None,
     ) -> None:
         self.control, self.targets, self.values, self.kind, self.mechanisms = control, targets, values, kind, mechanisms
+        self.separator = separator
 
     def order_labels(self, labels: list[Hashable]) -> list[Hashable]:
-        control = plain(self.control)
-        if not isinstance(control, Hashable) or control not in set(labels):
+        controls = self._controls
+        if not controls or not all(isinstance(label, Hashable) and label in set(labels) for label in controls):
             raise ValueError(
                 f"control={self.control!r} is not among the labels in env: {listing(labels, 20)}. "
-                "Set control to the label of the rows without intervention."
+                "Set control to the label of the rows without intervention, or to a list of such labels."
             )
-        return sorted(super().order_labels(labels), key=lambda label: label != control)
+        return super().order_labels([controls[0], *(label for label in labels if label not in controls)])
+
+    def reading(self, spec: DataSpec) -> DataSpec:
+        if not (self.separator is None or isinstance(self.separator, str) and self.separator):
+            raise ValueError(f"separator must be a text such as '+', or None, got {self.separator!r:.80}.")
+        first, *others = self._controls
+        return replace(spec, aliases=dict.fromkeys(others, first), combines=True, separator=self.separator)
 
     def declare(self) -> Identification:
         check_choice("kind", self.kind, ("auto", "hard", "perfect", "imperfect"))
@@ -227,6 +240,12 @@ class Interventions(Signature):
 
     def fit_flow(self, flow: Flow, codes: Rows, fitting: Tensor) -> None:
         fit_flow(flow, Rows(x=codes.code, env=codes.env)[fitting], labelled_entropy)
+
+    @property
+    def _controls(self) -> list[Any]:
+        """A tuple is one label."""
+        control = ordered(list(self.control)) if isinstance(self.control, set) else self.control
+        return list(map(plain, control if isinstance(control, list | np.ndarray | pd.Index | pd.Series) else [control]))
 
     @property
     def _known(self) -> Knowledge:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from pyrocrl.io.labels import needed_rows
 from pyrocrl.io.rows import Rows
-from pyrocrl.signatures.interventions.targets import Declared
+from pyrocrl.signatures.interventions.discovery import Declared
 
 # The share of a label's rows that is surely left once some are held out.
 _TRAINING_SHARE = 0.8

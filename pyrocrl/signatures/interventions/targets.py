@@ -1,50 +1,22 @@
 """The warm start for interventions: what each environment did, and the frame that this identifies."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
-
 import networkx as nx
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from pyrocrl.geometry.linear import group_moments
-from pyrocrl.geometry.subspaces import adapted_basis, complement, orthonormal, outside
+from pyrocrl.geometry.subspaces import adapted_basis, outside
 from pyrocrl.models.interventions import Kind
 from pyrocrl.signatures.interventions import noise_axes
-from pyrocrl.signatures.interventions.blocks import pinned_directions, still_depends, support_blocks
+from pyrocrl.signatures.interventions.blocks import still_depends, support_blocks
+from pyrocrl.signatures.interventions.discovery import Declared, Discovery
+from pyrocrl.signatures.interventions.pinned import match_names, pinned_factors
 from pyrocrl.signatures.interventions.search import refit, search, sharpen_pinned
 from pyrocrl.signatures.interventions.structure import Structure
 
 _BLOCK_TOLERANCE = 0.05
-_NETWORK_ERROR = 0.15
 _MAX_SHARP_BLUR = 0.03
-
-
-class Declared(NamedTuple):
-    """What the user said: the ``known`` environments' ``targets`` (environments by names), and which are ``hard``.
-
-    ``kind`` and ``nonlinear`` are ``None`` where the data are to decide.
-    """
-
-    known: Tensor
-    targets: Tensor
-    hard: Tensor
-    kind: Kind | None
-    nonlinear: bool | None
-
-
-@dataclass
-class Discovery:
-    """Factors ``codes @ frame``, the `Kind` of each environment on each, and which factors are ``identified`` singly.
-
-    ``named[k]`` is the factor that bears the k-th declared name.
-    """
-
-    frame: Tensor
-    kinds: Tensor
-    identified: Tensor
-    named: Tensor
 
 
 def discover(codes: Tensor, env: Tensor, errors: Tensor | None, declared: Declared, many_columns: bool) -> Discovery:
@@ -56,7 +28,7 @@ def discover(codes: Tensor, env: Tensor, errors: Tensor | None, declared: Declar
     With ``many_columns`` the errors are known to be noise, however large they are.
     """
     codes = codes.double()
-    found = _pinned(codes, env, errors, declared, many_columns)
+    found = pinned_factors(codes, env, errors, declared, many_columns)
     moments = noise_axes.control_moments(codes, env)
     pinned = found.kinds.any(1)
     stochastic = ~pinned & torch.where(declared.known, declared.targets.any(1), noise_axes.visible(moments))
@@ -103,41 +75,6 @@ def assume(frame: Tensor, declared: Declared) -> Discovery:
     return Discovery(frame, kinds, alone.any(0), torch.arange(count))
 
 
-def _pinned(codes: Tensor, env: Tensor, errors: Tensor | None, declared: Declared, many_columns: bool) -> Discovery:
-    """Give the first factors to the hard interventions. The other columns of the frame are placeholders."""
-    counts, _, covariances = group_moments(codes, env)
-    noises = group_moments(_NETWORK_ERROR * torch.randn_like(codes) if errors is None else errors.double(), env)[2]
-    dim, subspaces, tolerance = codes.shape[1], {}, 0.2 if errors is None else 0.005
-    for code in range(1, len(counts)) if declared.kind in (None, Kind.HARD) else ():
-        directions, ratios, count = pinned_directions(covariances[code], covariances[0], noises[code], many_columns)
-        if declared.hard[code]:
-            count = max(count, int((ratios < min(0.5, 3 * float(ratios[0]))).sum()))
-        if declared.known[code] and (count or declared.hard[code]):
-            count = int(declared.targets[code].sum())
-            alike = declared.hard & declared.known & (declared.targets == declared.targets[code]).all(1)
-            if declared.hard[code]:
-                directions = pinned_directions(covariances[alike].mean(0), covariances[0], noises[alike].mean(0))[0]
-        if count:
-            subspaces[code] = orthonormal(directions[:, :count])
-            tolerance = max(tolerance, min(0.2, float(ratios[count - 1]) * (0.5 + 10 * dim / int(counts[code]))))
-    kinds, identified = torch.zeros(len(counts), dim).long(), torch.zeros(dim).bool()
-    frame = torch.eye(dim).double()
-    if subspaces:
-        # A child with little noise of its own lies almost in the span of its parents.
-        basis, single = adapted_basis(list(subspaces.values()), tolerance, 1.0 if errors is None else 3e-4)
-        frame, identified[: len(single)] = torch.cat([basis, complement(basis)], 1), single
-        for code, subspace in subspaces.items():
-            kinds[code, outside(basis, subspace).argsort()[: subspace.shape[1]]] = Kind.HARD
-    return Discovery(frame, kinds, identified, _match_names(kinds > 0, declared, kinds.any(1)))
-
-
-def _match_names(replaced: Tensor, declared: Declared, environments: Tensor) -> Tensor:
-    """Give each name the factor that was hit in the same ``environments``, or else one that none of them hit."""
-    compared = declared.known & environments
-    disagreement = (declared.targets[compared][:, :, None] != replaced[compared][:, None]).sum(0)
-    return torch.from_numpy(linear_sum_assignment((disagreement + 0.1 * replaced.any(0)).numpy())[1])
-
-
 def _imperfect(structure: Structure, stochastic: Tensor) -> Tensor:
     graph = nx.from_numpy_array(structure.parents.numpy(), create_using=nx.DiGraph)
     result = torch.zeros_like(stochastic)
@@ -174,4 +111,4 @@ def _use_supports(found: Discovery, codes: Tensor, env: Tensor, declared: Declar
     for code, (changed, _) in blocks.items():
         found.kinds[code] = Kind.NONE
         found.kinds[code, outside(found.frame, changed).argsort()[: changed.shape[1]]] = Kind.IMPERFECT
-    found.named = _match_names(found.kinds > 0, declared, found.kinds.any(1))
+    found.named = match_names(found.kinds > 0, declared, found.kinds.any(1))

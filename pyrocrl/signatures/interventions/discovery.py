@@ -1,0 +1,34 @@
+"""What the warm start for interventions is told, and what it returns."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pyrocrl.models.interventions import Kind
+
+
+class Declared(NamedTuple):
+    """What the user said: the ``known`` environments' ``targets`` (environments by names), and which are ``hard``.
+
+    ``kind`` and ``nonlinear`` are ``None`` where the data are to decide.
+    """
+
+    known: Tensor
+    targets: Tensor
+    hard: Tensor
+    kind: Kind | None
+    nonlinear: bool | None
+
+
+@dataclass
+class Discovery:
+    """Factors ``codes @ frame``, the `Kind` of each environment on each, and which factors are ``identified`` singly.
+
+    ``named[k]`` is the factor that bears the k-th declared name.
+    """
+
+    frame: Tensor
+    kinds: Tensor
+    identified: Tensor
+    named: Tensor
