@@ -26,7 +26,7 @@ from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.arrays import as_matrix, as_tensor
 from pyrocrl.io.options import as_seed, check_count
 from pyrocrl.signatures import Interventions, Signature
-from pyrocrl.signatures.interventions import queries
+from pyrocrl.signatures.interventions import effects, queries
 from pyrocrl.signatures.interventions.effects import Effect
 
 _CAUSAL_ATTRIBUTES = ("graph_", "targets_", "kinds_", "values_", "blocks_", "scm_")
@@ -305,7 +305,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         """
         fitted = self._fitted
         (index,) = fitted.held_factors({factor: 0.0}, "factor")
-        return queries.effect(fitted.fit, fitted.summary, fitted.examine(X, env).rows, outcome, index, level)
+        return effects.effect(fitted.fit, fitted.summary, fitted.examine(X, env).rows, outcome, index, level)
 
     def __getattr__(self, name: str) -> Any:
         if name in _CAUSAL_ATTRIBUTES and (summary := self._fitted.summary) is not None:

@@ -1,13 +1,20 @@
 """A factor's effect on a measured outcome, by back-door adjustment."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import networkx as nx
 import torch
 from scipy.stats import norm
 from torch import Tensor
 
 from pyrocrl.geometry.linear import least_squares
+from pyrocrl.inference.fit import Fit
+from pyrocrl.inference.isolation import isolated
+from pyrocrl.io.arrays import as_matrix, as_tensor
+from pyrocrl.io.options import check_level
+from pyrocrl.io.rows import Rows
 from pyrocrl.signatures.interventions.regressions import features
+from pyrocrl.signatures.interventions.summary import Summary
 
 _NUM_FRAMES = 64
 _ROWS_PER_TERM = 20
@@ -26,6 +33,26 @@ class Effect(NamedTuple):
     @property
     def interval(self) -> tuple[float, float]:
         return self.low, self.high
+
+
+def effect(fit: Fit, summary: Summary, rows: Rows, outcome: Any, index: int, level: float) -> Effect:
+    """The total effect of the factor at ``index``. Rows whose experiment hit a descendant of it are left out."""
+    y, scm = as_matrix(outcome, "outcome", vector_is_column=True), summary.scm_
+    if y.shape != (len(rows), 1):
+        raise ValueError(f"outcome must hold one number for each of {len(rows)} rows, got shape {y.shape}.")
+    check_level(level)
+    caused = nx.descendants(scm.graph(), scm.names[index])
+    adjust = {j: name for j, name in enumerate(scm.names) if j != index and name not in caused}
+    keep = torch.ones(len(y), dtype=torch.bool)
+    if "env" in rows.tensors:
+        keep = ~summary.prior.kinds[:, [scm.names.index(name) for name in caused]].any(1)[rows.env]
+    if keep.sum() < len(scm.names) + 10:
+        raise ValueError(f"effect needs at least {len(scm.names) + 10} usable rows, got {int(keep.sum())}.")
+    # Dividing the outcome by the scale puts the estimate in the units that transform returns.
+    z, scale = scm.standardize(fit.transform(rows[keep])).double(), float(scm.scale[index])
+    with isolated():
+        shears = torch.from_numpy(summary.evidence["shear_covariance"])
+        return adjusted_effect(z, as_tensor(y[:, 0], float)[keep] / scale, index, adjust, shears, level)
 
 
 def adjusted_effect(
