@@ -1,7 +1,7 @@
 """Factors that cause each other, and experiments on them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import networkx as nx
@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pyrocrl.datasets.changes import KINDS, Change, Laboratory, Treatment, changed_rows, random_change
 from pyrocrl.datasets.observational import LAWS
 from pyrocrl.datasets.scms import SCMS, draw, two_block_scm
 from pyrocrl.datasets.simulation import Simulation, observe
 from pyrocrl.docstrings import documented
-from pyrocrl.io.options import check_choice, check_count
+from pyrocrl.io.options import check_choice, check_count, check_number
 from pyrocrl.models.scm import Intervention, LatentSCM
 
 
@@ -35,6 +36,13 @@ class Experiments(Simulation):
         The true graph over the factors' names.
     scm
         The true `LatentSCM`, or ``None`` for a law without causal links and for `make_balls`.
+    kinds
+        By label, the kind of each experiment.
+    dose, responded
+        Each row's dose, if there are doses, and whether its experiment acted on it.
+    rerun
+        ``rerun(num_rows, env=(), dose=None, random_state=None)`` draws the factors of new rows under one label or a
+        list of them, as the truth for a prediction.
 
     Examples
     --------
@@ -48,6 +56,10 @@ class Experiments(Simulation):
     values: dict[str, float]
     graph: nx.DiGraph
     scm: LatentSCM | None
+    kinds: dict[str, str] = field(default_factory=dict, kw_only=True)
+    dose: np.ndarray | None = field(default=None, kw_only=True)
+    responded: np.ndarray | None = field(default=None, kw_only=True)
+    rerun: Laboratory | None = field(default=None, kw_only=True)
 
 
 def make_interventions(
@@ -59,6 +71,9 @@ def make_interventions(
     targets: Sequence[Sequence[int]] | None = None,
     value: float | Sequence[float] = 2.0,
     shift: float = 1.0,
+    efficacy: float = 1.0,
+    doses: Sequence[float] | None = None,
+    off_target: float = 0.0,
     control_rows: int | None = None,
     mixing: str = "polynomial",
     degree: int = 2,
@@ -74,17 +89,30 @@ def make_interventions(
         ``"linear"`` or ``"nonlinear"``, SCMs with 1.5 edges a node, or any law of `make_factors`. In a law without
         causal links an intervention overwrites its target and nothing responds.
     kind, value
-        ``"hard"``, which pins the targets at ``value``, or ``"perfect"``, which draws them from a normal of their own.
-        Give one for all environments, or one for each.
+        ``"hard"``, which pins the targets at ``value``; ``"perfect"``, which draws them from a normal of their own;
+        ``"soft"``, which weakens their causes to 0.3 to 0.6 and changes their noise; or ``"shift"``, which adds a
+        constant. Give one for all environments, or one for each.
     targets
         For each environment, the positions of the factors that it hits. By default environment j hits factor j.
     shift
-        A perfect intervention moves the mean by 1 to 2 times this many standard deviations, and scales the spread by
-        0.4 to 0.7 or by its inverse.
+        All but hard interventions move the mean by 1 to 2 times this many standard deviations. A perfect one scales
+        the spread, and a soft one the noise, by 0.4 to 0.7 or by its inverse.
+    efficacy
+        The chance that a treated row responds. The others are like the control's.
+    doses
+        Each treated row gets one of these at random. The mean's move follows a Hill curve of slope 1 to 2, whose half
+        dose lies among them.
+    off_target
+        Each experiment also shifts one other factor by 1 to 2 times this many standard deviations.
     """
     check_count("rows_each", rows_each)
     check_count("latent_dim", latent_dim)
     check_choice("law", law, {**LAWS, **SCMS})
+    check_number("off_target", off_target)
+    if not 0 < efficacy <= 1:
+        raise ValueError(f"efficacy is a share above 0 and at most 1, got {efficacy!r}.")
+    if doses is not None and not (len(doses) and min(doses) > 0):
+        raise ValueError(f"doses must hold numbers above 0, got {doses!r}.")
     targets = [[j] for j in range(latent_dim)] if targets is None else targets
     if any(j not in range(latent_dim) for hit in targets for j in hit):
         raise ValueError(f"targets must hold positions from 0 to {latent_dim - 1}, got {targets!r}.")
@@ -93,25 +121,40 @@ def make_interventions(
     sizes = [rows_each if control_rows is None else control_rows] + [rows_each] * len(targets)
     untouched = np.split(LAWS[law](sum(sizes), latent_dim, rng), np.cumsum(sizes)) if scm is None else []
     parts = {"ctrl": untouched[0] if scm is None else draw(scm, sizes[0], rng)}
-    hits, values = {}, {}
+    treatments, kinds, values = {}, {}, {}
+    dose, responded = [np.zeros(sizes[0])], [np.zeros(sizes[0], dtype=bool)]
     plans = zip(targets, np.broadcast_to(kind, len(targets)), np.broadcast_to(value, len(targets)), strict=True)
     for index, (hit, how, level) in enumerate(plans):
-        check_choice("kind", how, ("hard", "perfect"))
-        label, laws = f"env{index}", {}
-        for j in hit:
-            mean, spread = parts["ctrl"][:, j].mean(), parts["ctrl"][:, j].std()
-            moved = mean + shift * spread * rng.uniform(1, 2) * rng.choice([-1, 1])
-            laws[j] = (level, 0.0) if how == "hard" else (moved, spread * rng.uniform(0.4, 0.7) ** rng.choice([-1, 1]))
-        own = {j: rng.normal(loc, scale, rows_each) for j, (loc, scale) in laws.items()}
-        if scm is None:
-            parts[label] = np.column_stack([own.get(j, column) for j, column in enumerate(untouched[index + 1].T)])
-        else:
-            parts[label] = draw(scm, rows_each, rng, {names[j]: torch.tensor(column) for j, column in own.items()})
-        hits[label] = [names[j] for j in hit]
+        check_choice("kind", how, KINDS)
+        label, control = f"env{index}", parts["ctrl"]
+        changes = {j: random_change(how, control[:, j], level, shift, rng) for j in hit}
+        if off_target and 0 < len(hit) < latent_dim:
+            other = int(rng.choice([j for j in range(latent_dim) if j not in hit]))
+            changes[other] = random_change("shift", control[:, other], level, off_target, rng)
+        treatments[label] = treatment = _treatment(changes, efficacy, doses, rng)
+        dose.append(np.ones(rows_each) if doses is None else rng.choice(doses, rows_each))
+        usual = untouched[index + 1] if scm is None else None
+        parts[label] = changed_rows(scm, usual, rows_each, treatment.at(None if doses is None else dose[-1]), rng)
+        responded.append(np.full(rows_each, bool(changes)))
+        if efficacy < 1:
+            responded[-1] &= rng.random(rows_each) < efficacy
+            parts[label] = np.where(responded[-1][:, None], parts[label], changed_rows(scm, usual, rows_each, {}, rng))
+        kinds[label] = str(how) if changes else "none"
         if how == "hard" and hit:
             values[label] = float(level)
-    data = _experiments(parts, hits, scm, rng, num_columns=num_columns, degree=degree, noise=noise, kind=mixing)
-    return replace(data, values=values)
+    hits = {label: [names[j] for j in treatment.changes] for label, treatment in treatments.items()}
+    by_row = {"responded": responded, **({} if doses is None else {"dose": dose})}
+    data = _experiments(parts, hits, scm, rng, by_row, num_columns=num_columns, degree=degree, noise=noise, kind=mixing)
+    return replace(data, values=values, kinds=kinds, rerun=Laboratory(law, latent_dim, scm, treatments))
+
+
+def _treatment(
+    changes: dict[int, Change], efficacy: float, doses: Sequence[float] | None, rng: np.random.Generator
+) -> Treatment:
+    if doses is None:
+        return Treatment(changes, efficacy)
+    half = min(doses) * (max(doses) / min(doses)) ** rng.uniform(0.3, 0.7)
+    return Treatment(changes, efficacy, half, rng.uniform(1, 2))
 
 
 def make_imperfect_intervention(
@@ -145,15 +188,21 @@ def make_imperfect_intervention(
     intervention: dict[str, Intervention] = {f"z{target}": law}
     parts = {"ctrl": control, "env0": draw(scm, rows_each, rng, intervention)}
     return _experiments(
-        parts, {"env0": list(intervention)}, scm, rng, num_columns=num_columns, degree=degree, noise=noise
+        parts, {"env0": list(intervention)}, scm, rng, {}, num_columns=num_columns, degree=degree, noise=noise
     )
 
 
 def _experiments(
-    parts: dict[str, np.ndarray], targets: dict[str, list[str]], scm: LatentSCM | None, rng: Any, **mixing: Any
+    parts: dict[str, np.ndarray],
+    targets: dict[str, list[str]],
+    scm: LatentSCM | None,
+    rng: Any,
+    by_row: dict[str, list[np.ndarray]],
+    **mixing: Any,
 ) -> Experiments:
     Z, env = np.concatenate(list(parts.values())), np.repeat(list(parts), [len(part) for part in parts.values()])
     order = rng.permutation(len(Z))
     graph = nx.empty_graph([f"z{j}" for j in range(Z.shape[1])], nx.DiGraph) if scm is None else scm.graph()
     seen = observe(Z[order], rng=rng, **mixing)
-    return Experiments(seen.X, seen.Z, seen.mixing, env[order], targets, {}, graph, scm)
+    shuffled: dict[str, Any] = {name: np.concatenate(values)[order] for name, values in by_row.items()}
+    return Experiments(seen.X, seen.Z, seen.mixing, env[order], targets, {}, graph, scm, **shuffled)
