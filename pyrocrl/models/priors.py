@@ -84,9 +84,14 @@ class LabelledLaw(dist.TorchDistribution):
         shape = self._extended_shape(sample_shape)
         if self.env is None:
             return self.prior.draw(shape[:-1].numel(), None).reshape(shape)
-        rows = torch.arange(self.env.numel()).reshape(self.env.shape).expand(shape[:-1]).flatten()
-        conditions = {name: part[rows] for name, part in self.conditions.items()}
-        return self.prior.draw(len(rows), self.env.flatten()[rows], **conditions).reshape(shape)
+        given = {"env": self.env, **self.conditions}
+        given = {
+            name: part.expand(*shape[:-1], *part.shape[-1:] * (part.dim() > self.env.dim()))
+            for name, part in given.items()
+        }
+        return self.prior.draw(
+            shape[:-1].numel(), **{name: part.flatten(0, len(shape) - 2) for name, part in given.items()}
+        ).reshape(shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
         return over_batch(self.prior.log_prob(value, self.env, **self.conditions), self)

@@ -1,0 +1,81 @@
+"""What experiments do to a factor's equation, and the equations that hold in a row under several of them."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyrocrl.models.scm import LatentSCM
+
+
+class Kind(IntEnum):
+    """What an environment does to a factor."""
+
+    NONE = 0
+    HARD = 1
+    PERFECT = 2
+    IMPERFECT = 3
+    SHIFT = 4
+    SOFT = 5
+
+
+# Where several experiments hit one factor, the one that leaves least of its equation holds.
+_STRONGEST_FIRST = [Kind.HARD, Kind.PERFECT, Kind.IMPERFECT, Kind.SOFT, Kind.SHIFT, Kind.NONE]
+
+
+def is_kind(kinds: Tensor, *wanted: Kind) -> Tensor:
+    return torch.isin(kinds, kinds.new_tensor(wanted))
+
+
+def strongest(kinds: Tensor, dim: int) -> Tensor:
+    """The position along ``dim``, which is kept, of the kind that prevails."""
+    return kinds.new_tensor(_STRONGEST_FIRST).argsort()[kinds].argmin(dim, keepdim=True)
+
+
+def prevailing(kinds: Tensor, dim: int) -> Tensor:
+    return kinds.gather(dim, strongest(kinds, dim)).squeeze(dim)
+
+
+class Equations(NamedTuple):
+    """Each cell's equation in standardised units: ``gain * mechanism + slope @ z + offset``, plus noise.
+
+    A cell that is ``natural`` keeps the SCM's noise, and any other has a normal of its own ``scale``.
+    """
+
+    kinds: Tensor
+    gain: Tensor
+    slope: Tensor | None
+    offset: Tensor
+    scale: Tensor
+
+    @property
+    def natural(self) -> Tensor:
+        return is_kind(self.kinds, Kind.NONE, Kind.SHIFT)
+
+    def mean(self, scm: LatentSCM, standard: Tensor) -> Tensor:
+        mean = self.gain * scm.mechanisms(standard) + self.offset
+        return mean if self.slope is None else mean + (self.slope * standard[..., None, :]).sum(-1)
+
+    def spread(self, scm: LatentSCM) -> Tensor:
+        return torch.where(self.natural, scm.noise.log_scale.exp(), self.scale)
+
+    def noise(self, scm: LatentSCM, standard: Tensor) -> Tensor:
+        """Each cell's noise, over its scale."""
+        return (standard - self.mean(scm, standard)) / self.spread(scm)
+
+    def solve(self, scm: LatentSCM, noise: Tensor) -> Tensor:
+        """The standardised factors that have this `noise`."""
+        standard = torch.zeros_like(noise)
+        for _ in scm.names:  # each pass settles one more generation
+            standard = self.mean(scm, standard) + self.spread(scm) * noise
+        return standard
+
+    def holding(self, values: dict[int, Tensor]) -> "Equations":
+        """With the factors at these positions pinned at standardised ``values``."""
+        held, levels = torch.zeros(self.kinds.shape[-1], dtype=torch.bool), torch.zeros(self.kinds.shape[-1])
+        for j, value in values.items():
+            held[j], levels[j] = True, value
+        slope = None if self.slope is None else self.slope * ~held[:, None]
+        kinds, offset = self.kinds.masked_fill(held, Kind.HARD), torch.where(held, levels, self.offset)
+        return Equations(kinds, self.gain * ~held, slope, offset, self.scale * ~held)
