@@ -19,6 +19,7 @@ from pyrocrl.io.atomic import replacing
 Picture = tuple[str, str, dict[str, Any]]
 
 _MAX_FINDINGS = 6
+_MAX_LABELS = 20
 _HEADLINES = {
     "factors": "Every {noun} is identified, up to {freedom}.",
     "blocks": "Part of the structure is identified, but not every {noun} by itself.",
@@ -126,7 +127,9 @@ class Report:
         said, failed = " ".join(self.factors["reason"]), self.checks[~self.checks["passed"]]
         unseen = failed["assumption"] == VISIBLE
         if unseen.any():
-            notes.append(f"No visible effect: {', '.join(failed['subject'][unseen])}.")
+            subjects = failed["subject"][unseen].tolist()
+            more = f" and {len(subjects) - _MAX_LABELS:,} more" * (len(subjects) > _MAX_LABELS)
+            notes.append(f"No visible effect: {', '.join(subjects[:_MAX_LABELS])}{more}.")
         return notes + [found for found in failed["finding"][~unseen].unique() if found not in said][:_MAX_FINDINGS]
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:

@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.agreement import agreement
+from pyrocrl.geometry.linear import affine_regression
 from pyrocrl.inference.checkpoints import freeze, kept_in
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.isolation import each_seeded
@@ -111,6 +112,13 @@ def _start_and_train(signatures: Combination, rows: Rows, held: Tensor, options:
     started, inliers, refined, proposed = mixing.codes(
         fit, rows if whole else rows[some], held[some], signatures, options
     )
+    if len(missed := rows.missed_by(some)):  # a sample serves the mixing, but the signatures must see every label
+        more = fit.with_codes(rows[missed])
+        if proposed is not None:
+            weight, bias = affine_regression(started.code[inliers], proposed[inliers])
+            proposed = torch.cat([proposed, more.code @ weight + bias])
+        some, inliers = torch.cat([some, missed]), torch.cat([inliers, mixing.screen(fit, more, signatures)])
+        started = rows[some].having(code=torch.cat([started.code, more.code]))
     signatures.start(fit, started.having(proposed=proposed)[inliers & ~held[some]])
     usable = inliers if whole else mixing.screen(fit, rows, signatures).index_put((some,), inliers)
     fit.record.outliers = (~usable).nonzero().squeeze(1).numpy()

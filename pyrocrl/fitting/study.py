@@ -44,6 +44,8 @@ def fit_representation(
         env, side["domain"] = side["domain"], None
     has_own = options.get("model") is not None
     spec, rows = _read(title, options, X, env, has_own and env is not None or any(s.label for s in signatures), side)
+    for name, values in spec.labels.items():
+        check_sizes(rows.get(name), values, 1, name, pooled=True)
     own_names = list(side["data"] or {})
     plain = rows.having(**dict.fromkeys(own_names))
     if (dim := check_own(options, rows, own_names)) is not None:
@@ -56,15 +58,13 @@ def fit_representation(
         mixing = select_size(spec, {**options, "latent_dim": len(spec.measured)}, plain, pooled)
     mixing = replace(mixing, leeway=leeway(sensors))
     mixing = replace(mixing, spec=with_ordered_labels(signatures, mixing.spec))
-    if (labels := mixing.spec.labels) != spec.labels:
+    if mixing.spec.labels != spec.labels:
         order = mixing.spec.conditions(spec.labels["env"], len(spec.labels["env"]))["env"]
         rows, plain = (each.having(env=order[each.env]) for each in (rows, plain))
     # Labels and pairs have their own evidence for an affine code, which a few measured rows should not overrule.
     for each in signatures if not any(each.label or each.paired for each in signatures) else ():
         if each.anchors and needs_network(mixing, options, plain, each.wants_curve):
             mixing = make_mixing(mixing.spec, {**options, "decoder": "mlp"}, mixing.latent_dim, 1)
-    for name, values in labels.items():
-        check_sizes(plain.get(name), values, 1, name, pooled=True)
     mixing = with_nuisance(mixing, options, plain, partial(search_together, signatures))
     combination = Combination(signatures, mixing, options)
     combination.check_rows(plain)

@@ -89,7 +89,9 @@ def _sample(fit: Fit, mixing: Mixing, data: Examined) -> tuple[Examined, Tensor,
     """Choose the rows to examine. Return them, a mask of those that training never saw, and that in words."""
     rows, held = data.rows, torch.ones(len(data.rows), dtype=torch.bool)
     count = mixing.max_examined if fit.spec.image_shape else fit.spec.affordable_rows(mixing.max_examined, 1)
-    chosen = rows.having(env=data.env).some(count)
+    chosen = (labelled := rows.having(env=data.env)).some(count)
+    if "env" in rows.tensors:
+        chosen = torch.cat([chosen, labelled.missed_by(chosen)]).unique()
     if known := fit.record.fingerprint == fingerprint(fit.plain(rows)):
         held = torch.zeros_like(held).index_fill(0, torch.from_numpy(fit.record.held_out), True)
         chosen = torch.cat([chosen, held.nonzero()[:, 0]]).unique()
@@ -105,7 +107,7 @@ def _predictive(fit: Fit, data: Examined) -> pd.DataFrame:
     pair, columns = [read(data.rows.x), fit.simulate(data.rows)[1]], fit.spec.column_names
     if fit.spec.scaling.counts:
         pair = [part.log1p() for part in pair]
-    every = 1 + len(columns) * len(data.labels) // 200_000
+    every = 1 + len(columns) * len(data.env.unique()) // 200_000
     observed, simulated = (part[:, ::every].numpy() for part in pair)
     return predictive_table(observed, simulated, data.env.numpy(), data.labels, columns[::every])
 

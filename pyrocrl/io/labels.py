@@ -1,6 +1,7 @@
 """Environment labels: any hashable values, always matched by value."""
 
 from collections.abc import Hashable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,11 @@ from pyrocrl.io.matrices import named_column
 
 MAX_ENVIRONMENTS = 5000
 MIN_LABEL_ROWS = 20
+# More labels than this cannot each have their minimum in every sample and batch, and take turns.
+MANY_LABELS = 128
+_DOSE_ADVICE = (
+    " If it is how much of a treatment each row got, name the treatment in env and give Interventional dose=."
+)
 
 
 def plain(label: Any) -> Any:
@@ -96,12 +102,14 @@ def check_sizes(
     codes: torch.Tensor, labels: Sequence[Hashable], latent_dim: int, name: str = "env", pooled: bool = False
 ) -> None:
     """Refuse an environment with too few rows to estimate the factors' covariance in it, unless they are ``pooled``."""
+    advice = "Check that it is no id or measurement, or merge labels." + _DOSE_ADVICE * (name == "env")
     if len(labels) > MAX_ENVIRONMENTS:
         raise ValueError(
-            f"{name} has {len(labels):,} different labels, and the limit is {MAX_ENVIRONMENTS:,}. Check that it is no "
-            "id or measurement, or merge labels."
+            f"{name} has {len(labels):,} different labels, and the limit is {MAX_ENVIRONMENTS:,}. {advice}"
         )
     needed, counts = needed_rows(latent_dim), codes.bincount(minlength=len(labels)).tolist()
+    if len(labels) > MANY_LABELS:  # a sample holds only some of them
+        labels, counts = list(compress(labels, counts)), list(filter(None, counts))
     if pooled:
         single = [label for label, count in zip(labels, counts, strict=True) if count < 2]
         if (
@@ -113,7 +121,7 @@ def check_sizes(
             raise ValueError(
                 f"{name} has too few rows that share a label: {len(codes):,} usable rows have {len(labels):,} labels."
                 f"{alone} Most labels need two rows or more, and latent_dim={latent_dim} needs {needed} rows beyond "
-                "the labels' first. Check that it is no id or measurement, or merge labels."
+                f"the labels' first. {advice}"
             )
     elif small := {label: count for label, count in zip(labels, counts, strict=True) if count < needed}:
         raise ValueError(

@@ -1,12 +1,13 @@
 """Rows in memory, and the batches drawn from them."""
 
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, repeat
 
 import joblib
 import torch
 from torch import Tensor
 
+from pyrocrl.io.labels import MANY_LABELS
 from pyrocrl.io.stored import Observations, StoredRows, chunk_rows, one_view, read
 
 CONDITIONS = ("dose", "parts")
@@ -14,6 +15,8 @@ _MIN_ROWS_EACH = 16
 _FEW_MEASURED = 2000
 # An environment with fewer rows has none to spare for certain.
 _MIN_TO_HOLD_OUT = 20
+_ROWS_A_TURN = 32
+_ROWS_TO_DESCRIBE = 50
 
 
 class Rows:
@@ -108,19 +111,29 @@ class Rows:
     def some(self, count: int) -> Tensor:
         """The positions of about ``count`` random rows, in order. A small environment gets more than its share.
 
-        The tiny ones are taken whole or not at all, since only their rows together say anything of them. Rows with
-        a measured factor are too precious to be left out.
+        The tiny ones are taken whole or not at all, since only their rows together say anything of them. For the
+        same reason, of many small ones only some are taken. Rows with a measured factor are too precious to be left
+        out.
         """
         groups, tiny = self._by_size(_MIN_ROWS_EACH)
-        sizes = [max(count * len(group) // len(self), count // (3 * len(groups))) for group in groups]
-        parts = [
-            group if size >= len(group) else group[torch.randperm(len(group))[:size]]
-            for group, size in zip(groups, sizes, strict=True)
-        ]
+        groups, crowd = self._without_crowd(groups, count)
+        least = max(1, count // (3 * max(1, len(groups) + bool(crowd))))
+        sizes = [max(count * len(group) // len(self), least) for group in groups]
+        parts = [_pick(group, size) for group, size in zip(groups, sizes, strict=True)]
         if tiny:
             chosen = torch.randperm(len(tiny))[: -(-count * len(tiny) // len(self))]
             parts += [tiny[index] for index in chosen.tolist()]
+        if crowd:
+            turns = [_pick(crowd[index], _ROWS_A_TURN) for index in torch.randperm(len(crowd))[:count].tolist()]
+            before = torch.tensor([0, *map(len, turns[:-1])]).cumsum(0)
+            parts += turns[: int((before < count * sum(map(len, crowd)) / len(self)).sum())]
         return torch.cat([*parts, self._measured()]).unique()
+
+    def missed_by(self, positions: Tensor) -> Tensor:
+        """The positions of further rows, with which a sample has enough of every environment to describe it."""
+        taken = torch.zeros(len(self), dtype=torch.bool).index_fill(0, positions, True)
+        rests = [(group[~taken[group]], _ROWS_TO_DESCRIBE - int(taken[group].sum())) for group in self._groups()]
+        return torch.cat([positions[:0], *(_pick(rest, lack) for rest, lack in rests if lack > 0)]).sort().values
 
     def fingerprint(self) -> str:
         """A digest of the size and of evenly spaced rows, by which the same data are known again."""
@@ -138,10 +151,11 @@ class Rows:
         return Rows(**{name: tensor.to(device) for name, tensor in self.tensors.items()})
 
     def hold_out(self, share: float = 0.1, limit: int = 2048) -> Tensor:
-        """Choose validation rows at random from every environment, as a mask."""
+        """Choose validation rows at random, as a mask: from every environment, unless there are many small ones."""
         held, share = torch.zeros(len(self), dtype=torch.bool), min(share, limit / len(self))
         groups, small = self._by_size(_MIN_TO_HOLD_OUT)
-        if small:  # each keeps two rows, unless that leaves too few to choose from
+        groups, crowd = self._without_crowd(groups, int(share * len(self)))
+        if small := small + crowd:  # each keeps two rows, unless that leaves too few to choose from
             for kept in (2, 1):
                 spare = torch.cat([group[torch.randperm(len(group))[kept:]] for group in small])
                 if len(spare) >= (count := max(0 if groups else 2, int(share * sum(map(len, small))))):
@@ -157,19 +171,21 @@ class Rows:
         """Yield shuffled batches without end, stratified by environment, after the first ``skip``.
 
         Support penalties depend on the row count, so every batch has the same number from each environment: its
-        share, but no fewer than a penalty can use. Environments with fewer rows than that take turns, whole.
+        share, but no fewer than a penalty can use. Environments with fewer rows than that take turns, whole, and so
+        do many small ones, with that many rows each.
         """
         groups, tiny = self._by_size(_MIN_ROWS_EACH)
         if isinstance(self.x, StoredRows) and self.x.holds_images and len(groups) * _MIN_ROWS_EACH > batch_size:
             groups, tiny = [torch.arange(len(self))], []  # images cost too much to give every environment its minimum
         least = _MIN_ROWS_EACH if len(groups) + len(tiny) > 1 else 1
+        groups, crowd = self._without_crowd(groups, batch_size)
         sizes = [min(len(group), max(least, batch_size * len(group) // len(self))) for group in groups]
         streams = [_cycle(group, size, generator) for group, size in zip(groups, sizes, strict=True)]
         if tiny:
-            turns = _cycle(
-                torch.arange(len(tiny)), min(len(tiny), max(2, batch_size * len(tiny) // len(self))), generator
-            )
-            streams.append(torch.cat([tiny[index] for index in turn.tolist()]) for turn in turns)
+            streams.append(_turns([repeat(group) for group in tiny], batch_size * len(tiny) // len(self), generator))
+        if crowd:
+            count = batch_size * sum(map(len, crowd)) // (least * len(self))
+            streams.append(_turns([_cycle(group, least, generator) for group in crowd], count, generator))
         return (self[torch.cat(parts)] for parts in islice(zip(*streams, strict=True), skip, None))
 
     def _has_views(self, name: str) -> bool:
@@ -186,11 +202,27 @@ class Rows:
         least = least if len(groups) > 1 else 0
         return [group for group in groups if len(group) >= least], [group for group in groups if len(group) < least]
 
+    def _without_crowd(self, groups: list[Tensor], count: int) -> tuple[list[Tensor], list[Tensor]]:
+        """Set apart those whose share of ``count`` rows is too small, if they are many. The first may be a control."""
+        small = {k for k, group in enumerate(groups) if k and count * len(group) < _MIN_ROWS_EACH * len(self)}
+        small = small if len(small) > MANY_LABELS else set()
+        return [group for k, group in enumerate(groups) if k not in small], [groups[k] for k in sorted(small)]
+
     def _groups(self) -> list[Tensor]:
         if "env" not in self.tensors:
             return [torch.arange(len(self))]
         env = self.env.cpu()
         return [group for group in env.argsort(stable=True).split(env.bincount().tolist()) if len(group)]
+
+
+def _pick(positions: Tensor, size: int) -> Tensor:
+    return positions if size >= len(positions) else positions[torch.randperm(len(positions))[:size]]
+
+
+def _turns(streams: Sequence[Iterator[Tensor]], count: int, generator: torch.Generator | None) -> Iterator[Tensor]:
+    """Draw from ``count`` of the streams at a time, and from at least two."""
+    for turn in _cycle(torch.arange(len(streams)), min(len(streams), max(2, count)), generator):
+        yield torch.cat([next(streams[index]) for index in turn.tolist()])
 
 
 def _cycle(positions: Tensor, size: int, generator: torch.Generator | None) -> Iterator[Tensor]:

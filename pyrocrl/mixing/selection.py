@@ -21,7 +21,7 @@ from pyrocrl.mixing.base import MAX_FLOW_DIM, Mixing, start_rows
 from pyrocrl.mixing.curvature import surface_dim
 from pyrocrl.mixing.neural import ImageMixing, NeuralMixing
 from pyrocrl.mixing.polynomial import PolynomialMixing
-from pyrocrl.mixing.sizing import choose_size
+from pyrocrl.mixing.sizing import MAX_AUTO_DIM, choose_size
 from pyrocrl.mixing.unrolled import UnrolledImageMixing, UnrolledMixing
 from pyrocrl.mixing.views import ViewsMixing
 from pyrocrl.mixing.wide import WideMixing
@@ -73,16 +73,22 @@ def select_size(spec: DataSpec, options: Mapping[str, Any], rows: Rows, pooled: 
         with isolated(), torch.enable_grad():
             sample = rows[rows.some(min(4000, start_rows(rows)))].flat()
             values = working_values(read(sample.x), sample.given, counts, 60 if counts else 100).values
-            # Log-rates are only approximate, and each label needs a few rows for each factor.
-            sizes = rows.env.bincount() if "env" in rows.tensors and not pooled else torch.tensor([len(rows)])
-            fewest = int(sizes[sizes >= min(MIN_LABEL_ROWS, int(sizes.max()))].min())
-            size = choose_size(values, dim, degree, (15 if counts else 1) * EXPLAINED, fewest // 4)
+            # Log-rates are only approximate.
+            size = choose_size(values, dim, degree, (15 if counts else 1) * EXPLAINED, _most_factors(rows, pooled))
         mixing = replace(mixing, latent_dim=size.latent_dim, degree=size.degree, evidence=size.evidence)
         check_suited(mixing, rows.x)
     if dim := surface_dim(mixing, options, rows):
         passed_over = None if mixing.evidence is None else mixing.evidence.assign(chosen=False)
         return make_mixing(spec, options, dim, mixing.degree, evidence=passed_over, unrolled=True)
     return mixing
+
+
+def _most_factors(rows: Rows, pooled: bool) -> int:
+    """Each label needs a few rows for each factor. More labels than there can be factors share them, and their rows."""
+    sizes = rows.env.bincount() if "env" in rows.tensors and not pooled else torch.tensor([len(rows)])
+    if len(sizes) > MAX_AUTO_DIM + 1:
+        return int(sizes.max()) // 4
+    return int(sizes[sizes >= min(MIN_LABEL_ROWS, int(sizes.max()))].min()) // 4
 
 
 def check_suited(mixing: Mixing, x: Observations) -> None:

@@ -12,6 +12,7 @@ from pyrocrl.docstrings import documented
 from pyrocrl.geometry.invariance import decorrelate, mmd, range_gaps
 from pyrocrl.geometry.linear import each_particle, group_moments
 from pyrocrl.geometry.small_groups import predictive_moments
+from pyrocrl.io.stored import chunk_rows
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.models.priors import LabelledLaw, MixturePrior, raw_triangular, triangular
 
@@ -72,8 +73,13 @@ class DomainPrior(nn.Module):
         whitener = self.whitener()
         constant = whitener.diagonal(self.stable_dim, 1, 2).log().sum(1) - whitener.shape[1] * math.log(2 * math.pi) / 2
         if env is None:
-            white = torch.einsum("eij,...ej->...ei", whitener, z[..., None, :] - self.loc)
-            unstable = (self.shares.log() + constant - white.square().sum(-1) / 2).logsumexp(-1)
+
+            def mixed(part: Tensor) -> Tensor:
+                white = torch.einsum("eij,rej->rei", whitener, part[:, None] - self.loc)
+                return (self.shares.log() + constant - white.square().sum(-1) / 2).logsumexp(-1)
+
+            parts = z.reshape(-1, z.shape[-1]).split(chunk_rows(self.loc.numel()))
+            unstable = torch.cat([mixed(part) for part in parts]).reshape(z.shape[:-1])
         else:
             rows = whitener.index_select(0, env.flatten()).unflatten(0, env.shape or (1,))
             unstable = constant[env] - (rows * (z - self.loc[env])[..., None, :]).sum(-1).square().sum(-1) / 2
@@ -87,9 +93,12 @@ class DomainPrior(nn.Module):
             z[:, :split] = self.stable().sample((num_rows,))
         for index, value in (held or {}).items():
             z[:, index] = value
-        for code, (loc, whitener) in enumerate(zip(self.loc, self.whitener(), strict=True)):
-            shift = (z[env == code, :split] - loc[:split]) @ whitener[:, :split].T
-            z[env == code, split:] = loc[split:] + (torch.randn_like(shift) - shift) @ whitener[:, split:].inverse().T
+        groups = env.argsort(stable=True).split(env.bincount(minlength=len(self.loc)).tolist())
+        for rows, loc, whitener in zip(groups, self.loc, self.whitener(), strict=True):
+            if not len(rows):
+                continue
+            shift = (z[rows, :split] - loc[:split]) @ whitener[:, :split].T
+            z[rows, split:] = loc[split:] + (torch.randn_like(shift) - shift) @ whitener[:, split:].inverse().T
         for index, value in (held or {}).items():
             z[:, index] = value
         return z

@@ -8,6 +8,7 @@ from torch import Tensor
 from pyrocrl.diagnostics.checks import BLOCK, COMPLETES_BLOCK, IDENTIFIED, UNIDENTIFIED, Assessment, Check, Claim
 from pyrocrl.diagnostics.groups import divergence, min_rows
 from pyrocrl.diagnostics.tolerances import MAX_BLOCK_GAP, MAX_LAW_GAP, MAX_OUTSIDE, RANGE_SLACK, STRICT_SIGNIFICANCE
+from pyrocrl.io.labels import MANY_LABELS
 
 
 def assess_domains(
@@ -19,7 +20,10 @@ def assess_domains(
     """
     size, dim, checks = block.shape[1], len(names), []
     stable = range(size)
-    groups = [code for code in env.unique().tolist() if min_rows(size) <= (env == code).sum() <= len(env) - 10]
+    # Of many domains the largest are tested one by one, and the rest only together, in ``variation``.
+    counts = env.bincount()
+    largest = sorted(counts.argsort(descending=True, stable=True)[:MANY_LABELS].tolist())
+    groups = [code for code in largest if min_rows(size) <= counts[code] <= len(env) - 10]
     advice = "Lower stable_dim or set it to 'auto'. If only its range is stable, set invariance='support'."
     for j in stable if groups else ():
         measure = _law_gap if whole_law else _range_gap

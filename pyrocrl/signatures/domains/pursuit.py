@@ -12,6 +12,8 @@ from torch import Tensor
 from pyrocrl.geometry.linear import random_rotation
 from pyrocrl.geometry.optimize import minimize
 from pyrocrl.geometry.subspaces import orthonormal
+from pyrocrl.io.labels import MANY_LABELS
+from pyrocrl.io.rows import Rows
 
 _FREQUENCIES = torch.tensor([1.0, 1.8, 2.8])
 _MAX_ROWS = 10_000
@@ -24,14 +26,16 @@ def differing_shapes(white: Tensor, env: Tensor) -> tuple[Tensor, Tensor]:
     Returns the rotation, least different axis first, and each axis's contrast over the most that chance would give.
     """
     rows = torch.randperm(len(white))[:_MAX_ROWS]
-    white, env = (white[rows] - white.mean(0)).T.contiguous(), env[rows]
-    dim = len(white)
+    if env.max() >= MANY_LABELS:  # a row or two of each would show nothing
+        rows = Rows(x=white, env=env).some(_MAX_ROWS)
+    white, env = (white[rows] - white.mean(0)).T.contiguous(), env[rows].unique(return_inverse=True)[1]
+    dim, counts = len(white), env.bincount()
 
     def contrasts(labels: Tensor, raw: Tensor) -> Tensor:
         phases = _FREQUENCIES[:, None, None] * (orthonormal(raw).T @ white)
-        members = torch.nn.functional.one_hot(labels).float()
-        members = (members - members.mean(0)) / members.sum(0).clamp_min(1).sqrt()
-        return ((phases.cos() @ members).square() + (phases.sin() @ members).square()).sum((0, 2))
+        waves = torch.cat([phases.cos(), phases.sin()]).flatten(0, 1)
+        sums = waves.new_zeros(len(waves), len(counts)).index_add(1, labels, waves - waves.mean(1, keepdim=True))
+        return (sums.square() / counts).reshape(-1, dim, len(counts)).sum((0, 2))
 
     def loss(labels: Tensor, raw: Tensor) -> Tensor:
         return -contrasts(labels, raw).sum().log()
