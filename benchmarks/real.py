@@ -205,6 +205,16 @@ def faint(seed: int, evidence: str, rows: int = 5000, law: str = "uniform", **tr
     return recovery(seed, model, data.X, true, test, dim=23, **side)
 
 
+def levels(seed: int, each: int, shuffled: bool = False) -> dict:
+    """``each`` experiments of 100 rows pin a factor, whose products with the dominant one hold 10% of the variance."""
+    design = {"targets": [[j] for j in range(3) for _ in range(each)], "value": [4, -4][:each] * 3}
+    clean = make_interventions(100, 3, law="uniform", degree=1, control_rows=1300, random_state=seed, **design)
+    data, rng = make_rough(clean, noise=0.1, curvature=0.1, random_state=seed), np.random.default_rng(seed)
+    test, true = np.arange(len(data.X)) < 1000, pd.DataFrame(data.Z, columns=["dominant", "middle", "faint"])
+    env = rng.permutation(data.env[~test]) if shuffled else data.env[~test]
+    return recovery(seed, crl.Interventional(), data.X, true, test, dim=26, env=env)
+
+
 def null(seed: int, rows: int, nuisance_law: str) -> dict:
     """Normal factors among nuisance. Support has nothing to find, so every claim is false."""
     clean = make_factors(rows, 3, law="gaussian", degree=1, random_state=seed)
@@ -255,6 +265,7 @@ SECTIONS = {
     "phone": Section(phone, num_seeds=3),
     "faint": Section(faint, grid(evidence=["support", "hard", "perfect"]), 3),
     "troubles": Section(faint, [{"evidence": "support", **each} for each in TROUBLES], 3),
+    "levels": Section(levels, [*grid(each=[1, 2]), {"each": 2, "shuffled": True}], 3),
     "views": Section(views, grid(degree=[1, 2], noise=[0.05, 0.5]), 3),
     "null": Section(null, grid(rows=[400, 5000], nuisance_law=["normal", "student_t"]), 3),
     "measured": Section(

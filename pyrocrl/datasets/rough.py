@@ -23,6 +23,7 @@ def make_rough(
     noise_correlation: float = 0.0,
     saturation: float = 0.0,
     drift: float = 0.0,
+    curvature: float = 0.0,
     num_columns: int = 100,
     random_state: int | None = None,
 ) -> Kind:
@@ -42,16 +43,19 @@ def make_rough(
         Each sensor reads ``tanh(saturation * value)``, of a standardised value. 0 leaves it linear.
     drift
         The share of the variance in three slow waves over the rows' order.
+    curvature
+        The share of the variance in the products of the first factor with itself and with each of the others.
     """
     Z, rng = simulation.Z, np.random.default_rng(random_state)
     check_count("nuisance_dim", nuisance_dim, minimum=0)
     check_count("num_columns", num_columns)
     check_choice("nuisance_law", nuisance_law, ("normal", "student_t"))
-    for name, value in {"nuisance": nuisance, "noise": noise, "saturation": saturation, "drift": drift}.items():
+    amounts = {"nuisance": nuisance, "noise": noise, "saturation": saturation, "drift": drift, "curvature": curvature}
+    for name, value in amounts.items():
         check_number(name, value)
     if shares is None:
         ratios = np.geomspace(0.7, 0.003, Z.shape[1])
-        shares = [max(0.05, 1 - nuisance - drift - ratios[1:].sum()), *ratios[1:]]
+        shares = [max(0.05, 1 - nuisance - drift - curvature - ratios[1:].sum()), *ratios[1:]]
     if len(shares) != Z.shape[1] or min(shares) < 0 or not abs(noise_correlation) < 1:
         raise ValueError(f"Give {Z.shape[1]} shares of at least 0, and a noise_correlation between -1 and 1.")
 
@@ -62,11 +66,14 @@ def make_rough(
     size = (len(Z), nuisance_dim)
     others = rng.standard_normal(size) if nuisance_law == "normal" else rng.standard_t(5, size) * 0.6**0.5
     waves = 2**0.5 * np.sin(np.linspace(0, np.pi, len(Z))[:, None] * rng.uniform(1, 6, 3) + rng.uniform(0, 6, 3))
-    X = (
-        (Z - centre) @ weight
-        + others @ loadings(nuisance * tail / max(tail.sum(), 1))
-        + waves @ loadings(np.full(3, drift / 3))
-    )
+    X = others @ loadings(nuisance * tail / max(tail.sum(), 1)) + waves @ loadings(np.full(3, drift / 3))
+    bends = loadings(np.full(Z.shape[1], curvature / Z.shape[1])) if curvature else np.zeros_like(weight)
+
+    def signal(values: np.ndarray) -> np.ndarray:
+        standard = (values - centre) / Z.std(0)
+        return (values - centre) @ weight + (standard[:, :1] * standard) @ bends
+
+    X += signal(Z)
     spread = X.std(0)
 
     def sensors(values: np.ndarray) -> np.ndarray:
@@ -77,4 +84,4 @@ def make_rough(
         errors[:, column] = (
             noise_correlation * errors[:, column - 1] + (1 - noise_correlation**2) ** 0.5 * errors[:, column]
         )
-    return replace(simulation, X=X + noise * X.std(0) * errors, mixing=lambda Z: sensors((Z - centre) @ weight))
+    return replace(simulation, X=X + noise * X.std(0) * errors, mixing=lambda Z: sensors(signal(Z)))

@@ -45,6 +45,12 @@ MAX_ROUGHNESS = 0.2
 MIN_CURVE_GAIN = 0.4
 # The least divergence between labels, in nats beyond chance, of a direction that differs.
 MIN_DIFFERENCE = 0.01
+# The most of the control's variance that a factor may keep, on unseen rows, under two experiments that both pin it.
+MAX_BLUR = 0.35
+# The least gap between their levels, in standard deviations within them.
+MIN_LEVEL_GAP = 3.0
+# The least sum, over the labels, of the share of each one's shift that lies in a direction.
+MIN_LABELS_WORTH = 0.5
 # The least squared Wasserstein distance from a normal, beyond chance, of a direction that has a shape.
 MIN_SHAPE = 0.005
 

@@ -31,6 +31,7 @@ from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.canonical import canonical_form
 from pyrocrl.signatures.interventions.checks import assess_experiments
 from pyrocrl.signatures.interventions.declared import Knowledge, value_units
+from pyrocrl.signatures.interventions.directions import experiment_directions
 from pyrocrl.signatures.interventions.discovery import Discovery
 from pyrocrl.signatures.interventions.equations import fit_equations
 from pyrocrl.signatures.interventions.graph import is_nonlinear, learn_graph
@@ -40,7 +41,6 @@ from pyrocrl.signatures.interventions.structure import structure_of
 from pyrocrl.signatures.interventions.subspace_search import codes_from_experiments
 from pyrocrl.signatures.interventions.summary import Summary, unsettled_blocks
 from pyrocrl.signatures.interventions.targets import assume, discover
-from pyrocrl.signatures.searches import differing_directions
 
 
 class Interventions(Signature):
@@ -133,7 +133,7 @@ class Interventions(Signature):
         return Identification(names=self._known.names, evidence={"mechanisms_": mechanisms})
 
     def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
-        return differing_directions(wide, rows.env, count, control=True)[0]
+        return experiment_directions(wide, rows.env, count)
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
         large = self._large(rows.env)
