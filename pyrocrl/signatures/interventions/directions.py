@@ -26,25 +26,34 @@ _WILD = 0.05
 def experiment_directions(wide: Wide, env: Tensor, count: int) -> Tensor:
     """Up to ``count`` directions, by the strength of their evidence. Label 0 is the control."""
     env = env.unique(return_inverse=True)[1]
-    found, paired = level_directions(wide, env)
-    found, pinning, every = independent_columns(found, 0.02), paired.clone(), 1 + len(env) // _MAX_ROWS
-    sample = wide.codes[::every], env[::every]
-    for label, directions in _pinned(wide, env):
-        more, curved = _beyond_curves(found, directions, *sample, label)
-        # Once a label's factor is known, whatever it pins among curves of that is most likely a further curve.
-        found, pinning[label] = found if curved and paired[label] else more, True
+    found, pinning = _pinned_factors(wide, env)
     # A label with fewer rows than the code is wide shows its mean, but hardly its covariance.
     large = env.bincount() >= len(wide.scale)
     large[0] = True
     if large[1:].any():
         changed = differing_directions(wide.select(large[env]), env[large[env]], count, True, found)[0]
-        z = (sample[0] @ found).double()
-        new = [not (z.shape[1] and _is_curve((sample[0] @ each).double(), z)) for each in changed.T[:, :, None]]
+        codes = wide.codes[:: 1 + len(env) // _MAX_ROWS]
+        new = [not _is_curve(codes @ each, codes @ found) for each in changed.T[:, :, None]]
         found = torch.cat([found, changed[:, new]], 1)
     # What else a pinning label shifts is a curve of its factor, or an effect that its many rows have just shown.
     rest = ~pinning[env]
     found = torch.cat([found, _shifted(wide.select(rest), env[rest].unique(return_inverse=True)[1], found)], 1)
     return found[:, :count] if found.shape[1] or large.all() else differing_directions(wide, env, count, True)[0]
+
+
+def _pinned_factors(wide: Wide, env: Tensor) -> tuple[Tensor, Tensor]:
+    """The factors that experiments hold still, without their curves, and a mask of those experiments."""
+    (found, paired), pins, every = level_directions(wide, env), _pinned(wide, env), 1 + len(env) // _MAX_ROWS
+    found, pinning, sample = independent_columns(found, 0.02), paired.clone(), (wide.codes[::every], env[::every])
+    # Every label's likeliest factor goes first, so that products of two factors are known for what they are.
+    for label, directions in pins:
+        if not paired[label]:
+            found, pinning[label] = _beyond_curves(found, directions[:, :1], *sample, label)[0], True
+    for label, directions in pins:
+        more, curved = _beyond_curves(found, directions, *sample, label)
+        # Whatever a label pins among curves of its factor is most likely a further curve.
+        found = found if curved else more
+    return found, pinning
 
 
 def _pinned(wide: Wide, env: Tensor) -> list[tuple[int, Tensor]]:
@@ -85,8 +94,8 @@ def _beyond_curves(kept: Tensor, directions: Tensor, codes: Tensor, env: Tensor,
     for direction in directions.T[:, :, None]:
         more = independent_columns(torch.cat([kept, direction], 1), 0.02)
         if more.shape[1] > kept.shape[1]:
-            values, z = (codes @ direction).double(), (codes @ kept).double()
-            if kept.shape[1] and (_is_curve(values, z) or _is_still_at_level(values, z, env, label)):
+            values, z = codes @ direction, codes @ kept
+            if _is_curve(values, z) or _is_still_at_level(values, z, env, label):
                 curved = True
             else:
                 kept = more
@@ -94,17 +103,18 @@ def _beyond_curves(kept: Tensor, directions: Tensor, codes: Tensor, env: Tensor,
 
 
 def _left(values: Tensor, features: Tensor) -> Tensor:
+    values, features = values.double(), features.double()
     return values - features @ least_squares(features, values, ridge=1e-6)
 
 
 def _is_curve(values: Tensor, z: Tensor) -> bool:
-    return bool(_left(values, curves_of(z.float())).var() <= _NO_CURVE * _left(values, z).var())
+    return bool(z.shape[1] and _left(values, curves_of(z)).var() <= _NO_CURVE * _left(values, z).var())
 
 
 def _is_still_at_level(values: Tensor, z: Tensor, env: Tensor, label: int) -> bool:
     """Whether other rows are still too where ``z`` is at the ``label``'s level, as in a product of z and nuisance."""
     own, others = z[env == label], z[env != label]
-    if not (held := own.var(0) < MAX_BLUR * z[env == 0].var(0)).any():
+    if not z.shape[1] or not (held := own.var(0) < MAX_BLUR * z[env == 0].var(0)).any():
         return False
     nearest = (others - own.mean(0))[:, held].norm(dim=1).argsort()[: max(20, len(others) // 10)]
     values, features = values[env != label], torch.cat([others, torch.ones_like(others[:, :1])], 1)

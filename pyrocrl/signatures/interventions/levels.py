@@ -1,7 +1,7 @@
 """Factors that two experiments hold still at different levels, however much noise and drift blur them.
 
 In a wide code one experiment holds many directions still: its factor, every curve of that, and products of those with
-anything else. The difference between two levels picks out the factor, and a mean needs far fewer rows than a covariance.
+anything else. The gap between two levels picks out the factor, and a mean needs far fewer rows than a covariance.
 """
 
 from typing import NamedTuple
