@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 IDENTIFIED, BLOCK, UNIDENTIFIED = "identified", "identified as a block", "not identified"
+ANCESTRAL = "identified up to its ancestors"
 VISIBLE = "The experiment is visible"
 _MAX_MARGIN = 10.0
 
@@ -71,7 +72,7 @@ class Claim(NamedTuple):
     Parameters
     ----------
     verdict
-        ``"identified"``, ``"identified as a block"`` or ``"not identified"``.
+        ``"identified"``, ``"identified up to its ancestors"``, ``"identified as a block"`` or ``"not identified"``.
     reason
         Why, as a sentence.
     advice

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from pyrocrl.diagnostics.checks import BLOCK, IDENTIFIED, UNIDENTIFIED, VISIBLE, Assessment
+from pyrocrl.diagnostics.checks import ANCESTRAL, BLOCK, IDENTIFIED, UNIDENTIFIED, VISIBLE, Assessment
 from pyrocrl.diagnostics.page import render
 from pyrocrl.inference import ranks
 from pyrocrl.inference.importance import RELIABLE_K
@@ -96,7 +96,7 @@ class Report:
     @property
     def weakest(self) -> str:
         """The factor with the lowest verdict and, among those, the weakest evidence."""
-        rank = self.factors["verdict"].map({UNIDENTIFIED: 0, BLOCK: 1, IDENTIFIED: 2})
+        rank = self.factors["verdict"].map({UNIDENTIFIED: 0, BLOCK: 1, ANCESTRAL: 2, IDENTIFIED: 3})
         return self.factors.assign(rank=rank).sort_values(["rank", "strength"], kind="stable").index[0]
 
     @property

@@ -109,6 +109,8 @@ MAX_PINNED = 0.25
 MAX_LEAK = 0.02
 # The share of the experiment's own effect that is allowed on top of MAX_LEAK.
 LEAK_SHARE = 0.15
+# The least share of experiments that move one factor alone, where shifts are all the evidence.
+MIN_SINGLE_TARGETS = 0.5
 # The largest R² beyond chance of a perfect intervention's target on its non-descendants.
 MAX_DEPENDENCE = 0.1
 # The least such R² that the solver takes for dependence.

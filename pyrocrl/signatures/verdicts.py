@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
-from pyrocrl.diagnostics.checks import BLOCK, IDENTIFIED, UNIDENTIFIED, Assessment, Claim
+from pyrocrl.diagnostics.checks import ANCESTRAL, BLOCK, IDENTIFIED, UNIDENTIFIED, Assessment, Claim
 
-_RANKS = {IDENTIFIED: 0, BLOCK: 1, UNIDENTIFIED: 2}
+_RANKS = {IDENTIFIED: 0, ANCESTRAL: 1, BLOCK: 2, UNIDENTIFIED: 3}
 _SPARED = (
     "{name} is the direction that the experiments leave unchanged. If a factor that they hit is among its causes, what "
     "was found is its own noise instead. An experiment on it would settle that."
@@ -33,7 +33,7 @@ def combined(parts: Sequence[Part], names: Sequence[str]) -> Assessment:
     blocks = []
     for k, part in enumerate(parts):
         mapped = [{part.columns[j] for j in block} for block in part.blocks]
-        blocks += [(k, block, False) for block in mapped if all(verdicts[k][j] != UNIDENTIFIED for j in block)]
+        blocks += [(k, block, False) for block in mapped if all(verdicts[k][j] in (IDENTIFIED, BLOCK) for j in block)]
         blocks.append((k, {part.columns[j] for j in part.assessment.spared}, True))
     for (a, first, one_spared), (b, second, other_spared) in combinations(blocks, 2):
         if a != b and len(common := first & second) == 1 and verdicts[sources[j := min(common)][0]][j] != IDENTIFIED:
