@@ -31,8 +31,11 @@ class Interventional(CausalRepresentation):
         control: Any = "ctrl",
         targets: Mapping[Hashable, Any] | None = None,
         values: Mapping[Hashable, Any] | None = None,
-        kind: str = "auto",
+        kind: str | Mapping[Hashable, str] = "auto",
         *,
+        direction: Mapping[Hashable, int] | None = None,
+        required: Any = None,
+        forbidden: Any = None,
         mechanisms: str = "auto",
         separator: str | None = None,
         nuisance_dim: int | str = "auto",
@@ -57,13 +60,4 @@ class Interventional(CausalRepresentation):
         self._keep_options(locals())
 
     def _signatures(self, options: Mapping[str, Any]) -> Sequence[Signature]:
-        return [
-            Interventions(
-                control=options["control"],
-                targets=options["targets"],
-                values=options["values"],
-                kind=options["kind"],
-                mechanisms=options["mechanisms"],
-                separator=options["separator"],
-            )
-        ]
+        return [Interventions(**{name: options[name] for name in Interventions().get_params()})]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -29,7 +30,17 @@ from pyrocrl.signatures import Interventions, Signature
 from pyrocrl.signatures.interventions import effects, queries
 from pyrocrl.signatures.interventions.effects import Effect
 
-_CAUSAL_ATTRIBUTES = ("graph_", "targets_", "kinds_", "values_", "blocks_", "scm_")
+_CAUSAL_ATTRIBUTES = (
+    "graph_",
+    "targets_",
+    "kinds_",
+    "values_",
+    "blocks_",
+    "scm_",
+    "efficacy_",
+    "experiments_",
+    "target_probabilities_",
+)
 
 
 class CausalRepresentation(TransformerMixin, Estimator):
@@ -229,12 +240,30 @@ class CausalRepresentation(TransformerMixin, Estimator):
         """
         return self._fitted.fit.score(self._fitted.examine(X, env, **side).rows)
 
-    def sample(self, n: int, do: Mapping[str, float] | None = None, *, random_state: int | None = None) -> np.ndarray:
-        """Draw ``n`` new observations from the model, with the factors named in ``do`` held at the given values."""
+    def sample(
+        self,
+        n: int,
+        do: Mapping[str, float] | None = None,
+        *,
+        env: Any = None,
+        dose: Any = None,
+        random_state: int | None = None,
+    ) -> np.ndarray:
+        """Draw ``n`` new observations from the model, with the factors named in ``do`` held at the given values.
+
+        Under `Interventions`, ``env`` applies an experiment, or a list of them that need never have been seen together.
+        ``dose`` is one number, one for each of those, or label -> number. By default each has its full effect.
+        """
         check_count("n", n)
         held, fit = self._fitted.held_factors(do), self._fitted.fit
+        if env is None and dose is not None:
+            raise ValueError("dose says how much of an experiment to apply. Name the experiment in env.")
+        if env is not None and not self._is_causal():
+            raise ValueError("env applies experiments, which needs Interventions and the built-in model. Leave it out.")
+        under = None if env is None else queries.treatment(fit, env, dose, n)
         with isolated(as_seed(random_state)), torch.no_grad():
-            return fit.spec.scaling.restore(fit.emit(self._fitted.draw(n, held)))
+            z = self._fitted.draw(n, held) if under is None else fit.model.prior.draw(n, held=held, **under)
+            return fit.spec.scaling.restore(fit.emit(z))
 
     def diagnose(self, X: Any, env: Any = None, **side: Any) -> Report:
         """Test the assumptions on rows ``X``, and say what they identify. No true factor is needed.
@@ -287,13 +316,40 @@ class CausalRepresentation(TransformerMixin, Estimator):
         return options.get("model") is None and any(isinstance(s, Interventions) for s in self._signatures(options))
 
     @available_if(_is_causal)
-    def counterfactual(self, X: Any, do: Mapping[str, float], env: Any = None) -> np.ndarray:
+    def counterfactual(
+        self,
+        X: Any,
+        do: Mapping[str, float] | None = None,
+        env: Any = None,
+        *,
+        under: Any = None,
+        dose: Any = None,
+        env_dose: Any = None,
+    ) -> np.ndarray:
         """Under `Interventions`, return what rows ``X`` would have been had the factors in ``do`` been so held.
 
-        Each row keeps its own noise, in the factors and in the measurements. Give ``env`` for rows from experiments:
-        a factor that a row's experiment had cut from its parents then stays where it was.
+        Each row keeps its own noise, in the factors and in the measurements. Give ``env``, and any ``env_dose``, for
+        rows from experiments, which go on acting. ``under`` and ``dose``, which are as in `sample`, replace them by
+        others, to which every row is taken to respond.
         """
-        return queries.counterfactual(self._fitted.fit, X, env, self._fitted.held_factors(do))
+        fitted = self._fitted
+        if do is None and under is None:
+            raise ValueError("counterfactual needs a change. Pass do={name: value}, or experiments as under=.")
+        if under is None and dose is not None:
+            raise ValueError("dose goes with under. Pass the doses that the rows got as env_dose.")
+        held, rows = fitted.held_factors(do), fitted.examine(X, env, dose=env_dose, argument="env_dose").rows
+        other = None if under is None else queries.treatment(fitted.fit, under, dose, len(rows))
+        return queries.counterfactual(fitted.fit, rows, partial(fitted.fit.spec.values, X, env), held, other)
+
+    @available_if(_is_causal)
+    def responded(self, X: Any, env: Any, *, dose: Any = None) -> np.ndarray:
+        """Under `Interventions`, return the probability that each row's experiment acted on it.
+
+        It is 0 in the control and where an experiment has no visible effect, and 1 where none of its rows escape.
+        """
+        if env is None:
+            raise ValueError("responded needs each row's experiment. Pass env.")
+        return queries.responded(self._fitted.fit, self._fitted.examine(X, env, dose=dose).rows)
 
     @available_if(_is_causal)
     def effect(self, X: Any, outcome: Any, factor: str, env: Any = None, *, level: float = 0.9) -> Effect:

@@ -72,6 +72,7 @@ class Representation:
         measured: Any = None,
         dose: Any = None,
         whole: bool = False,
+        argument: str = "dose",
     ) -> Examined:
         """Read rows as in fitting. Under ``whole``, what the signatures read must be given, or be a known column."""
         spec, members, side = self.fit.spec, self.signatures.members, self.fit.spec.side
@@ -97,7 +98,9 @@ class Representation:
         named = {key: name for key, name in side.data.items() if columns is not None and name in columns}
         if dose is None and env is not None and spec.dosed:
             if columns is None or side.dose not in columns:
-                raise ValueError("fit was given doses, so labels need theirs. Pass dose=, or NaN for the full effect.")
+                raise ValueError(
+                    f"fit was given doses, so labels need theirs. Pass {argument}=, or NaN for the full effect."
+                )
             dose = side.dose
         data = {**named, **(data or {})}
         examined = spec.examine(X, env, domain=domain, X_other=X_other, measured=measured, data=data, dose=dose)

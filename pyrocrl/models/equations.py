@@ -37,6 +37,12 @@ def prevailing(kinds: Tensor, dim: int) -> Tensor:
     return kinds.gather(dim, strongest(kinds, dim)).squeeze(dim)
 
 
+def main_targets(kinds: Tensor, moves: Tensor | None = None) -> Tensor:
+    """The factor whose equation each environment changes most, or -1. Among equals, the one that ``moves`` most."""
+    best = (kinds == prevailing(kinds, 1)[:, None]) * (1 + (0 if moves is None else moves.abs()))
+    return best.argmax(1).where(kinds.any(1), -1)
+
+
 class Equations(NamedTuple):
     """Each cell's equation in standardised units: ``gain * mechanism + slope @ z + offset``, plus noise.
 

@@ -221,8 +221,8 @@ ENV = ["ctrl"] * 50 + ["drug"] * 50
         (ENV, {"targets": {"drug": 7}}, "7, given for 'drug'"),
         (ENV, {"values": {"drug": {"a": 1}}}, "targets does not list it"),
         (ENV, {"values": {"drug": "high"}}, r"values\['drug'\] must be one finite"),
-        (ENV, {"values": {"drug": 1}, "kind": "perfect"}, "values are for hard"),
-        (ENV, {"kind": "soft"}, "kind must be one of"),
+        (ENV, {"values": {"drug": 1}, "kind": "shift"}, "values are for hard"),
+        (ENV, {"kind": "gentle"}, "kind must be one of"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

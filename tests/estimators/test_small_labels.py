@@ -58,13 +58,13 @@ def test_small_labels_stay_together_in_samples_and_batches():
     assert rows.env[~held].bincount().min() == 2
 
 
-def test_an_experiment_too_small_to_place_is_reported():
+def test_experiments_of_three_rows_are_placed():
     data = crl.datasets.make_interventions(300, 3, degree=1, num_columns=20, noise=0.02, random_state=0)
     place = pd.Series(data.env).groupby(data.env).cumcount().to_numpy()
     env = np.where((data.env == "env1") & (place < 60), [f"few{k // 3}" for k in place], data.env)
-    with pytest.warns(UserWarning, match="too few rows to place"):
-        model = crl.Interventional(3, max_steps=0, **QUIET).fit(data.X, env)
-    assert (model.kinds_["few0"], model.kinds_["env1"]) == ("none", "hard")
+    model = crl.Interventional(3, max_steps=0, **QUIET).fit(data.X, env)
+    assert (model.kinds_["few0"], model.kinds_["env1"]) == ("hard", "hard")
+    assert model.targets_["few0"] == model.targets_["env1"]
     assert crl.metrics.mcc(data.Z, model.transform(data.X)) > 0.99
     with pytest.raises(ValueError, match="too few rows that share a label"):
         crl.Interventional(3).fit(data.X, ["ctrl", *range(1, len(env))])

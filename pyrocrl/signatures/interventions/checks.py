@@ -2,101 +2,195 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import networkx as nx
 import torch
 from torch import Tensor
 
-from pyrocrl.diagnostics.checks import BLOCK, IDENTIFIED, UNIDENTIFIED, VISIBLE, Assessment, Check, Claim
+from pyrocrl.diagnostics.checks import ANCESTRAL, BLOCK, IDENTIFIED, UNIDENTIFIED, VISIBLE, Assessment, Check, Claim
 from pyrocrl.diagnostics.groups import divergence, min_rows
-from pyrocrl.diagnostics.tolerances import BOUNDED, LEAK_SHARE, MAX_DEPENDENCE, MAX_LEAK, MAX_PINNED, MIN_EFFECT
-from pyrocrl.models.interventions import InterventionalPrior, Kind
+from pyrocrl.diagnostics.tolerances import (
+    BOUNDED,
+    LEAK_SHARE,
+    MAX_DEPENDENCE,
+    MAX_LEAK,
+    MAX_PINNED,
+    MIN_EFFECT,
+    MIN_SINGLE_TARGETS,
+)
+from pyrocrl.io.rows import Rows
+from pyrocrl.models.equations import Kind, is_kind, prevailing
+from pyrocrl.models.interventions import InterventionalPrior
 from pyrocrl.signatures.interventions.blocks import still_depends, tail_weight
+from pyrocrl.signatures.interventions.pools import by_kinds, one_each
+from pyrocrl.signatures.interventions.standing import Standing, marking
 
 CAVEAT = (
     "An experiment that shifts several factors in a fixed proportion looks like one that hits their mixture, and a "
     "hidden common cause of two factors can look like an edge."
 )
+_ONE_PERFECT = (
+    "Under linear mechanisms, a factor's only experiment looks the same whether it cuts the factor from its causes or "
+    "merely weakens them. If it may be soft, say kind='soft': the factor is then identified up to its ancestors."
+)
+TO_SETTLE = (
+    "Measure it on a few dozen rows (measured=), add a hard or perfect experiment on it, or say with forbidden= that "
+    "it has no cause."
+)
+
+
+class _Seen(NamedTuple):
+    """Standardised factors ``z``, the same less each label's move, and the noise of their own and usual equations."""
+
+    z: Tensor
+    unmoved: Tensor
+    noise: Tensor
+    usual: Tensor
+
+    def rows(self, mask: Tensor) -> "_Seen":
+        return _Seen(*(part[mask] for part in self))
 
 
 @torch.no_grad()
 def assess_experiments(
-    z: Tensor, env: Tensor, prior: InterventionalPrior, singled_out: Sequence[bool], labels: Sequence[Hashable]
+    sample: Rows, prior: InterventionalPrior, standing: Standing, labels: Sequence[Hashable], screen: bool
 ) -> Assessment:
-    """Test factors ``z`` under the fitted ``prior``. ``singled_out`` marks those that its targets identify singly."""
-    scm, dim = prior.scm, z.shape[1]
-    standard = scm.standardize(z)
-    noise, control, checks = standard - scm.mechanisms(standard), env == 0, []
-    evidence: dict[int, list[tuple[Hashable, Check]]] = {}
-    if control.sum() < min_rows(dim):
+    """Test the factors ``x`` of the rows that responded. In a ``screen``, like labels are tested together."""
+    seen, env = _responders(sample, prior)
+    kinds, counts, dim = prior.kinds, env.bincount(minlength=len(labels)), seen.z.shape[1]
+    if counts[0] < min_rows(dim):
         raise ValueError(f"diagnose needs at least {min_rows(dim)} rows of the control {labels[0]!r}. Add some.")
-    for code, label in enumerate(labels):
-        if code == 0 or (rows := env == code).sum() < min_rows(dim):
-            continue
-        (effect, null_bound), hit = divergence(z[rows], z[control]), prior.kinds[code] > 0
-        finding, advice = f"{label!r} has no visible effect.", "Add rows, strengthen it, or check the labels."
-        own = [Check(VISIBLE, str(label), effect, null_bound + MIN_EFFECT, False, finding, advice, [])]
-        if own[0].passed and hit.any():
-            own += _isolation(z, noise, rows, control, prior.kinds[code], scm.graph(), label, effect)
+    pools = by_kinds(kinds, counts, 3 * min_rows(dim)) if screen else one_each(counts >= min_rows(dim))
+    control, graph, marks, checks = seen.rows(env == 0), prior.scm.graph(), marking(kinds), []
+    evidence: dict[int, list[tuple[str, Kind, Check]]] = {}
+    for group, code in list(enumerate(pools.first.tolist()))[1:]:
+        others = int((pools.group == group).sum()) - 1
+        label = f"{labels[code]!r}" + f" (with {others} like it)" * bool(others)
+        subject = str(labels[code]) + f" and {others} like it" * bool(others)
+        own = _label_checks(seen.rows(pools.group[env] == group), control, kinds[code], graph, label, subject)
         checks += own
-        for j in hit.nonzero().flatten().tolist():
-            if not (singled_out[j] and prior.kinds[code, j] == Kind.IMPERFECT):
-                evidence.setdefault(j, []).append((label, min(own, key=lambda check: check.margin)))
-    claims = []
-    for j, name in enumerate(scm.names):
-        if j not in evidence:
-            claims.append(Claim(UNIDENTIFIED, "No experiment in these rows hits it.", "Add an experiment on it."))
-            continue
-        label, worst = max(evidence[j], key=lambda entry: entry[1].margin)
-        assumption = "An experiment isolates the factor"
-        checks.append(replace(worst, assumption=assumption, subject=f"{name} by {label}", factors=[j]))
-        claims.append(
-            Claim(IDENTIFIED, f"{label!r} changes its equation and no other's.")
-            if singled_out[j]
-            else Claim(
-                BLOCK, f"{label!r} marks out only a block that holds it.", "Add a hard or perfect experiment on it."
+        bears = torch.where(standing.ancestral, marks[code], kinds[code] > 0)
+        if (cut := is_kind(kinds, Kind.HARD, Kind.PERFECT).any(0) & standing.identified).any():
+            bears &= ~cut | is_kind(kinds[code], Kind.HARD, Kind.PERFECT)
+        for j in bears.nonzero().flatten().tolist():
+            evidence.setdefault(j, []).append(
+                (label, Kind(int(kinds[code, j])), min(own, key=lambda check: check.margin))
             )
+    claims, caveats = [], [CAVEAT]
+    for j, name in enumerate(prior.scm.names):
+        if j not in evidence:
+            claims.append(_unclaimed(bool(kinds[counts > 0, j].any())))
+            continue
+        label, kind, worst = max(evidence[j], key=lambda entry: entry[2].margin)
+        assumption = "An experiment isolates the factor"
+        checks.append(replace(worst, assumption=assumption, subject=f"{name} by {worst.subject}", factors=[j]))
+        claims.append(_claim(label, kind, bool(standing.identified[j]), bool(standing.ancestral[j])))
+        if kind == Kind.PERFECT and standing.identified[j] and (kinds[:, j] == Kind.PERFECT).sum() == 1:
+            caveats.append(_ONE_PERFECT)
+    only_shifted = standing.ancestral & is_kind(kinds, Kind.NONE, Kind.SHIFT).all(0)
+    return Assessment(claims, checks + _sparsity(kinds, prior.parts, only_shifted), list(dict.fromkeys(caveats)))
+
+
+def _responders(sample: Rows, prior: InterventionalPrior) -> tuple[_Seen, Tensor]:
+    scm, (codes, strength) = prior.scm, prior.acting(sample.env, **sample.conditions)
+    z, equations = scm.standardize(sample.get("x")), prior.equations(codes, strength)
+    seen = _Seen(z, z - equations.offset, equations.noise(scm, z), z - scm.mechanisms(z))
+    env = sample.env * codes.any(1)
+    if prior.efficacy is None:
+        return seen, env
+    kept = (
+        (prior.responded(sample.get("x"), sample.env, **sample.conditions) > torch.rand(codes.shape)) | (codes == 0)
+    ).all(1)
+    return seen.rows(kept), env[kept]
+
+
+def _unclaimed(is_hit: bool) -> Claim:
+    if is_hit:
+        reason = "The experiments that hit it have too few rows to test, or move other factors with it."
+        return Claim(UNIDENTIFIED, reason, "Add rows, or an experiment on it alone.")
+    return Claim(UNIDENTIFIED, "No experiment in these rows hits it.", "Add an experiment on it.")
+
+
+def _claim(label: str, kind: Kind, identified: bool, ancestral: bool) -> Claim:
+    if identified:
+        return Claim(IDENTIFIED, f"{label} changes its equation and no other's.")
+    if not ancestral:
+        return Claim(BLOCK, f"{label} marks out only a block that holds it.", "Add a hard or perfect experiment on it.")
+    if kind == Kind.SHIFT:
+        return Claim(ANCESTRAL, f"{label} only shifts it, which shows its own noise but not its causes.", TO_SETTLE)
+    return Claim(ANCESTRAL, f"{label} may leave it tied to its causes, so it may hold a share of them.", TO_SETTLE)
+
+
+def _sparsity(kinds: Tensor, parts: Tensor | None, only_shifted: Tensor) -> list[Check]:
+    """Some axis lies along any one shift, so the evidence is in how many labels lie along axes that are orthogonal."""
+    hits = (kinds if parts is None else kinds[(parts[:, 1:] == 0).all(1)]).count_nonzero(1)
+    if not only_shifted.any():
+        return []
+    share = float((hits == 1).sum() / ((hits > 0).sum() + 0.5))
+    finding = f"Only {int((hits == 1).sum())} of {int((hits > 0).sum())} experiments move one factor alone, and other "
+    finding += "axes might suit them as well."
+    advice, factors = (
+        "Measure some rows, or add experiments that are more specific.",
+        only_shifted.nonzero()[:, 0].tolist(),
+    )
+    return [
+        Check(
+            "Most experiments move one factor", "all", share, MIN_SINGLE_TARGETS, False, finding, advice, factors, True
         )
-    return Assessment(claims, checks, [CAVEAT])
+    ]
+
+
+def _label_checks(
+    rows: _Seen, control: _Seen, kinds: Tensor, graph: nx.DiGraph, label: str, subject: str
+) -> list[Check]:
+    effect, null_bound = divergence(rows.z, control.z)
+    finding, advice = f"{label} has no visible effect.", "Add rows, strengthen it, or check the labels."
+    visible = Check(VISIBLE, subject, effect, null_bound + MIN_EFFECT, False, finding, advice, [])
+    if not kinds.any():
+        return [visible]
+    if not visible.passed:  # its targets' equations show more than all the factors at once
+        value, null_bound = divergence(rows.usual[:, kinds > 0], control.usual[:, kinds > 0])
+        finding = f"{label} is too slight in these rows to confirm its target."
+        visible = Check(
+            "The experiment's target is confirmed", subject, value, null_bound + MIN_EFFECT, False, finding, advice, []
+        )
+    return [visible, *(_isolation(rows, control, kinds, graph, label, subject, effect) if visible.passed else [])]
 
 
 def _isolation(
-    z: Tensor,
-    noise: Tensor,
-    rows: Tensor,
-    control: Tensor,
-    kinds: Tensor,
-    graph: nx.DiGraph,
-    label: Hashable,
-    effect: float,
+    rows: _Seen, control: _Seen, kinds: Tensor, graph: nx.DiGraph, label: str, subject: str, effect: float
 ) -> list[Check]:
-    names, targets = list(graph), kinds.nonzero().flatten().tolist()
+    names, kind = list(graph), prevailing(kinds, 0)
+    targets = (kinds == kind).nonzero().flatten().tolist()
     advice, assumption = (
         "Declare its targets or kind, or try mechanisms='neural'.",
         "The experiment isolates its targets",
     )
-    if kinds.max() == Kind.HARD:  # a pinned factor is identified whatever happens to the others
-        left = float((z[rows].var(0) / z[control].var(0).clamp_min(1e-12))[targets].max())
-        finding = f"{label!r} does not pin its target, which keeps {left:.0%} of its variance."
-        return [Check(assumption, str(label), left, MAX_PINNED, True, finding, advice, [])]
+    if kind == Kind.HARD:  # a pinned factor is identified whatever happens to the others
+        left = float((rows.unmoved.var(0) / control.z.var(0).clamp_min(1e-12))[targets].max())
+        finding = f"{label} does not pin its target, which keeps {left:.0%} of its variance."
+        return [Check(assumption, subject, left, MAX_PINNED, True, finding, advice, [])]
     moved = set(targets) | {names.index(name) for j in targets for name in nx.descendants(graph, names[j])}
     spared = [j for j in range(len(names)) if j not in moved]
-    compared = spared if kinds.max() == Kind.IMPERFECT else (kinds == 0).nonzero().flatten().tolist()
-    leak, null_bound = divergence(noise[rows][:, compared], noise[control][:, compared])
-    finding = f"{label!r} also changes the equations of factors that it is not meant to hit."
-    allowed = null_bound + MAX_LEAK + LEAK_SHARE * min(effect, 3)
-    checks = [Check(assumption, str(label), leak, allowed, True, finding, advice, [])]
-    if kinds.max() == Kind.PERFECT:
-        tied = any(still_depends(z[rows, j].double(), z[rows][:, spared].double(), MAX_DEPENDENCE) for j in targets)
-        finding = f"Under {label!r} its target still depends on other factors."
-        checks.append(Check("The experiment cuts its targets loose", str(label), tied, 0.5, True, finding, advice, []))
-    else:
-        finding = (
-            f"{label!r} leaves its target tied to its causes, and without bounded factors that identifies nothing."
+    compared = spared if kind == Kind.IMPERFECT else (kinds != Kind.PERFECT).nonzero().flatten().tolist()
+    leak, null_bound = divergence(rows.noise[:, compared], control.noise[:, compared])
+    finding = f"{label} also changes the equations of factors that it is not meant to hit."
+    if kind == Kind.SHIFT:
+        finding = f"{label} does more than shift its targets."
+    checks = [
+        Check(assumption, subject, leak, null_bound + MAX_LEAK + LEAK_SHARE * min(effect, 3), True, finding, advice, [])
+    ]
+    if kind == Kind.PERFECT:
+        tied = any(
+            still_depends(rows.unmoved[:, j].double(), rows.unmoved[:, spared].double(), MAX_DEPENDENCE)
+            for j in targets
         )
-        assumption, tails = "An imperfect experiment has bounded factors", tail_weight(z[rows])
-        advice = (
-            "The factor is still the direction that it moves. A stronger or more complete intervention would fix it."
-        )
-        checks.append(Check(assumption, str(label), tails, BOUNDED, True, finding, advice, []))
+        finding = f"Under {label} its target still depends on other factors."
+        checks.append(Check("The experiment cuts its targets loose", subject, tied, 0.5, True, finding, advice, []))
+    elif kind == Kind.IMPERFECT:
+        finding = f"{label} leaves its target tied to its causes, and without bounded factors that identifies nothing."
+        assumption, tails = "An imperfect experiment has bounded factors", tail_weight(rows.z)
+        advice = "Try kind='soft', which needs no bounds. A stronger or more complete intervention would fix it."
+        checks.append(Check(assumption, subject, tails, BOUNDED, True, finding, advice, []))
     return checks

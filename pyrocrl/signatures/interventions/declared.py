@@ -4,38 +4,63 @@ from collections.abc import Hashable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+import networkx as nx
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from pyrocrl.io.arrays import listing
-from pyrocrl.io.labels import plain
-from pyrocrl.io.options import check_value
-from pyrocrl.models.interventions import Kind
+from pyrocrl.io.labels import parts_of, plain
+from pyrocrl.io.options import check_choice, check_value
+from pyrocrl.io.spec import DataSpec
+from pyrocrl.models.equations import Kind
 from pyrocrl.signatures.interventions.discovery import Declared
+
+_KINDS = ("auto", "hard", "perfect", "imperfect", "soft", "shift")
 
 
 class Knowledge:
-    """The checked ``targets`` and ``values`` of the experiments with these ``labels``, and the factors' ``names``."""
+    """The checked ``options`` of the experiments in ``spec``, the factors' ``names``, and each label's ``parts``."""
 
-    def __init__(self, targets: Any, values: Any, labels: Sequence[Hashable], latent_dim: int) -> None:
-        self.labels, self.targets = labels, read_targets(targets, labels, latent_dim)
-        self.values = read_values(values, self.targets, labels, latent_dim)
+    def __init__(self, options: Mapping[str, Any], spec: DataSpec, latent_dim: int) -> None:
+        check_choice("mechanisms", options["mechanisms"], ("auto", "linear", "neural"))
+        labels = spec.labels["env"]
+        self.labels, self.options, self.parts = labels, options, read_parts(spec)
+        self.targets = read_targets(options["targets"], labels, latent_dim)
+        self.values = read_values(options["values"], self.targets, labels, latent_dim)
+        self.kinds = read_kinds(options["kind"], labels)
+        self.direction = read_direction(options["direction"], labels)
         self.declared_names = target_names(self.targets)
         self.names = factor_names(self.declared_names, latent_dim)
+        for label, kind in zip(labels, self.kinds.tolist(), strict=True):
+            if label in self.values and kind not in (Kind.NONE, Kind.HARD, Kind.PERFECT):
+                raise ValueError(
+                    f"values are for hard or perfect interventions, but {label!r} is {Kind(kind).name.lower()!r}. "
+                    "Leave its value out, or give its direction."
+                )
+
+    @property
+    def single(self) -> Tensor:
+        """Masks the labels that are no combinations of others."""
+        return ~self.parts[:, 1:].any(1)
 
     def mask(self, names: Sequence[str]) -> Tensor:
         """Environments by ``names``: which is a declared target."""
         return torch.tensor([[name in self.targets.get(label, []) for name in names] for label in self.labels]).bool()
 
-    def declared(self, kind: str, mechanisms: str) -> Declared:
-        hard = [code > 0 and (kind == "hard" or label in self.values) for code, label in enumerate(self.labels)]
+    def declared(self, values_pin: bool = False) -> Declared:
+        """A value says only where a factor was aimed. Under ``values_pin`` the codes are too bent to show more."""
+        valued = torch.tensor([label in self.values for label in self.labels])
+        kinds = self.kinds.masked_fill(valued & (self.kinds == Kind.NONE), Kind.HARD if values_pin else Kind.PERFECT)
+        mechanisms, alike = self.options["mechanisms"], self.kinds[1:].unique()
         return Declared(
             known=torch.tensor([label in self.targets for label in self.labels]),
             targets=self.mask(self.declared_names),
-            hard=torch.tensor(hard),
-            kind=None if kind == "auto" else Kind[kind.upper()],
+            hard=kinds == Kind.HARD,
+            kind=Kind(int(alike)) if len(alike) == 1 and alike else None,
             nonlinear=None if mechanisms == "auto" else mechanisms == "neural",
+            kinds=kinds,
         )
 
     def value_table(self, pinned: Tensor) -> Tensor:
@@ -46,6 +71,75 @@ class Knowledge:
             for j in pinned[code].nonzero().flatten().tolist():
                 table[code, j] = given.get(self.names[j], given.get(None, torch.nan))
         return table
+
+    def edges(self, names: Sequence[str], main_targets: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Masks of the required and the forbidden edges. A label stands for its entry of ``main_targets``."""
+        masks = torch.zeros(2, len(names), len(names), dtype=torch.bool)
+        for mask, argument in zip(masks, ("required", "forbidden"), strict=True):
+            for pair in _pairs(argument, self.options[argument]):
+                ends = [self._factor(argument, end, names, main_targets) for end in pair]
+                if min(ends) >= 0 and ends[0] != ends[1]:
+                    mask[ends[0], ends[1]] = True
+        if both := (masks[0] & masks[1]).nonzero().tolist():
+            raise ValueError(
+                f"The edge {names[both[0][0]]} -> {names[both[0][1]]} is both required and forbidden. Keep one."
+            )
+        if not nx.is_directed_acyclic_graph(graph := nx.from_numpy_array(masks[0].numpy(), create_using=nx.DiGraph)):
+            cycle = " -> ".join(names[start] for start, *_ in nx.find_cycle(graph))
+            raise ValueError(f"required has the cycle {cycle}. Remove one of its edges.")
+        return masks[0], masks[1]
+
+    def _factor(self, argument: str, end: Any, names: Sequence[str], main_targets: Tensor | None) -> int:
+        if end in names:
+            return names.index(end)
+        if end not in self.labels[1:]:
+            raise ValueError(
+                f"{argument} names {end!r}, which is no factor ({listing(names, 20)}) and no experiment. Name a factor "
+                "in targets or measured, or give the label of an experiment that hits it."
+            )
+        return -1 if main_targets is None else int(main_targets[self.labels.index(end)])
+
+
+def _pairs(argument: str, edges: Any) -> list[tuple[Any, Any]]:
+    listed = list(edges.edges) if isinstance(edges, nx.DiGraph) else [] if edges is None else edges
+    pairs = listed if isinstance(listed, list | tuple | set) else [listed]
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 and pair[0] != pair[1] for pair in pairs):
+        raise ValueError(f"{argument} must be a list of pairs (cause, effect) of different factors, got {edges!r:.80}.")
+    return [(plain(cause), plain(effect)) for cause, effect in pairs]
+
+
+def read_parts(spec: DataSpec) -> Tensor:
+    """The codes of the labels that each one combines, padded with 0. Any other label has its own code."""
+    position = {label: code for code, label in enumerate(spec.labels["env"])} | dict.fromkeys(spec.aliases, 0)
+    named, rows = [parts_of(label, spec.separator) for label in spec.labels["env"]], []
+    for code, parts in enumerate(named):
+        codes = [position.get(part, -1) for part in parts if position.get(part) != 0]
+        whole = code and len(codes) > 1 and min(codes) > 0 and all(len(named[part]) == 1 for part in codes)
+        rows.append(torch.tensor(codes if whole else [code]))
+    return pad_sequence(rows, batch_first=True)
+
+
+def read_kinds(kind: Any, labels: Sequence[Hashable]) -> Tensor:
+    """Each label's `Kind`, or 0 where the data are to decide."""
+    said = _by_label("kind", kind, labels) if isinstance(kind, Mapping) else dict.fromkeys(labels[1:], kind)
+    for name in said.values():
+        check_choice("kind", name, _KINDS)
+    if said.get(labels[0], "auto") != "auto":
+        raise ValueError(f"kind gives the control {labels[0]!r} a kind, but a control does nothing. Leave it out.")
+    return torch.tensor(
+        [0 if said.get(label, "auto") == "auto" else int(Kind[said[label].upper()]) for label in labels]
+    )
+
+
+def read_direction(direction: Any, labels: Sequence[Hashable]) -> Tensor:
+    """-1 or 1 for each label that is said to lower or to raise its target, and 0 for the others."""
+    said = _by_label("direction", direction, labels)
+    if wrong := [label for label, sign in said.items() if label == labels[0] or np.ndim(sign) or sign not in (-1, 1)]:
+        raise ValueError(
+            f"direction must give an experiment -1 if it lowers its target and 1 if it raises it, but {wrong[0]!r} has "
+            f"{said[wrong[0]]!r:.40}."
+        )
+    return torch.tensor([float(said.get(label, 0)) for label in labels])
 
 
 def read_targets(targets: Any, labels: Sequence[Hashable], latent_dim: int) -> dict[Hashable, list[str]]:
@@ -99,27 +193,12 @@ def factor_names(declared: Sequence[str], latent_dim: int) -> list[str]:
     return names
 
 
-def value_units(found: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
-    """The shift and scale of each factor that take its ``found`` levels closest to the ``given`` ones.
-
-    Both are environments by factors, and ``given`` is NaN where nothing was said. One value fixes only the shift.
-    """
-    loc, scale = torch.zeros(found.shape[1]), torch.ones(found.shape[1])
-    for j in (~given.isnan()).any(0).nonzero().flatten():
-        said = ~given[:, j].isnan()
-        levels, values = found[said, j], given[said, j]
-        if values.max() > values.min() and levels.std() > 0.01:
-            slope = torch.stack([levels, values]).cov()[0, 1] / levels.var()
-            scale[j] = slope if slope != 0 else 1
-        loc[j] = (values - scale[j] * levels).mean()
-    return loc, scale
-
-
 def _by_label(argument: str, mapping: Any, labels: Sequence[Hashable]) -> dict[Hashable, Any]:
     if mapping is not None and not isinstance(mapping, Mapping):
         raise ValueError(f"{argument} must be a dict keyed by the labels in env, got {mapping!r:.80}.")
     result = {plain(label): value for label, value in (mapping or {}).items()}
-    if unknown := [label for label in result if label not in labels]:
+    known = set(labels)
+    if unknown := [label for label in result if label not in known]:
         raise ValueError(f"{argument} has the labels {listing(unknown)}, but env has only {listing(labels, 20)}.")
     return result
 

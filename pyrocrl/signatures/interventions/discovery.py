@@ -11,7 +11,7 @@ from pyrocrl.models.interventions import Kind
 class Declared(NamedTuple):
     """What the user said: the ``known`` environments' ``targets`` (environments by names), and which are ``hard``.
 
-    ``kind`` and ``nonlinear`` are ``None`` where the data are to decide.
+    ``kind`` and ``nonlinear`` are ``None`` where the data are to decide. ``kinds`` has each environment's, or 0.
     """
 
     known: Tensor
@@ -19,6 +19,12 @@ class Declared(NamedTuple):
     hard: Tensor
     kind: Kind | None
     nonlinear: bool | None
+    kinds: Tensor
+
+    def among(self, labels: Tensor) -> "Declared":
+        return Declared(
+            self.known[labels], self.targets[labels], self.hard[labels], self.kind, self.nonlinear, self.kinds[labels]
+        )
 
 
 @dataclass

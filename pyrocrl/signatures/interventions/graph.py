@@ -35,7 +35,7 @@ def is_nonlinear(structure: Structure) -> bool:
 
     def log_noise(fit: Structure) -> float:
         # Without the floor, the encoder's slight errors would pass for curvature in nearly exact equations.
-        variances = [fit.regressions.fit(j, fit.parents[:, j], ~hit)[1] for j, hit in enumerate(fit.replaced.T)]
+        variances = [fit.regressions.fit(j, fit.parents[:, j], ~hit)[1] for j, hit in enumerate(fit.own.T)]
         return sum(math.log(variance + 100 * _MIN_SHARE) for variance in variances)
 
     return log_noise(straight) - log_noise(curved) > _MIN_CURVATURE + 2 * terms / len(structure.codes)
@@ -44,18 +44,18 @@ def is_nonlinear(structure: Structure) -> bool:
 def without_weak_edges(structure: Structure) -> Structure:
     """Drop, one at a time, the parents that do not pay for their parameters even if the frame is exact."""
     regressions, parents = structure.regressions, structure.parents.clone()
-    without = ~torch.eye(len(parents)).bool()
+    without, optional = ~torch.eye(len(parents)).bool(), ~_required(structure)
 
     def cost(j: int, candidates: Tensor) -> float:
-        natural = ~structure.replaced[:, j]
+        natural = ~structure.own[:, j]
         variance = regressions.fit(j, candidates, natural)[1] + _MIN_SHARE * int(candidates.sum())
         return int(structure.counts[natural].sum()) * math.log(variance) + 4 * int(
             regressions.allowed(candidates).sum()
         )
 
     for j in range(len(parents)):
-        while parents[:, j].any():
-            fewer = min((parents[:, j] & others for others in without[parents[:, j]]), key=lambda rest: cost(j, rest))
+        while (spare := parents[:, j] & optional[:, j]).any():
+            fewer = min((parents[:, j] & others for others in without[spare]), key=lambda rest: cost(j, rest))
             if cost(j, fewer) > cost(j, parents[:, j]):
                 break
             parents[:, j] = fewer
@@ -82,9 +82,11 @@ def learn_graph(structure: Structure, forbidden: Tensor | None = None) -> Graph:
         return (alive & (terms[:, 0] == j) & structure.regressions.inputs[terms[:, 1], i]).nonzero().flatten() + count
 
     def log_odds(i: int, j: int) -> float:
+        if _required(structure)[i, j]:
+            return math.inf
         group = members(i, j)
         wald = float(values[group] @ torch.linalg.solve(covariance[group][:, group], values[group]))
-        others, natural = parents[:, j] & (torch.arange(len(parents)) != i), ~structure.replaced[:, j]
+        others, natural = parents[:, j] & (torch.arange(len(parents)) != i), ~structure.own[:, j]
         given_frame = cost(j, others, natural) - cost(j, parents[:, j], natural)
         # Beyond the first, an edge's terms are overlapping bumps that are far from free, and are charged less.
         charge = math.log(rows) + 3 * (len(group) - 1)
@@ -102,16 +104,21 @@ def learn_graph(structure: Structure, forbidden: Tensor | None = None) -> Graph:
     probability = torch.zeros(parents.shape).double()
     for (i, j), value in odds.items():
         probability[i, j] = torch.tensor([value, _responds(structure, parents[:, j], i, j)]).sigmoid().prod()
+    probability[_required(structure) & parents] = 1
     free = structure.shears.flatten()
     shear_covariance = torch.zeros(len(free), len(free)).double()
     shear_covariance.masked_scatter_(free[:, None] & free, covariance[:count, :count])
     return Graph(probability * (probability > 0.5), shear_covariance)
 
 
+def _required(structure: Structure) -> Tensor:
+    return torch.zeros_like(structure.parents) if structure.required is None else structure.required
+
+
 def _responds(structure: Structure, parents: Tensor, i: int, j: int) -> float:
     """The log odds that j follows i when i is intervened on, rather than sharing a hidden cause with it."""
-    natural = ~structure.replaced[:, j]
-    moved = natural & structure.replaced[:, i]
+    natural = ~structure.own[:, j]
+    moved = natural & structure.own[:, i]
     if not moved.any():
         return math.inf
     regressions, others, elsewhere = (

@@ -1,7 +1,7 @@
-"""Counterfactual rows, and a factor's effect on an outcome, from a fitted SCM."""
+"""Rows under experiments, new or counterfactual, from a fitted SCM."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,36 +9,93 @@ import torch
 from torch import Tensor
 
 from pyrocrl.inference.fit import Fit
+from pyrocrl.io.arrays import listing
+from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import chunk_rows, chunks, read
 from pyrocrl.models.interventions import Kind
 from pyrocrl.signatures.interventions.summary import Summary
 
 
 def warn_if_mixed(summary: Summary, indices: Iterable[int]) -> None:
+    doubted = summary.evidence.get("doubted", np.zeros_like(summary.identified))
     for index in indices:
-        if not summary.identified[index]:
-            name = summary.scm_.names[index]
+        name = summary.scm_.names[index]
+        if summary.ancestral[index]:
+            warnings.warn(
+                f"{name!r} is identified only up to its ancestors, so this is no causal answer.", stacklevel=4
+            )
+        elif not summary.identified[index]:
             warnings.warn(f"{name!r} is a mixture of factors (see blocks_), so this is no causal answer.", stacklevel=4)
+        elif doubted[index]:
+            warnings.warn(f"{name!r} is not identified (see diagnose), so this may be no causal answer.", stacklevel=4)
 
 
-def counterfactual(fit: Fit, X: Any, env: Any, values: Mapping[int, float]) -> np.ndarray:
-    """Rows ``X`` with their own noise, had the factors at these positions been held at those ``values``."""
-    rows, prior, scaling = fit.spec.rows(X, env), fit.model.prior, fit.spec.scaling
-    z, kinds = fit.transform(rows), prior.kinds[rows.tensors.get("env", torch.zeros(len(rows), dtype=torch.long))]
-    held, levels = (kinds == Kind.HARD) | (kinds == Kind.PERFECT), z.clone()
-    for index, value in values.items():
-        held[:, index], levels[:, index] = True, value
+def treatment(fit: Fit, under: Any, dose: Any, num_rows: int) -> dict[str, Tensor]:
+    """What the prior is told of rows that all get one label, a list of labels, or a dict of labels' doses."""
+    if isinstance(under, Mapping):
+        if dose is not None:
+            raise ValueError("The doses are given twice: beside the labels, and in dose. Keep one.")
+        under, dose = list(under), dict(under)
+    labels = (list(under) if isinstance(under, list | set | np.ndarray) else [under]) or fit.spec.labels["env"][:1]
+    if isinstance(dose, Mapping):
+        if unknown := [label for label in dose if label not in labels]:
+            raise ValueError(
+                f"dose has the labels {listing(unknown)}, which are not among those applied. Leave them out."
+            )
+        doses = [dose.get(label) for label in labels]
+    else:
+        doses = list(dose) if np.ndim(dose) and len(dose) == len(labels) > 1 else [dose] * len(labels)
+    codes, amounts = list[int](), list[Tensor]()
+    for label, amount in zip(labels, doses, strict=True):
+        named = torch.cat([part.flatten() for part in fit.spec.conditions([label], 1).values()]).tolist()
+        given = torch.full((num_rows,), torch.nan) if amount is None else fit.spec.doses(None, amount, num_rows)
+        for code in (code for code in named if code not in codes):
+            _warn_of_dose(fit, code, given)
+            codes, amounts = [*codes, code], [*amounts, given]
+    table = torch.tensor(codes).expand(num_rows, -1)
+    return {"env": table[:, 0], "parts": table[:, 1:], "dose": torch.stack(amounts, 1)}
+
+
+def responded(fit: Fit, rows: Rows) -> np.ndarray:
+    """Each row's chance that its experiment acted on it, or any part of a combination."""
+    prior = fit.model.prior
     with torch.no_grad():
-        changed = prior.scm.counterfactual(z, held, levels)
+        chance = prior.responded(fit.transform(rows), rows.env, **rows.conditions)
+        chance = chance * prior.kinds.any(1)[prior.acting(rows.env, **rows.conditions)[0]]
+    return (1 - (1 - chance.double()).prod(1)).clamp(0, 1).numpy()
+
+
+def counterfactual(
+    fit: Fit, rows: Rows, values: Callable[[], np.ndarray], held: Mapping[int, float], under: dict[str, Tensor] | None
+) -> np.ndarray:
+    """The ``rows``, whose cells ``values`` returns, with their own noise under other equations."""
+    prior, scaling, z = fit.model.prior, fit.spec.scaling, fit.transform(rows)
+    with torch.no_grad():
+        env = rows.env if "env" in rows.tensors else torch.zeros(len(rows), dtype=torch.long)
+        codes, strength = prior.acting(env, **rows.conditions)
+        before = prior.equations(codes * (prior.responded(z, env, **rows.conditions) > 0.5), strength)
+        after = prior.holding(before if under is None else prior.equations(*prior.acting(**under)), held)
+        # A factor that was pinned shows nothing of the noise that it would have had.
+        noise = before.noise(prior.scm, prior.scm.standardize(z)) * (
+            (before.kinds != Kind.HARD) | (after.kinds == Kind.HARD)
+        )
+        changed = prior.scm.loc + prior.scm.scale * after.solve(prior.scm, noise)
     if scaling.image_shape or scaling.bounded:
         size = chunk_rows(fit.spec.num_columns)
         parts = zip(chunks(rows.x), z.split(size), changed.split(size), strict=True)
         return np.concatenate([_redrawn(fit, *part) for part in parts])
     if scaling.counts:  # a count keeps its ratio to its rate
         x = read(rows.x)
-        before, after = (fit.model.decode(part, x, **rows.given).detach() for part in (z, changed))
-        return (x * after / before).double().numpy()
-    return fit.spec.values(X, env) + (fit.decode(changed) - fit.decode(z)).numpy() * scaling.spread
+        old, new = (fit.model.decode(part, x, **rows.given).detach() for part in (z, changed))
+        return (x * new / old).double().numpy()
+    return values() + (fit.decode(changed) - fit.decode(z)).numpy() * scaling.spread
+
+
+def _warn_of_dose(fit: Fit, code: int, dose: Tensor) -> None:
+    curves = fit.model.prior.curves
+    if curves is not None and code and not curves.graded[code] and ((dose > 0) & (dose != curves.tried[code, 0])).any():
+        label = fit.spec.labels["env"][code]
+        warnings.warn(f"{label!r} was seen at one dose only, so it has the same effect at any other.", stacklevel=4)
 
 
 def _redrawn(fit: Fit, x: Tensor, z: Tensor, changed: Tensor) -> np.ndarray:

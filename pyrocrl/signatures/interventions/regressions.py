@@ -75,9 +75,15 @@ class Regressions:
         error = self._error(j, coefficients, self._gram(destination))
         return int(self.counts[destination].sum()) * (math.log(variance) + error / variance - 1)
 
-    def total_cost(self, j: int, parents: Tensor, replaced: Tensor) -> float:
-        """As `cost`, over all environments; in those masked by ``replaced`` the factor has its own mean and spread."""
-        return self.cost(j, parents, ~replaced) + float((self.counts * self.variances[:, j].log())[replaced].sum())
+    def total_cost(self, j: int, parents: Tensor, replaced: Tensor, softened: Tensor | None = None) -> float:
+        """As `cost`, over all environments.
+
+        Where ``replaced`` the factor has its own mean and spread, and where ``softened`` its own equation.
+        """
+        alone = torch.eye(len(replaced)).bool()[torch.zeros_like(replaced) if softened is None else softened]
+        shared = ~replaced if softened is None else ~replaced & ~softened
+        cut = float((self.counts * self.variances[:, j].log())[replaced].sum())
+        return self.cost(j, parents, shared) + cut + sum(self.cost(j, parents, one) for one in alone)
 
     def _gram(self, environments: Tensor) -> Tensor:
         return torch.tensordot(environments.to(self.grams), self.grams, 1)

@@ -41,7 +41,7 @@ def search(
         start = sample(guess(axes, targets, targets), targets, False)
         if not (targets & ~fixed).any() and not unknown.any():
             return start
-        linear = _climb(start, unknown)
+        linear = climb(start, unknown)
         if nonlinear is False or not is_nonlinear(sample(linear.frame, linear.replaced, True)):
             return linear
     start, starts = sample(frame, replaced, True), []
@@ -50,7 +50,7 @@ def search(
         directions = guess(axes, targets, changed)
         directions = directions / (start.codes @ directions).std(0)
         starts.append(replace(start, frame=directions, replaced=targets).with_best_order())
-    return _climb(_reverse_edges(min(starts, key=Structure.cost), moments), unknown)
+    return climb(_reverse_edges(min(starts, key=Structure.cost), moments), unknown)
 
 
 def _reverse_edges(structure: Structure, moments: noise_axes.Moments) -> Structure:
@@ -113,17 +113,17 @@ def sharpen_pinned(codes: Tensor, env: Tensor, frame: Tensor, pinned: Tensor, si
     """Refine the directions of the ``single`` factors by the structural likelihood, when every factor is pinned."""
     everywhere = torch.ones(len(pinned), dtype=torch.bool)
     start = structure_of(codes, env, frame, pinned, pinned.any(0), everywhere, nonlinear=False)
-    frame = _climb(start.with_loose_pins(pinned, single), ~everywhere).frame
+    frame = climb(start.with_loose_pins(pinned, single), ~everywhere).frame
     return frame / frame.norm(dim=0)
 
 
 def refit(codes: Tensor, env: Tensor, structure: Structure, unknown: Tensor, used: Tensor) -> Structure:
     """Fit again on the environments masked by ``used`` alone."""
     start = structure_of(codes, env, structure.frame, structure.replaced, structure.fixed, used, structure.nonlinear)
-    return _climb(start, unknown)
+    return climb(start, unknown)
 
 
-def _climb(structure: Structure, unknown: Tensor) -> Structure:
+def climb(structure: Structure, unknown: Tensor) -> Structure:
     """Improve the order, frame and targets in turn, and end with the edges that the data support."""
     structure, previous = structure.with_best_order(), math.inf
     for _ in range(8):

@@ -9,13 +9,14 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from pyrocrl.diagnostics.checks import Assessment
+from pyrocrl.diagnostics.checks import UNIDENTIFIED, VISIBLE, Assessment
+from pyrocrl.diagnostics.groups import min_rows
 from pyrocrl.diagnostics.report import Picture
 from pyrocrl.geometry.linear import random_rotation
 from pyrocrl.inference.encoders import Encoder, Flow
+from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.arrays import listing
-from pyrocrl.io.labels import needed_rows, ordered, plain
-from pyrocrl.io.options import check_choice
+from pyrocrl.io.labels import ordered, plain
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import read
@@ -24,32 +25,36 @@ from pyrocrl.mixing.flows import fit_flow, labelled_entropy
 from pyrocrl.mixing.pretraining import Labels, PinnedValues, PretrainingLoss
 from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.frame import Frame
-from pyrocrl.models.interventions import CutSupportPenalty, InterventionalPrior, Kind, PinPenalty
+from pyrocrl.models.interventions import CutSupportPenalty, InterventionalPrior, PinPenalty
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.models.scm import LatentSCM
 from pyrocrl.signatures.base import Factors, Identification, Signature
-from pyrocrl.signatures.canonical import canonical_form
 from pyrocrl.signatures.interventions.checks import assess_experiments
-from pyrocrl.signatures.interventions.declared import Knowledge, value_units
+from pyrocrl.signatures.interventions.declared import Knowledge
+from pyrocrl.signatures.interventions.description import describe
 from pyrocrl.signatures.interventions.directions import experiment_directions
-from pyrocrl.signatures.interventions.discovery import Discovery
-from pyrocrl.signatures.interventions.equations import fit_equations
-from pyrocrl.signatures.interventions.graph import is_nonlinear, learn_graph
-from pyrocrl.signatures.interventions.small import among, declared_among, large_labels
+from pyrocrl.signatures.interventions.findings import findings
+from pyrocrl.signatures.interventions.pools import is_screen, large_labels
+from pyrocrl.signatures.interventions.solving import Solution, solve
 from pyrocrl.signatures.interventions.spared import spared_factors
-from pyrocrl.signatures.interventions.structure import structure_of
+from pyrocrl.signatures.interventions.standing import Standing, standing_of
 from pyrocrl.signatures.interventions.subspace_search import codes_from_experiments
 from pyrocrl.signatures.interventions.summary import Summary, unsettled_blocks
-from pyrocrl.signatures.interventions.targets import assume, discover
+from pyrocrl.signatures.interventions.targets import assume
+from pyrocrl.signatures.interventions.units import hold_values, units_of
+
+# The most labels in a picture.
+_LABELS_DRAWN = 40
 
 
 class Interventions(Signature):
     """Factors that cause each other, and their graph, from rows labelled by experiment in ``env``.
 
     Assumes that the rows are an injective polynomial of the factors. A factor that some experiment pins, or cuts from
-    its parents, is identified up to shift and scale; the others remain in ``blocks_``. Factors have mean 0 and
-    standard deviation 1 in the control, unless ``values`` gives them units. The penalties are at the sites ``"do"``
-    and ``"ioss"``. The estimator gains ``counterfactual`` and ``effect``.
+    its parents, is identified up to shift and scale, and one that is only shifted or softly changed up to its
+    ancestors. Rows may escape their experiment, and get it at a ``dose``. Factors have mean 0 and standard deviation 1
+    in the control, unless ``values`` gives them units. The penalties are at the sites ``"do"`` and ``"ioss"``. The
+    estimator gains ``counterfactual``, ``effect`` and ``responded``.
 
     Parameters
     ----------
@@ -58,9 +63,14 @@ class Interventions(Signature):
     targets
         For the experiments where it is known, label -> the name, or names, of the factors hit.
     values
-        For hard interventions where it is known, label -> do-value, or label -> {name: do-value}.
+        Where it is known, label -> do-value, or label -> {name: do-value}. The target may scatter about that value.
     kind
-        ``"hard"``, ``"perfect"`` or ``"imperfect"`` for all experiments, or ``"auto"`` to decide for each.
+        ``"hard"``, ``"perfect"``, ``"imperfect"``, ``"soft"`` or ``"shift"`` for all experiments, or label -> one of
+        them. ``"auto"`` decides for each.
+    direction
+        Label -> -1 if it lowers its target and 1 if it raises it. That gives the factor its sign.
+    required, forbidden
+        Edges that are known to be there or not, as pairs (cause, effect) of factors' names or experiments' labels.
     mechanisms
         ``"linear"``, ``"neural"``, or ``"auto"`` to take neural ones where they fit clearly better.
     separator
@@ -69,11 +79,17 @@ class Interventions(Signature):
     Attributes
     ----------
     graph_
-        The acyclic graph. Nodes carry ``identified``; edges carry ``probability``, and ``weight`` if linear.
-    targets_
-        The factors that each experiment hit. For an imperfect one, the block that holds its target.
+        The acyclic graph. Nodes carry ``identified``. Edges carry ``probability``, ``weight`` if linear, and
+        ``direct``, which is false where a factor that holds a share of its ancestors could feign the edge.
+    targets_, target_probabilities_
+        The factors that each experiment hit, and the probability of each as a table of labels by factors. For an
+        imperfect one, the block that holds its target.
     kinds_
-        Each experiment's kind: ``"hard"``, ``"perfect"``, ``"imperfect"``, or ``"none"`` if it had no visible effect.
+        Each experiment's kind, or ``"none"`` if it had no visible effect.
+    efficacy_
+        The share of each experiment's rows that responded, or NaN if it had no visible effect.
+    experiments_
+        A table of the above by label, with the main target's ``move`` and any ``half_dose`` and ``hill_slope``.
     values_
         The value at which each hard experiment pinned its targets.
     blocks_
@@ -101,13 +117,16 @@ class Interventions(Signature):
         control: Any = "ctrl",
         targets: Mapping[Hashable, Any] | None = None,
         values: Mapping[Hashable, Any] | None = None,
-        kind: str = "auto",
+        kind: str | Mapping[Hashable, str] = "auto",
         *,
+        direction: Mapping[Hashable, int] | None = None,
+        required: Any = None,
+        forbidden: Any = None,
         mechanisms: str = "auto",
         separator: str | None = None,
     ) -> None:
         self.control, self.targets, self.values, self.kind, self.mechanisms = control, targets, values, kind, mechanisms
-        self.separator = separator
+        self.direction, self.required, self.forbidden, self.separator = direction, required, forbidden, separator
 
     def order_labels(self, labels: list[Hashable]) -> list[Hashable]:
         controls = self._controls
@@ -125,37 +144,30 @@ class Interventions(Signature):
         return replace(spec, aliases=dict.fromkeys(others, first), combines=True, separator=self.separator)
 
     def declare(self) -> Identification:
-        check_choice("kind", self.kind, ("auto", "hard", "perfect", "imperfect"))
-        check_choice("mechanisms", self.mechanisms, ("auto", "linear", "neural"))
-        if self.values and self.kind not in ("auto", "hard"):
-            raise ValueError(f"values are for hard interventions, but kind={self.kind!r}. Use kind='auto' or 'hard'.")
+        known = self._known
+        known.edges(list(dict.fromkeys([*known.names, *self.setting.mixing.spec.measured])))
         mechanisms = "neural" if self.mechanisms == "neural" else "linear"
-        return Identification(names=self._known.names, evidence={"mechanisms_": mechanisms})
+        return Identification(names=known.names, evidence={"mechanisms_": mechanisms})
 
     def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
         return experiment_directions(wide, rows.env, count)
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
-        large = self._large(rows.env)
-        codes, rows = codes[large[rows.env]], among(rows, large)
-        mixing, errors = self.setting.mixing, rows.tensors.get("error")
+        mixing, known = self.setting.mixing, self._known
         many_columns = mixing.affine and mixing.spec.num_columns >= 5 * mixing.latent_dim
-        declared = declared_among(self._known.declared(self.kind, self.mechanisms), large)
-        found = discover(codes, rows.env, None if errors is None else read(errors), declared, many_columns)
-        found.kinds = found.kinds.new_zeros(len(large), codes.shape[1]).index_put((large,), found.kinds)
-        return self._ordered(found).having(**({} if large.all() else {"large": large}))
+        declared = known.declared(values_pin=not mixing.affine)
+        return self._ordered(solve(codes, rows, known.labels, declared, known.single, many_columns), rows.env)
 
     def guess(self, codes: Tensor, rows: Rows) -> Identification:
-        return self._ordered(assume(random_rotation(codes.shape[1]), self._known.declared(self.kind, self.mechanisms)))
+        found = assume(random_rotation(codes.shape[1]), self._known.declared(values_pin=True))
+        return self._ordered(Solution(found, torch.ones(len(found.kinds), dtype=torch.bool), False), rows.env)
 
     def fixes(self, factors: Factors) -> list[list[int]]:
         """A lone factor that is not identified is no block: it may hold any share of its causes."""
         return [block for block in self.found.groups if len(block) > 1 or self.found.evidence["identified"][block[0]]]
 
     def prior(self, frame: Frame) -> InterventionalPrior:
-        dim, evidence = self.setting.latent_dim, self.found.evidence
-        scm = LatentSCM(self.found.names or [], torch.zeros(dim, dim), evidence["mechanisms_"], "flexible")
-        return InterventionalPrior(scm, len(self.setting.labels))
+        return self._prior(self.found.evidence["mechanisms_"])
 
     def penalties(self, prior: Any) -> dict[str, Penalty]:
         weight = self.setting.penalty_weight
@@ -171,11 +183,11 @@ class Interventions(Signature):
 
     def finish_prior(self, factors: Factors) -> nn.Module:
         prior = self._describe(factors, resume=self.setting.init == "geometric")
-        with torch.no_grad():
-            loc, scale = self._units(prior, factors.frame(factors.rows.code), factors.env)
+        loc, scale = units_of(prior, self._known)
         factors.frame.compose(scale.diag(), loc)
         prior.scm.loc.copy_(loc)
         prior.scm.scale.copy_(scale)
+        self._confirm(replace(factors, z=factors.frame(factors.rows.code).detach(), prior=prior))
         return prior
 
     def rescale_prior(self, factors: Factors, loc: Tensor, scale: Tensor) -> nn.Module:
@@ -184,41 +196,27 @@ class Interventions(Signature):
         return factors.prior
 
     def assess(self, factors: Factors) -> Assessment:
-        z, env, prior = factors.z, factors.env, factors.prior
-        found = assess_experiments(z, env, prior, list(self.found.evidence["identified"]), self.setting.labels)
+        z, env, prior, evidence = factors.z, factors.env, factors.prior, self.found.evidence
+        standing = Standing(torch.as_tensor(evidence["identified"]), torch.as_tensor(self._ancestral))
+        sample = Rows(x=z, env=env, **factors.rows.conditions)
+        found = assess_experiments(sample, prior, standing, self.setting.labels, evidence.get("screen", False))
         return replace(found, spared=spared_factors(z, env, prior.kinds))
 
     def summary(self, prior: InterventionalPrior) -> Summary:
         """What the fitted prior says of the experiments and the graph."""
-        return Summary(prior, self.setting.labels, self._settled, self.found.evidence)
+        settled = self._settled
+        return Summary(prior, self.setting.labels, settled, self._ancestral & ~settled, self.found.evidence)
 
     def findings(self, factors: Factors) -> list[str]:
-        summary, findings = self.summary(factors.prior), []
-        targets, blocks = summary.targets_, summary.blocks_
-        small = [label for label, large in zip(self.setting.labels, self._placed, strict=True) if not large]
-        if small:
-            findings.append(
-                f"{listing(small, 30)} have too few rows to place, and are reported as having no visible effect. Each "
-                f"needs about {needed_rows(self.setting.latent_dim)}; merge those that hit the same factor."
-            )
-        if unseen := [label for label, hit in targets.items() if not hit and label not in small]:
-            findings.append(
-                f"No target was found for {listing(unseen, 30)}: their effect is too slight to see or place."
-            )
-        if blocks:
-            findings.append(
-                f"The experiments do not single out every factor: {blocks} are identified only as blocks. "
-                "Each factor needs a hard or perfect intervention of its own."
-            )
-        if differing := [
-            label for label, hit in self._known.targets.items() if set(hit) - set(targets[label]) and label not in small
-        ]:
-            findings.append(f"The data contradict the targets given for {listing(differing)}. See targets_.")
-        return findings
+        return findings(self.summary(factors.prior), self._known)
 
     def pictures(self, sample: pd.DataFrame, labels: np.ndarray, prior: Any) -> list[Picture]:
-        summary = self.summary(prior)
-        shifts = {"Z": sample, "env": labels, "control": self.setting.labels[0], "targets": summary.targets_}
+        summary, control = self.summary(prior), self.setting.labels[0]
+        strongest = summary.moves.abs().nan_to_num(0)[1:].argsort(descending=True, stable=True)[:_LABELS_DRAWN] + 1
+        drawn = {control, *(self.setting.labels[code] for code in strongest.tolist())}
+        rows = np.array([label in drawn for label in labels])
+        targets = {label: hit for label, hit in summary.targets_.items() if label in drawn}
+        shifts = {"Z": sample[rows], "env": labels[rows], "control": control, "targets": targets}
         return [
             ("The graph, from causes on the left. Grey factors are mixtures.", "graph", {"model": summary.graph_}),
             ("How far each experiment moves each factor. Its targets are outlined.", "environment_shifts", shifts),
@@ -228,7 +226,10 @@ class Interventions(Signature):
         return prior.scm(num_rows, {prior.scm.names[index]: value for index, value in held.items()})
 
     def revise_codes(self, rows: Rows, codes: Codes, fitting: Tensor) -> Codes:
-        large = self._large(rows.env[fitting])
+        dim, env = self.setting.latent_dim, rows.env[fitting]
+        large = large_labels(env, self.setting.labels, dim)
+        if is_screen(env.bincount(minlength=len(large)), dim):
+            return codes
         return codes_from_experiments(read(rows.x), (large.cumsum(0) - 1)[rows.env], codes, fitting & large[rows.env])
 
     def pretraining(self, encoder: Encoder, rows: Rows) -> tuple[PretrainingLoss, Rows] | None:
@@ -249,7 +250,7 @@ class Interventions(Signature):
 
     @property
     def _known(self) -> Knowledge:
-        return Knowledge(self.targets, self.values, self.setting.labels, self.setting.latent_dim)
+        return Knowledge(vars(self), self.setting.mixing.spec, self.setting.latent_dim)
 
     @property
     def _settled(self) -> np.ndarray:
@@ -258,71 +259,47 @@ class Interventions(Signature):
         return evidence["identified"] | np.isin(np.arange(self.setting.latent_dim), evidence.get("settled", []))
 
     @property
-    def _placed(self) -> Tensor:
-        """Masks the labels that had the rows to be placed."""
-        return self.found.evidence.get("large", torch.ones(len(self.setting.labels), dtype=torch.bool))
+    def _ancestral(self) -> np.ndarray:
+        return self.found.evidence.get("ancestral", np.zeros(self.setting.latent_dim, dtype=bool))
 
-    def _large(self, env: Tensor) -> Tensor:
-        return large_labels(env, self.setting.labels, self.setting.latent_dim)
+    def _prior(self, mechanisms: str) -> InterventionalPrior:
+        dim, evidence = self.setting.latent_dim, self.found.evidence
+        scm = LatentSCM(self.found.names or [], torch.zeros(dim, dim), mechanisms, "flexible")
+        parts = {"efficacy": evidence.get("partial", False), "parts": evidence.get("shared")}
+        return InterventionalPrior(scm, len(self.setting.labels), doses=self.setting.mixing.spec.dosed, **parts)
 
-    def _ordered(self, found: Discovery) -> Identification:
+    def _ordered(self, solution: Solution, env: Tensor) -> Identification:
         """Named factors go to their places, and the others follow the first experiment that hits them."""
-        known = self._known
+        known, found = self._known, solution.found
         named = dict(zip(known.declared_names, found.named.tolist(), strict=True))
         first_hit = torch.cat([found.kinds > 0, torch.ones(1, self.setting.latent_dim).bool()]).int().argmax(0)
         others = (j for j in first_hit.argsort(stable=True).tolist() if j not in named.values())
         order = [named[name] if name in named else next(others) for name in known.names]
-        kinds, identified = found.kinds[:, order], found.identified[order].numpy()
+        kinds, solved = found.kinds[:, order], found.identified[order]
+        counts = env.bincount(minlength=len(kinds)) * known.single
+        standing = standing_of(kinds, counts, solution.alone, known.declared().kinds, solved)
+        identified = standing.identified.numpy()
         blocks = [[j] for j in np.flatnonzero(identified).tolist()] + unsettled_blocks(kinds, identified)
-        result = replace(self.found, directions=found.frame[:, order], blocks=blocks)
-        return result.having(kinds=kinds, identified=identified)
+        return replace(self.found, directions=found.frame[:, order], blocks=blocks).having(
+            **{"kinds": kinds, "large": solution.alone, "screen": solution.screen, "solved": solved.numpy()},
+            **{"own": identified, "identified": identified, "ancestral": standing.ancestral.numpy()},
+        )
 
     def _describe(self, factors: Factors, resume: bool) -> InterventionalPrior:
-        """Standardise the factors on the control, then learn their graph and equations."""
-        prior, env, mechanisms = factors.prior, factors.env, self.found.evidence["mechanisms_"]
-        control, kinds = env == 0, prior.kinds.clone()
-        standard = canonical_form(factors.z[control], factors.rows.x[control], reorder=False, flip=not resume)
-        z, identity = factors.turned(*standard).z, torch.eye(self.setting.latent_dim)
-        # Whatever a small label did, its rows must not pass for the control's.
-        large = self._placed
-        z, env, kinds = z[large[env]], env[large[env]], kinds[large]
-        setting = (
-            z,
-            (large.cumsum(0) - 1)[env],
-            identity,
-            kinds > 0,
-            (kinds == Kind.HARD).any(0),
-            ~(kinds == Kind.IMPERFECT).any(1),
-        )
-        if self.mechanisms == "auto" and not resume:
-            mechanisms = "neural" if is_nonlinear(structure_of(*setting, nonlinear=True)) else "linear"
-        mixed = torch.from_numpy(~self._settled)
-        structure = structure_of(*setting, nonlinear=mechanisms == "neural").with_loose_pins(kinds == Kind.HARD, ~mixed)
-        graph = learn_graph(structure, forbidden=mixed & mixed[:, None] & (kinds[:, :, None] == kinds[:, None]).all(0))
-        edges = graph.probability > 0
-        resume = resume and torch.equal(edges, prior.scm.mechanisms.adjacency)
-        # The graph's shears are between factors of unit pooled spread.
-        units = (structure.frame.diagonal()[:, None] / structure.frame.diagonal()).flatten()
-        self.found = self.found.having(
-            mechanisms_="linear" if not resume and self.mechanisms == "auto" and not edges.any() else mechanisms,
-            edge_probability=graph.probability.numpy(),
-            shear_covariance=(graph.shear_covariance * units * units[:, None]).numpy(),
-        )
-        if not resume:
-            prior = self.prior(factors.frame)
-            prior.kinds[large] = kinds
-            prior.scm.mechanisms.adjacency.copy_(edges)
-        fit_equations(prior, z, env, resume)
-        self._fix_values(prior, z, env)
+        known, guessed = self._known, self.setting.init != "geometric"
+        prior, evidence = describe(factors, known, self.found.evidence, self._prior, resume, guessed)
+        self.found = self.found.having(**evidence)
+        hold_values(prior, known)
         return prior
 
-    def _units(self, prior: InterventionalPrior, z: Tensor, env: Tensor) -> tuple[Tensor, Tensor]:
-        means = torch.stack([z[env == code].mean(0) for code in range(len(prior.kinds))])
-        return value_units(means, self._known.value_table(prior.kinds == Kind.HARD))
-
-    @torch.no_grad()
-    def _fix_values(self, prior: InterventionalPrior, z: Tensor, env: Tensor) -> None:
-        """Hold given do-values, in the standardised units that training uses, instead of learning them."""
-        table, (loc, scale) = self._known.value_table(prior.kinds == Kind.HARD), self._units(prior, z, env)
-        prior.given.copy_(~table.isnan())
-        prior.loc.copy_(torch.where(table.isnan(), prior.loc, (table - loc) / scale))
+    def _confirm(self, factors: Factors) -> None:
+        """Keep what `assess` would object to, for `fit` and later queries to warn of."""
+        failed, doubted = [], np.zeros(len(factors.names), dtype=bool)
+        if (factors.env == 0).sum() >= min_rows(len(doubted)):
+            with isolated():
+                found = self.assess(factors)
+            doubted = (found.factor_table(factors.names)["verdict"] == UNIDENTIFIED).to_numpy()
+            doubted = doubted & self.found.evidence["identified"]
+            failed = replace(found, checks=[check for check in found.checks if check.assumption != VISIBLE]).warnings()
+            failed = list(dict.fromkeys(failed))
+        self.found = self.found.having(failed=failed, doubted=doubted)

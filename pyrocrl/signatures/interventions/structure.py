@@ -36,6 +36,12 @@ class Structure:
         ``parents[i, j]`` says that factor i may enter the equation of factor j.
     pinned
         The entries of ``replaced`` that are hard interventions, once `with_loose_pins` has set their factors free.
+    softened
+        Environments by factors: whose equation has its own coefficients, as under a shift or a soft intervention.
+    forbidden, required
+        Edges that the order must leave out, and must allow.
+    precision
+        That of each shear's prior, where other evidence than the experiments says something of it.
     """
 
     codes: Tensor
@@ -46,6 +52,15 @@ class Structure:
     parents: Tensor
     nonlinear: bool
     pinned: Tensor | None = None
+    softened: Tensor | None = None
+    forbidden: Tensor | None = None
+    required: Tensor | None = None
+    precision: Tensor | None = None
+
+    @cached_property
+    def own(self) -> Tensor:
+        """Mask the cells in which the usual equation does not hold."""
+        return self.replaced if self.softened is None else self.replaced | self.softened
 
     @cached_property
     def z(self) -> Tensor:
@@ -70,6 +85,16 @@ class Structure:
         tempered = (_PIN_ROWS / self.counts.clamp_min(_PIN_ROWS))[:, None].expand(self.replaced.shape)
         return torch.ones_like(self.z) if self.pinned is None else tempered.where(self.pinned, 1.0)[self.env]
 
+    @cached_property
+    def shear_precision(self) -> Tensor:
+        return (torch.zeros_like(self.frame) if self.precision is None else self.precision)[
+            self.shears
+        ] + _SHEAR_PRECISION
+
+    def node_cost(self, j: int, parents: Tensor) -> float:
+        softened = None if self.softened is None else self.softened[:, j]
+        return self.regressions.total_cost(j, parents, self.replaced[:, j], softened)
+
     def with_loose_pins(self, pinned: Tensor, free: Tensor) -> "Structure":
         """Let the ``free`` factors move, within what their hard interventions really show.
 
@@ -82,16 +107,21 @@ class Structure:
 
     def cost(self) -> float:
         """Twice the negative log-likelihood of a row, up to a constant."""
-        costs = [self.regressions.total_cost(j, self.parents[:, j], hit) for j, hit in enumerate(self.replaced.T)]
+        costs = [self.node_cost(j, parents) for j, parents in enumerate(self.parents.T)]
         return sum(costs) / len(self.codes) - 2 * float(self.frame.slogdet().logabsdet)
 
     def with_best_order(self) -> "Structure":
         """Move single factors to their best place until none gains. Every earlier factor becomes a parent."""
-        dim = len(self.fixed)
+        dim, none = len(self.fixed), torch.zeros_like(self.parents)
+        allowed, required = (
+            ~(none if self.forbidden is None else self.forbidden),
+            none if self.required is None else self.required,
+        )
 
         @cache
         def node_cost(j: int, before: frozenset[int]) -> float:
-            return self.regressions.total_cost(j, torch.tensor([i in before for i in range(dim)]), self.replaced[:, j])
+            parents = torch.tensor([i in before for i in range(dim)]) & allowed[:, j]
+            return self.node_cost(j, parents) + 100 * len(self.codes) * int((required[:, j] & ~parents).sum())
 
         def order_cost(order: list[int]) -> float:
             return sum(node_cost(j, frozenset(order[:place])) for place, j in enumerate(order))
@@ -103,7 +133,7 @@ class Structure:
                 rest = [i for i in order if i != j]
                 order = min([order] + [[*rest[:place], j, *rest[place:]] for place in range(dim)], key=order_cost)
         place = torch.tensor(order).argsort()
-        return replace(self, parents=place[:, None] < place)
+        return replace(self, parents=(place[:, None] < place) & allowed)
 
     def with_best_targets(self, unknown: Tensor) -> "Structure":
         """Add and drop targets of the environments masked by ``unknown``, leaving each at least one."""
@@ -132,7 +162,7 @@ class Structure:
         def loss(step: Tensor) -> Tensor:
             z = self.z @ shear(step)
             residuals, variances, _ = self._residuals(z, Regressions(z, self.counts, self.nonlinear))
-            prior = _SHEAR_PRECISION * (spread @ step).square().sum()
+            prior = (self.shear_precision * (spread @ step).square()).sum()
             fit = (residuals.square() / variances + variances.log()).sum()
             return (fit + prior) / 2 - len(z) * shear(step).slogdet().logabsdet
 
@@ -149,11 +179,12 @@ class Structure:
         regressions = Regressions(z, self.counts, self.nonlinear)
         residuals, variances, coefficients = self._residuals(z, regressions)
         (slopes,) = torch.autograd.grad(-(self.weights.sqrt() * residuals.square() / variances).sum() / 2, z)
-        residuals, natural = residuals.detach(), ~self.replaced[self.env]
+        residuals, natural = residuals.detach(), ~self.own[self.env]
         pull, stretch = residuals / variances, residuals.square() / variances - 1
         source, sheared = self.shears.nonzero().T
         terms = torch.stack([regressions.allowed(parents) for parents in self.parents.T]).nonzero()
-        hit_env, hit_factor = (self.replaced & ~self.fixed).nonzero().T
+        hit_env, hit_factor = (self.own & ~self.fixed | self.own & ~self.replaced).nonzero().T
+        soft_env, soft_parent, soft_factor = ((self.own & ~self.replaced)[:, None] & self.parents).nonzero().T
         information, gradient = torch.zeros(()).double(), torch.zeros(()).double()
         for rows in torch.arange(len(z)).split(2048):
             inside = self.env[rows, None] == hit_env
@@ -163,23 +194,28 @@ class Structure:
                 (stretch * natural)[rows],
                 pull[rows][:, hit_factor] * inside,
                 stretch[rows][:, hit_factor] * inside,
+                pull[rows][:, soft_factor] * self.z[rows][:, soft_parent] * (self.env[rows, None] == soft_env),
             ]
             score = torch.cat(scores, 1)
             information, gradient = information + score.T @ score, gradient + score.sum(0)
         ridge = 1e-9 * information.diagonal() + 1e-2
-        ridge[: len(source)] += _SHEAR_PRECISION
+        ridge[: len(source)] += self.shear_precision
         covariance, count = (information + ridge.diag()).inverse(), len(source) + len(terms)
         values = torch.cat([torch.zeros(len(source)), coefficients[terms[:, 1], terms[:, 0]]])
         return values + (covariance @ gradient)[:count], (covariance + covariance.T)[:count, :count] / 2, terms
 
     def _residuals(self, z: Tensor, regressions: Regressions) -> tuple[Tensor, Tensor, Tensor]:
         """Each cell's residual and its variance, and the coefficients, features by factors."""
-        fits = [regressions.fit(j, self.parents[:, j], ~hit) for j, hit in enumerate(self.replaced.T)]
+        fits = [regressions.fit(j, self.parents[:, j], ~hit) for j, hit in enumerate(self.own.T)]
         coefficients = torch.stack([coefficients for coefficients, _ in fits], 1)
         variances = torch.where(self.replaced, regressions.variances, z.new_tensor([variance for _, variance in fits]))
         expected = torch.where(
             self.replaced[self.env], regressions.means[self.env], regressions.features @ coefficients
         )
+        for env, j in (self.own & ~self.replaced).nonzero().tolist():
+            own, variances[env, j] = regressions.fit(j, self.parents[:, j], torch.arange(len(self.counts)) == env)
+            rows = slice(int(self.counts[:env].sum()), int(self.counts[: env + 1].sum()))
+            expected[rows, j] = regressions.features[rows] @ own
         return z - expected, variances[self.env], coefficients
 
 

@@ -6,9 +6,12 @@ from typing import Any
 
 import networkx as nx
 import numpy as np
+import pandas as pd
+import torch
 from torch import Tensor
 
-from pyrocrl.models.interventions import InterventionalPrior, Kind
+from pyrocrl.models.equations import Kind, main_targets, prevailing
+from pyrocrl.models.interventions import InterventionalPrior
 from pyrocrl.models.scm import LatentSCM
 
 
@@ -27,6 +30,7 @@ class Summary:
     prior: InterventionalPrior
     labels: Sequence[Hashable]
     identified: np.ndarray
+    ancestral: np.ndarray
     evidence: Mapping[str, Any]
 
     @property
@@ -37,8 +41,11 @@ class Summary:
     def graph_(self) -> nx.DiGraph:
         graph, scm = self.scm_.graph(), self.scm_
         nx.set_node_attributes(graph, dict(zip(scm.names, self.identified.tolist(), strict=True)), "identified")
+        mixed = {scm.names[j] for j in np.flatnonzero(self.ancestral)}
         for i, j in scm.mechanisms.adjacency.nonzero().tolist():
             edge = graph.edges[scm.names[i], scm.names[j]]
+            between = nx.descendants(graph, scm.names[i]) & nx.ancestors(graph, scm.names[j])
+            edge["direct"] = not (between and mixed & {*between, scm.names[j]})
             edge["probability"] = float(self.evidence["edge_probability"][i, j])
             if self.evidence["mechanisms_"] == "linear":
                 edge["weight"] = (scm.mechanisms.weight[i, j] * scm.scale[j] / scm.scale[i]).item()
@@ -50,7 +57,46 @@ class Summary:
 
     @property
     def kinds_(self) -> dict[Hashable, str]:
-        return {label: Kind(int(kinds.max())).name.lower() for label, kinds in self._experiments().items()}
+        kinds = prevailing(self.prior.kinds, 1).tolist()
+        return {label: Kind(kind).name.lower() for label, kind in zip(self.labels[1:], kinds[1:], strict=True)}
+
+    @property
+    def target_probabilities_(self) -> pd.DataFrame:
+        hit = (self.prior.kinds > 0).numpy()
+        chance = self.evidence.get("target_probability", hit)
+        chance = np.where((chance > 0.5) == hit, chance, hit)  # a combination has its parts' targets
+        return pd.DataFrame(chance[1:].astype(float), self._index, self.scm_.names)
+
+    @property
+    def efficacy_(self) -> dict[Hashable, float]:
+        codes, prior = self._codes, self.prior
+        missed = torch.zeros(codes.shape) if prior.efficacy is None else 1 - prior.efficacy(codes).detach()
+        shares = (1 - missed.where(prior.kinds.any(1)[codes], 1).prod(1)).where(prior.kinds.any(1), torch.nan)
+        return dict(zip(self.labels[1:], shares[1:].tolist(), strict=True))
+
+    @property
+    def experiments_(self) -> pd.DataFrame:
+        chance, curves = self.target_probabilities_.max(axis=1), self.prior.curves
+        table: dict[str, dict[Hashable, Any]] = {
+            "kind": self.kinds_,
+            "targets": self.targets_,
+            "efficacy": self.efficacy_,
+        }
+        columns: dict[str, Any] = {name: list(values.values()) for name, values in table.items()}
+        columns |= {"probability": chance.to_numpy(), "move": self.moves[1:].double().numpy()}
+        if curves is not None:
+            graded = curves.graded & self.prior.kinds.any(1) & ~self._codes[:, 1:].any(1)
+            for name, values in (("half_dose", curves.log_half), ("hill_slope", curves.log_slope)):
+                columns[name] = values.detach().exp().where(graded, torch.nan)[1:].double().numpy()
+        return pd.DataFrame(columns, self._index)
+
+    @property
+    @torch.no_grad()
+    def moves(self) -> Tensor:
+        """How far each label moves its main target's equation at full effect, in the units of the factors, or NaN."""
+        offset = self.prior.equations(*self.prior.acting(torch.arange(len(self.labels)))).offset
+        main = main_targets(self.prior.kinds, offset)
+        return (offset * self.scm_.scale)[torch.arange(len(main)), main].where(main >= 0, torch.nan)
 
     @property
     def values_(self) -> dict[Hashable, dict[str, float]]:
@@ -63,6 +109,14 @@ class Summary:
     @property
     def blocks_(self) -> list[list[str]]:
         return [[self.scm_.names[j] for j in block] for block in unsettled_blocks(self.prior.kinds, self.identified)]
+
+    @property
+    def _codes(self) -> Tensor:
+        return self.prior.acting(torch.arange(len(self.labels)))[0]
+
+    @property
+    def _index(self) -> pd.Index:
+        return pd.Index(np.fromiter(self.labels[1:], object), name="experiment", tupleize_cols=False)
 
     def _experiments(self) -> dict[Hashable, Tensor]:
         return dict(zip(self.labels[1:], self.prior.kinds[1:], strict=True))

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from pyrocrl.geometry.linear import group_moments
 from pyrocrl.geometry.subspaces import adapted_basis, outside
-from pyrocrl.models.interventions import Kind
+from pyrocrl.models.equations import Kind, is_kind
 from pyrocrl.signatures.interventions import noise_axes
 from pyrocrl.signatures.interventions.blocks import still_depends, support_blocks
 from pyrocrl.signatures.interventions.discovery import Declared, Discovery
 from pyrocrl.signatures.interventions.pinned import match_names, pinned_factors
 from pyrocrl.signatures.interventions.search import refit, search, sharpen_pinned
+from pyrocrl.signatures.interventions.shifts import with_shifts
 from pyrocrl.signatures.interventions.structure import Structure
 
 _BLOCK_TOLERANCE = 0.05
@@ -23,7 +24,8 @@ def discover(codes: Tensor, env: Tensor, errors: Tensor | None, declared: Declar
     """Find the frame and targets from white ``codes``, given a simulated draw of the encoder's error for each.
 
     Hard interventions come first, since they need no model of the other factors. The rest are fitted as perfect ones.
-    Where a target then still depends on its causes the intervention is imperfect, and only its support is used.
+    Where a target then still depends on its causes and the factors are bounded, only the label's support is used.
+    Otherwise the fit is mended for the labels that turn out to be shifts or soft.
     Without ``errors`` the codes come from a network, and are allowed to be somewhat blurred and bent.
     With ``many_columns`` the errors are known to be noise, however large they are.
     """
@@ -42,18 +44,28 @@ def discover(codes: Tensor, env: Tensor, errors: Tensor | None, declared: Declar
         return found
     replaced = found.kinds > 0
     replaced[:, found.named] |= declared.targets & stochastic[:, None]
-    unknown, used = stochastic & ~declared.known, torch.ones_like(pinned)
-    structure = search(codes, env, found.frame, replaced, fixed, unknown, declared.nonlinear)
-    if declared.kind in (None, Kind.IMPERFECT):
-        used = ~(stochastic if declared.kind else _imperfect(structure, stochastic))
+    unknown = stochastic & ~declared.known
+    structure, kinds = search(codes, env, found.frame, replaced, fixed, unknown, declared.nonlinear), None
+    used = ~(stochastic & (declared.kinds == Kind.IMPERFECT))
+    if (open_ := stochastic & (declared.kinds == Kind.NONE)).any():
+        for code in _imperfect(structure, open_).nonzero()[:, 0]:
+            used[code] = support_blocks(codes[env == code], codes[env == 0]) is None
+    if used.all() and (declared.kinds[stochastic] != Kind.PERFECT).any():
+        structure, kinds = with_shifts(structure, replaced, declared.kinds)
     replaced = structure.replaced.clone()
     if not used.all() and (stochastic & used).any():
         structure = refit(codes, env, structure, unknown & used, used)
         replaced[used] = structure.replaced[used]
 
     found.frame = structure.frame / structure.frame.norm(dim=0)
-    found.kinds[replaced & (stochastic & used)[:, None]] = Kind.PERFECT
-    found.kinds[replaced & ~used[:, None]] = Kind.IMPERFECT
+    if kinds is None:
+        kinds = replaced * torch.where(used, Kind.PERFECT, Kind.IMPERFECT)[:, None]
+    found.kinds = torch.where(
+        (found.kinds > 0) | ~(stochastic[:, None] | (kinds == Kind.SHIFT)),
+        found.kinds,
+        kinds.where(kinds != Kind.HARD, Kind.PERFECT),
+    )
+    replaced = is_kind(found.kinds, Kind.HARD, Kind.PERFECT)
     cut = replaced & used[:, None]
     # Factors that are always cut together could be rotated into each other.
     distinct = (cut[:, :, None] == cut[:, None]).all(0).sum(0) == 1
@@ -70,8 +82,11 @@ def assume(frame: Tensor, declared: Declared) -> Discovery:
     replaced[:, :count] = declared.targets
     unknown = (~declared.known).nonzero().flatten()[1:]
     replaced[unknown, (count + torch.arange(len(unknown))) % dim] = True
-    kinds = replaced * torch.where(declared.hard, Kind.HARD, declared.kind or Kind.PERFECT)[:, None]
-    alone = (replaced.sum(1, keepdim=True) == 1) & replaced & (kinds != Kind.IMPERFECT)
+    kinds = (
+        replaced
+        * torch.where(declared.hard, Kind.HARD, declared.kinds.where(declared.kinds > 0, Kind.PERFECT))[:, None]
+    )
+    alone = (replaced.sum(1, keepdim=True) == 1) & replaced & is_kind(kinds, Kind.HARD, Kind.PERFECT)
     return Discovery(frame, kinds, alone.any(0), torch.arange(count))
 
 

@@ -1,0 +1,146 @@
+"""Which rows escaped their experiment, before anything is known of the factors but their span.
+
+A label's rows are a mixture of the control's law and a normal of their own. Nothing here depends on the frame.
+"""
+
+from typing import NamedTuple
+
+import torch
+from scipy.stats import chi2
+from torch import Tensor
+
+from pyrocrl.geometry.linear import covariance, inverse_root
+from pyrocrl.models.responses import DoseCurves
+from pyrocrl.signatures.interventions.doses import fit_curves
+
+_MIN_ROWS, _MAX_ROWS = 60, 3000
+# Fewer escapers than this cannot be told from a tail of the responders.
+_MIN_ESCAPED = 0.08
+# The log odds against escapers in one label, and the same once they are known to be common in the study.
+_DOUBT, _DOUBT_IF_COMMON = 7.0, -1.0
+
+
+class Responses(NamedTuple):
+    """Each row's ``env`` (0 at dose 0), ``strength`` and ``chance`` of responding, and each label's ``efficacy``."""
+
+    env: Tensor
+    strength: Tensor
+    chance: Tensor
+    efficacy: Tensor
+    curves: DoseCurves | None
+
+    def responders(self) -> Tensor:
+        """Mask a draw of the responders. Keeping the likelier rows instead would cut off a tail of their law."""
+        return self.chance > (torch.rand(len(self.env)) if (self.chance < 1).any() else 0)
+
+
+class _Mixture(NamedTuple):
+    """``likelihood`` is the log of that of all rows over the control's, and ``ratio`` the same for a responder."""
+
+    likelihood: float
+    share: float
+    mean: Tensor
+    spread: Tensor
+
+    def ratio(self, rows: Tensor, strength: Tensor) -> Tensor:
+        root = torch.linalg.cholesky(self.spread)
+        white = torch.linalg.solve_triangular(root, (rows - strength[:, None] * self.mean).T, upper=False)
+        return (rows.square().sum(1) - white.square().sum(0)) / 2 - root.diagonal().log().sum()
+
+    def chance(self, rows: Tensor, strength: Tensor) -> Tensor:
+        return (self.ratio(rows, strength) + torch.tensor(self.share).logit()).sigmoid()
+
+
+@torch.no_grad()
+def responses(z: Tensor, env: Tensor, dose: Tensor | None, num_labels: int) -> Responses:
+    env = env if dose is None else env * (dose != 0)
+    control = z[env == 0].double()
+    white = (z - control.mean(0)) @ inverse_root(covariance(control))
+    curves = None if dose is None else fit_curves(white, env, dose, num_labels)
+    strength = torch.ones(len(z)) if curves is None or dose is None else curves(env, dose).masked_fill(env == 0, 1)
+    groups, chance = env.argsort(stable=True).split(env.bincount().tolist()), torch.ones(len(z))
+    some = [rows[:: 1 + len(rows) // _MAX_ROWS] for rows in groups]
+    large = [code for code, rows in enumerate(groups) if code and len(rows) >= max(_MIN_ROWS, 6 * z.shape[1])]
+    found = {
+        code: best
+        for code in large
+        if (best := _best(white[some[code]], strength[some[code]].double(), white[some[0]]))
+    }
+    bend, efficacy = _bend(white[some[0]]) if found else 0.0, torch.ones(num_labels)
+    odds = {code: gain - 2 * bend * len(some[code]) for code, (gain, _) in found.items()}
+    common = (
+        len(odds) >= max(2, len(large) / 3)
+        and sum(min(value, _DOUBT) for value in odds.values()) > max(2, len(odds) / 4) * _DOUBT - 1
+    )
+    for code, (gain, fit) in found.items():
+        if odds[code] > _DOUBT or common and gain > _DOUBT_IF_COMMON:
+            efficacy[code] = fit.share
+            chance[groups[code]] = fit.chance(white[groups[code]], strength[groups[code]].double()).float()
+    return Responses(env, strength, chance, efficacy, curves)
+
+
+def _best(rows: Tensor, strength: Tensor, control: Tensor) -> tuple[float, _Mixture] | None:
+    """The mixture that suits white rows, and its log odds against one normal of as many parameters."""
+    (count, dim), identity = rows.shape, torch.eye(rows.shape[1]).double()
+    whole = _em(rows, strength, torch.ones_like(strength), 1)
+    if torch.linalg.eigvalsh(whole.spread)[0] < _MIN_ESCAPED / 2:  # escapers would vary in every direction
+        return None
+    axis = torch.nn.functional.normalize(whole.mean, dim=0)
+    along = rows @ axis
+    shifted = _em(rows, strength, (along > along.quantile(0.4)).double(), 100, identity)
+    free = _em(rows, strength, shifted.chance(rows, strength).clamp(0.05, 0.9), 100)
+    slack = chi2.isf(1e-3, dim * (dim + 1) / 2) / 2 * (1 + count / len(control)) + 0.005 * count
+    if free.likelihood > shifted.likelihood + slack:
+        gain, fit = free.likelihood - whole.likelihood - 2, free
+    else:
+        widened = whole._replace(spread=identity + (axis @ whole.spread @ axis - 1) * axis.outer(axis))
+        gain, fit = shifted.likelihood - float(widened.ratio(rows, strength).sum()), shifted
+        if (
+            gain + float((widened.ratio(rows, strength) - whole._replace(spread=identity).ratio(rows, strength)).sum())
+            < _DOUBT
+        ):
+            return None
+    return (gain, fit) if 1 - fit.share > _MIN_ESCAPED and _holds_control(fit, rows, strength, control) else None
+
+
+def _em(rows: Tensor, strength: Tensor, chance: Tensor, steps: int, spread: Tensor | None = None) -> _Mixture:
+    fit, identity = None, torch.eye(rows.shape[1]).double()
+    for _ in range(steps):
+        mean = (chance * strength) @ rows / (chance @ strength.square()).clamp_min(1e-9)
+        centred = rows - strength[:, None] * mean
+        # The control's spread counts for a fraction of a row, so that a few rows cannot collapse the normal.
+        own = (centred.T * chance @ centred + 0.01 * identity) / (chance.sum() + 0.01) if spread is None else spread
+        before, fit = fit, _Mixture(0.0, float(chance.mean()), mean, own)
+        responding = fit.ratio(rows, strength) + chance.mean().log()
+        total = responding.logaddexp((1 - chance.mean()).log())
+        fit, chance = fit._replace(likelihood=float(total.sum())), (responding - total).exp()
+        if before is not None and fit.likelihood < before.likelihood + 0.01:
+            break
+    assert fit is not None
+    return fit
+
+
+def _holds_control(fit: _Mixture, rows: Tensor, strength: Tensor, control: Tensor) -> bool:
+    """Whether the rows reach, as often as escapers should, the parts of the control that are least like responders."""
+    usual = strength.mean()
+    ours, theirs = (fit.ratio(part, usual.expand(len(part))) for part in (rows, control))
+    share = torch.tensor(fit.share)
+    if (theirs + share.log()).logaddexp((1 - share).log()).mean() > 0.2 * fit.likelihood / len(rows):
+        return False  # the control is such a mixture itself
+    for part in (0.1, 0.3):
+        expected = 0.75 * (1 - fit.share) * part * len(rows)
+        if (ours < theirs.quantile(part)).sum() < expected - 2 * expected**0.5:
+            return False
+    return fit.share * len(rows) > 3 * rows.shape[1]
+
+
+def _bend(control: Tensor) -> float:
+    """What a second normal gains in a row of the control, beyond chance. A label could gain as much with no escaper."""
+    (count, dim), ones = control.shape, torch.ones(len(control)).double()
+    radius = control.square().sum(1)
+    skew = control @ (radius @ control)
+    gains = [
+        _em(control, ones, 0.1 + 0.8 * (part > part.median()).double(), 40).likelihood
+        for part in (radius, -radius, skew, -skew)
+    ]
+    return max(0.0, max(gains) - dim * (dim + 3) / 2) / count

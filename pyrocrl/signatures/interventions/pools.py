@@ -1,0 +1,131 @@
+"""The groups of rows that the solvers see. A screen has too many labels, of too few rows, for them to see each."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from scipy.stats import chi2
+from torch import Tensor
+
+from pyrocrl.geometry.linear import covariance, inverse_root
+from pyrocrl.io.labels import needed_rows
+from pyrocrl.signatures.interventions.discovery import Declared
+from pyrocrl.signatures.interventions.doses import full_moves
+from pyrocrl.signatures.interventions.sparse_axes import shifted_axes, sparsest
+
+MAX_GROUPS = 64
+# The share of a label's rows that is surely left once some are held out.
+_TRAINING_SHARE = 0.8
+# The rows for each factor with which a label, or a pool of them, has a covariance that is worth fitting a frame to.
+AMPLE = 15
+_ALONE_ON_AN_AXIS = 3
+
+
+class Pools(NamedTuple):
+    """Each label's ``group``, which is 0 for the control and -1 for one that is left out."""
+
+    group: Tensor
+
+    @classmethod
+    def of(cls, keys: Tensor) -> "Pools":
+        """Labels with the same key form a group, unless it is negative. Groups follow their first labels."""
+        numbers: dict[int, int] = {}
+        return cls(torch.tensor([numbers.setdefault(key, len(numbers)) if key >= 0 else -1 for key in keys.tolist()]))
+
+    @property
+    def first(self) -> Tensor:
+        """A label of each group."""
+        kept = (self.group >= 0).nonzero()[:, 0]
+        return kept.new_zeros(int(self.group.max()) + 1).scatter_reduce(
+            0, self.group[kept], kept, "amin", include_self=False
+        )
+
+    def spread(self, table: Tensor) -> Tensor:
+        """A row of the groups' ``table`` for each label, and zeros for those left out."""
+        return torch.cat([table, torch.zeros_like(table[:1])])[self.group]
+
+
+def large_labels(env: Tensor, labels: Sequence[Hashable], latent_dim: int) -> Tensor:
+    """Mask the labels whose training rows suffice for a covariance. The control's must."""
+    counts = env.bincount(minlength=len(labels))
+    large = counts >= _TRAINING_SHARE * needed_rows(latent_dim)
+    if not large[0]:
+        raise ValueError(
+            f"The control {labels[0]!r} has too few usable rows: latent_dim={latent_dim} needs at least "
+            f"{needed_rows(latent_dim)}. Add some, or lower latent_dim."
+        )
+    return large
+
+
+def is_screen(counts: Tensor, latent_dim: int) -> bool:
+    """Whether there are too many experiments to fit one by one, or more of them small than there are factors."""
+    small = int((counts[1:] < AMPLE * latent_dim).sum())
+    return len(counts) > MAX_GROUPS or small > max(latent_dim, len(counts) / 2)
+
+
+def one_each(kept: Tensor) -> Pools:
+    return Pools(torch.where(kept, kept.cumsum(0) - 1, -1))
+
+
+def by_kinds(kinds: Tensor, counts: Tensor, least: int) -> Pools:
+    """Pool the labels that do the same to the same factors, if they do anything. The largest pools are kept."""
+    pattern = kinds.unique(dim=0, return_inverse=True)[1]
+    sizes = pattern.bincount(counts * kinds.any(1))
+    kept = (sizes >= least) & (sizes.argsort(descending=True, stable=True).argsort() < MAX_GROUPS)
+    keys = torch.where(kept[pattern], pattern + 1, -1)
+    keys[0] = 0
+    return Pools.of(keys)
+
+
+def by_axes(codes: Tensor, env: Tensor, declared: Declared, usable: Tensor) -> tuple[Pools, Tensor, Tensor]:
+    """Pool the ``usable`` labels that move along the same noise axis, or that are declared to hit the same factors.
+
+    Returns the pools, the codes with the labels of an altered pool moved to its mean, and the directions on the codes
+    of the axes that have no pool.
+    """
+    (num_labels, dim), codes = (len(usable), codes.shape[1]), codes.double()
+    counts, whitener = env.bincount(minlength=num_labels), inverse_root(covariance(codes[env == 0]))
+    white = (codes - codes[env == 0].mean(0)) @ whitener
+    means, errors = (
+        full_moves(white, env, torch.ones(len(env)), num_labels),
+        (1 / counts.clamp_min(1) + 1 / counts[0]).sqrt().double(),
+    )
+    visible = usable & (means.square().sum(1) > chi2.isf(1e-3, dim) * errors.square())
+    axes = sparsest(means[visible], errors[visible]) if visible.any() else torch.eye(dim).double()
+    means, within = means @ axes, (white - means[env]) @ axes * (counts / (counts - 1).clamp_min(1)).sqrt()[env, None]
+    axis, alone = means.abs().argmax(1), shifted_axes(means, errors).sum(1) <= 1
+    # A perfect or hard intervention changes how its axis varies, by itself or with the others.
+    products = full_moves(within * within.gather(1, axis[env, None]), env, torch.ones(len(env)), num_labels)
+    altered = (counts > 2) & (
+        (products - torch.eye(dim)[axis]).square().sum(1) > chi2.isf(0.01, dim + 1) * errors.square()
+    )
+    keys, centred = torch.full((num_labels,), -1), torch.zeros_like(usable)
+    for j in range(dim):
+        members = visible & ~declared.known & (axis == j)
+        if (ample := members & (counts >= AMPLE * dim)).any():
+            chosen = (
+                (ample * (counts + counts.max() * (alone + 2 * altered)))
+                .topk(min(_ALONE_ON_AN_AXIS, int(ample.sum())))
+                .indices
+            )
+            keys[chosen] = chosen
+            continue
+        if (members & altered).sum() >= 0.2 * members.sum():
+            members &= altered
+            centred |= members
+        else:
+            members &= (means[:, j] > 0) == (means[members, j].sum() > 0)
+            members &= alone if (members & alone).sum() >= members.sum() / 3 else True
+        keys[members] = num_labels + j
+    known = declared.known & declared.targets.any(1) & usable
+    if known.any():
+        said = torch.cat([declared.targets, declared.kinds[:, None]], 1)[known].unique(dim=0, return_inverse=True)[1]
+        keys[known], centred[known] = num_labels + dim + said, (altered | declared.hard)[known]
+    keys[(keys + 1).bincount(counts)[keys + 1] < torch.where(known, needed_rows(dim), AMPLE * dim)] = -1
+    keys[0] = 0
+    pools = Pools.of(keys)
+    group = (pools.group + 1)[env]
+    middle = full_moves(white @ axes, group, torch.ones(len(env)), int(group.max()) + 1)[group]
+    moved = codes[env == 0].mean(0) + (within + middle) @ (whitener @ axes).inverse()
+    unpooled = ~torch.isin(torch.arange(dim), axis[(keys > 0)])
+    return pools, torch.where(centred[env, None], moved, codes), (whitener @ axes)[:, unpooled]

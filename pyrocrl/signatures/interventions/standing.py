@@ -1,0 +1,67 @@
+"""Which factors the experiments identify singly, and which only up to their ancestors."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pyrocrl.models.equations import Kind, is_kind
+
+# The share of a factor's treated rows that must be of a kind before that kind says anything of the factor.
+_TELLING_SHARE = 0.2
+# The log odds at which a graph counts as its own transitive closure.
+_CLOSED_ODDS = 2.3
+
+
+class Standing(NamedTuple):
+    """Masks of the factors that the experiments identify singly, and up to their ancestors."""
+
+    identified: Tensor
+    ancestral: Tensor
+
+
+def standing_of(
+    kinds: Tensor,
+    counts: Tensor,
+    alone: Tensor,
+    declared: Tensor,
+    solved: Tensor,
+    closed: bool = False,
+    roots: Tensor | None = None,
+) -> Standing:
+    """``solved`` masks the factors that are identified if the labels that seem to cut them loose really do.
+
+    They are doubted where other labels are soft, or the graph is ``closed``. Known ``roots`` are their own noise.
+    """
+    kinds = kinds * (counts > 0)[:, None]
+    said, cut, hit = declared[:, None], is_kind(kinds, Kind.HARD, Kind.PERFECT), kinds > 0
+
+    def rows(mask: Tensor) -> Tensor:
+        return (mask * counts[:, None]).sum(0)
+
+    soft = rows((kinds == Kind.SOFT) | (kinds == Kind.PERFECT) & (said == Kind.SOFT))
+    sure = (kinds == Kind.HARD) | (kinds == Kind.PERFECT) & (said == Kind.PERFECT)
+    seen = (cut & alone[:, None]).any(0) | (rows(cut) >= _TELLING_SHARE * rows(hit)) & cut.any(0)
+    undoubted = (soft <= _TELLING_SHARE * rows(cut)) & (not closed)
+    identified = solved & seen & ((sure & alone[:, None]).any(0) | (rows(sure) > soft) | undoubted)
+    marked = marking(kinds).any(0) & ~(kinds == Kind.IMPERFECT).any(0)
+    identified |= marked & (False if roots is None else roots)
+    return Standing(identified, marked & ~identified)
+
+
+def marking(kinds: Tensor) -> Tensor:
+    """Mask the cells that mark a direction out: a label's only one, or its only one that is no shift."""
+    hit, altered = kinds > 0, (kinds > 0) & (kinds != Kind.SHIFT)
+    return hit & (hit.sum(1, keepdim=True) == 1) | altered & (altered.sum(1, keepdim=True) == 1)
+
+
+def is_closed(edges: Tensor, kinds: Tensor) -> bool:
+    """Whether far more chains i -> j -> k, whose j seems cut loose, have the edge i -> k than chance would give.
+
+    Soft interventions that are taken for perfect ones leave the transitive closure in place of the graph.
+    """
+    through = (kinds == Kind.PERFECT).any(0) & ~(kinds == Kind.HARD).any(0)
+    chains, dim = (edges * through).double() @ edges.double() > 0, len(edges)
+    density = (int(edges.sum()) + 1) / (dim * (dim - 1) / 2 + 2)
+    closed, missing = int((chains & edges).sum()), int((chains & ~edges).sum())
+    return density < 0.9 and closed * math.log(0.9 / density) + missing * math.log(0.1 / (1 - density)) > _CLOSED_ODDS
