@@ -12,6 +12,8 @@ from pyrocrl.geometry.subspaces import orthonormal
 from pyrocrl.geometry.support import ioss
 from pyrocrl.signatures.interventions.regressions import features
 
+_SURELY_BOUNDED = 2.2
+
 
 def pinned_directions(
     within: Tensor, control: Tensor, noise: Tensor, trusted: bool = False
@@ -69,7 +71,9 @@ def support_blocks(rows: Tensor, control: Tensor) -> tuple[Tensor, Tensor] | Non
     """
     frame = smallest_box(rows.float(), num_starts=8).double()
     faces, before = rows @ frame, control @ frame
-    if tail_weight(faces) > BOUNDED:
+    # Even among normal rows the search finds faces with light tails, by about a standard error for each direction.
+    by_chance = 3 - (24 * rows.shape[1] / len(rows)) ** 0.5
+    if tail_weight(faces) > min(BOUNDED, max(by_chance, _SURELY_BOUNDED)):
         return None
     linked = nx.empty_graph(len(frame))
     for pair in torch.combinations(torch.arange(len(frame))):

@@ -62,7 +62,8 @@ def describe(
     structure, graph = study.graph(kinds, mechanisms == "neural", ~study.settled)
     probability = (kinds > 0).float()
     if not guessed:
-        placed = (kinds > 0) & study.alone[:, None] & ~(open_ & helped) | known.mask(factors.names)
+        alone = study.alone[:, None]
+        placed = torch.where(alone, (kinds > 0) & ~(open_ & helped), known.mask(factors.names))
         cells = study.cells(kinds, structure, placed)
         before, kinds, probability = kinds, cells.kinds, cells.probability
         if not torch.equal(before[study.single], kinds[study.single]):

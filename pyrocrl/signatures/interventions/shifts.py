@@ -13,8 +13,8 @@ from pyrocrl.signatures.interventions.search import climb
 from pyrocrl.signatures.interventions.sparse_axes import sparse_axes
 from pyrocrl.signatures.interventions.structure import Structure
 
-# What a target must gain, in twice the log-likelihood of its label's rows, and what keeping its parents must add.
-_TARGET_COST, _SOFT_COST = 0.08, 0.03
+# What a cell of each `Kind` must gain, in twice the log-likelihood of its label's rows.
+_CELL_COSTS = torch.tensor([0, 0.08, 0.08, 0.08, 0.03, 0.11])
 
 
 def kinds_in(structure: Structure, placed: Tensor, declared: Tensor) -> Tensor:
@@ -47,7 +47,8 @@ def with_shifts(perfect: Structure, given: Tensor, declared: Tensor) -> tuple[St
     if not is_kind(kinds, Kind.SHIFT, Kind.SOFT).any() or explained and (same.own.sum(1) <= 1).all():
         return perfect, kinds
     trials = [_settled(start, given, declared) for start in (_sparse_start(perfect, given, declared), same)]
-    return min([(perfect, kinds), *trials], key=lambda trial: _charged(trial[0]))
+    best = min(trials, key=lambda trial: _charged(*trial))
+    return best if _charged(*best) < _charged(same, kinds) else (perfect, kinds)
 
 
 def _sparse_start(structure: Structure, given: Tensor, declared: Tensor) -> Structure:
@@ -76,8 +77,8 @@ def _settled(structure: Structure, given: Tensor, declared: Tensor) -> tuple[Str
     return structure, kinds
 
 
-def _charged(structure: Structure) -> float:
-    cells = _TARGET_COST * structure.own + _SOFT_COST * (structure.own & ~structure.replaced)
+def _charged(structure: Structure, kinds: Tensor) -> float:
+    cells = _CELL_COSTS[kinds]
     terms = (structure.own & ~structure.replaced).sum() * len(structure.regressions.inputs)
     return structure.with_best_order().cost() + float((structure.counts * cells.sum(1)).sum() + terms) / len(
         structure.codes

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from pyrocrl.geometry.linear import random_rotation
 from pyrocrl.geometry.optimize import minimize
@@ -17,6 +18,8 @@ from pyrocrl.geometry.subspaces import orthonormal
 from pyrocrl.signatures.interventions import noise_axes
 
 _NUM_STARTS = 6
+# The weight of the log of a covariance's misfit. It outweighs one more shift, which is no misfit at all.
+_SPREAD_WEIGHT = 5.0
 # A label's mean is off an axis's zero if it exceeds this, in the noise's standard deviations, and chance.
 _MIN_SHIFT = 0.2
 
@@ -33,20 +36,25 @@ class SparseAxes(NamedTuple):
         return SparseAxes(*(part[:, order] for part in self))
 
 
-def sparsest(means: Tensor, errors: Tensor, misfit: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+def sparsest(
+    means: Tensor, errors: Tensor, misfit: Callable[[Tensor], Tensor] | None = None, guess: Tensor | None = None
+) -> Tensor:
     """The rotation in which ``means``, with these standard ``errors``, are sparsest. ``misfit`` adds to its cost."""
 
     def loss(blur: float, raw: Tensor) -> Tensor:
         axes, floor = orthonormal(raw), 4 * errors.square() + blur**2 * means.square().sum(1)
         return ((means @ axes).square() / floor[:, None]).log1p().sum() + (0 if misfit is None else misfit(axes))
 
-    trials = []
-    for start in range(_NUM_STARTS):
-        axes = random_rotation(means.shape[1]).double() if start else _distinct(means)
-        for blur in (0.3, 0.04) if start % 2 == 0 else (0.1, 0.04):
+    def settled(axes: Tensor, blurs: tuple[float, ...]) -> tuple[float, Tensor]:
+        for blur in blurs:
             raw, value = minimize(partial(loss, blur), axes, 100, tolerance=0.02 + 1e-4 * len(means))
             axes = orthonormal(raw)
-        trials.append((value, axes))
+        return value, axes
+
+    trials = [] if guess is None else [settled(guess, (0.1, 0.04))]
+    for start in range(_NUM_STARTS):
+        axes = random_rotation(means.shape[1]).double() if start else _distinct(means)
+        trials.append(settled(axes, (0.3, 0.04) if start % 2 == 0 else (0.1, 0.04)))
         if start >= 2 and sum(other < min(trial[0] for trial in trials) + 0.1 for other, _ in trials) >= 3:
             break
     return min(trials, key=lambda trial: trial[0])[1]
@@ -69,7 +77,11 @@ def sparse_axes(codes: Tensor, env: Tensor, trusted: Tensor | None = None) -> Sp
     def each_target(axes: Tensor) -> Tensor:
         return (centred.lack_of_fit_without(axes) + centred.null_bound[:, None]).log()
 
-    axes = sparsest(moments.means, errors, lambda axes: -0.4 * (-each_target(axes)[changed] / 0.2).logsumexp(1).sum())
+    def misfit(axes: Tensor) -> Tensor:
+        return -_SPREAD_WEIGHT * 0.2 * (-each_target(axes)[changed] / 0.2).logsumexp(1).sum()
+
+    guess = _from_covariances(moments, changed) if changed.any() else None
+    axes = sparsest(moments.means, errors, misfit, guess)
     altered = torch.eye(len(axes)).bool()[each_target(axes).argmin(1)] & changed[:, None]
     if changed.any():
         axes, altered = noise_axes.more_targets(centred, axes, altered, changed)
@@ -78,6 +90,32 @@ def sparse_axes(codes: Tensor, env: Tensor, trusted: Tensor | None = None) -> Sp
     return SparseAxes(
         directions, moments.whitener @ axes, altered, shifted_axes(moments.means @ axes, errors) & ~altered
     )
+
+
+def _from_covariances(moments: noise_axes.Moments, changed: Tensor) -> Tensor:
+    """A rotation from the ``changed`` covariances, which no shift of other factors disturbs.
+
+    One that differs from the identity through a single axis allows just two such axes. They are chosen so that any
+    two labels' are orthogonal or the same, and so that they lie along the labels' means.
+    """
+    values, vectors = torch.linalg.eigh(moments.covariances[changed])
+    wider, narrower = (
+        vectors[..., -1] * (values[:, -1:] - 1).relu().sqrt(),
+        vectors[..., 0] * (1 - values[:, :1]).relu().sqrt(),
+    )
+    options = normalize(torch.stack([wider + narrower, wider - narrower], 1), dim=-1)
+    overlap = torch.einsum("aid,bjd->aibj", options, options).square()
+    clash = (overlap * (1 - overlap)).sqrt() * (1 - torch.eye(len(options)))[:, None, :, None]
+    away = 1 - (options @ normalize(moments.means[changed], dim=1)[..., None])[..., 0].square()
+    labels, trials = torch.arange(len(options)), []
+    for start in range(20):
+        choice = torch.randint(2, labels.shape) if start else away.argmin(1)
+        for label in labels.repeat(3):
+            choice[label] = (clash[label][:, labels, choice].sum(1) + 0.3 * away[label]).argmin()
+        cost = clash[labels, choice][:, labels, choice].sum() / 2 + 0.3 * away[labels, choice].sum()
+        trials.append((float(cost), options[labels, choice]))
+    axes = min(trials, key=lambda trial: trial[0])[1]
+    return _distinct(torch.cat([100 * axes, moments.means[~changed]]))
 
 
 def _distinct(means: Tensor) -> Tensor:
