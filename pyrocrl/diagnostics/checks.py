@@ -9,7 +9,7 @@ import pandas as pd
 
 IDENTIFIED, BLOCK, UNIDENTIFIED = "identified", "identified as a block", "not identified"
 ANCESTRAL = "identified up to its ancestors"
-VISIBLE = "The experiment is visible"
+VISIBLE, EXPLAINS = "The experiment is visible", "The decoder explains the data"
 _MAX_MARGIN = 10.0
 
 
@@ -152,7 +152,8 @@ class Assessment:
             return "none"
         verdicts = set(self.factor_table([""] * len(self.claims))["verdict"])
         if verdicts == {UNIDENTIFIED}:
-            return "affine" if affine else "none"
+            explained = all(check.passed for check in self.checks if check.assumption == EXPLAINS)
+            return "affine" if affine and explained else "none"
         return "factors" if verdicts == {IDENTIFIED} else "blocks"
 
     def warnings(self) -> list[str]:

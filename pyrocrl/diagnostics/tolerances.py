@@ -31,6 +31,13 @@ SPARE_RATIO = 2
 # The share of the signal by which it must grow beyond that.
 SPARE_MARGIN = 1e-4
 
+# --- One factor that labels move, where the decoder has lack of fit
+
+# The least correlation with the true factor that noise and the lack of fit must leave it.
+MIN_FIDELITY = 0.9
+# The least correlation between the predictions of its mean under a row's label, with and without the residuals.
+MIN_KEPT_WIDENED = 0.98
+
 # --- Factors among nuisance
 
 # The most of the white components above the noise that a polynomial may leave, if there is no nuisance.

@@ -24,6 +24,7 @@ from pyrocrl.mixing import checks
 from pyrocrl.mixing.affine import explains
 from pyrocrl.mixing.charts import Chart
 from pyrocrl.mixing.codes import Codes, affine_codes
+from pyrocrl.mixing.factor_checks import each_factor
 from pyrocrl.mixing.networks import make_backbone, make_decoder
 from pyrocrl.mixing.pretraining import PretrainingLoss
 from pyrocrl.mixing.sizing import span
@@ -206,6 +207,8 @@ class Mixing:
         values = working_values(read(some.x), some.given, self.spec.scaling.counts, 100).values
         if degree and results[0].passed and not self.width:
             results += checks.none_to_spare(values, self.latent_dim, degree, left.share)
+        if degree and not results[0].passed and signatures.holds_encoder and "env" in some.tensors:
+            results = each_factor(results, found, fit.model.frame, some.env, signatures.names)
         affine = bool(degree) or (
             explains(found.codes[keep], values[keep], self.start_degree)
             and not explains(found.codes[keep], values[keep], 1)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pyrocrl.diagnostics.checks import Check
+from pyrocrl.diagnostics.checks import EXPLAINS, Check
 from pyrocrl.diagnostics.tolerances import (
     EXPLAINED,
     EXPLAINED_BY_NETWORK,
@@ -26,14 +26,14 @@ def explains_data(found: LackOfFit, degree: int | None) -> Check:
         advice += " If that does not help, raise latent_dim."
     finding = f"The decoder leaves structure in its residuals, {found.share:.1%} of the signal, that is not noise."
     limit = EXPLAINED_BY_NETWORK if degree is None else EXPLAINED
-    return Check("The decoder explains the data", "all columns", found.share, limit, True, finding, advice)
+    return Check(EXPLAINS, "all columns", found.share, limit, True, finding, advice)
 
 
 def explains_images(x: Tensor, reconstructions: Tensor) -> Check:
     left = float((x - reconstructions).square().mean() / x.var(0).mean().clamp_min(1e-12))
     finding = f"The reconstructions miss {left:.0%} of the images' variance."
     advice = "Raise max_steps, or latent_dim."
-    return Check("The decoder explains the data", "all pixels", left, LEFT_IN_IMAGES, True, finding, advice)
+    return Check(EXPLAINS, "all pixels", left, LEFT_IN_IMAGES, True, finding, advice)
 
 
 def above_noise(rows: Decoded) -> Check:
