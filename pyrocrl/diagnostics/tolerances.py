@@ -158,6 +158,23 @@ SENSOR_LEEWAY = 20
 # The most that a polynomial may leave of calibrated rows, in multiples of their noise, for it to set the offsets.
 MAX_SURFACE_MISFIT = 2.5
 
+# --- Batches beside experiments
+
+# The variance between labels, over that of the noise, at which a direction that only noise varies in counts as offset.
+MIN_OFFSET = 0.5
+# The same, where only some labels have one.
+LONE_OFFSET = 10
+# The least share of the variance that such directions must hold together.
+MIN_OFFSET_SHARE = 1e-3
+# A direction that several labels share may be a factor if it has this many times the variance of the median one.
+SHARED_DIRECTION = 20
+# The share of a factor's variance that batches may account for.
+MAX_BATCH_SHARE = 0.1
+# A factor with less of its variance within labels may be a batch.
+MIN_WITHIN_SHARE = 0.05
+# The divergence between two controls, beyond chance, at which they differ: that of a shift of a fifth of a deviation.
+MAX_CONTROL_GAP = 0.02
+
 # --- Pairs
 
 # Pairs share a direction if its two views correlate by at least 1 minus this.

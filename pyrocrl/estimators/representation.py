@@ -208,14 +208,15 @@ class CausalRepresentation(TransformerMixin, Estimator):
 
     def fit_transform(self, X: Any, env: Any = None, **side: Any) -> Any:
         """Fit, with the keywords of `fit`, then return the factors of the same rows."""
-        return self.fit(X, env, **side).transform(X, **({"data": side["data"]} if "data" in side else {}))
+        return self.fit(X, env, **side).transform(X, **{name: side[name] for name in {"data", "domain"} & {*side}})
 
-    def transform(self, X: Any, *, data: Any = None) -> np.ndarray:
+    def transform(self, X: Any, *, data: Any = None, domain: Any = None) -> np.ndarray:
         """Return the posterior mean of each row's factors, shape ``(rows, latent_dim)``.
 
-        Only a guide of your own can need ``data``.
+        Only a guide of your own can need ``data``. Where the batches of experiments have sensors, ``domain`` names each
+        row's batch, which may be new. Without it, or the column that `fit` read, rows are recognised by their cells.
         """
-        return self._fitted.fit.transform(self._fitted.examine(X, data=data).rows).double().numpy()
+        return self._fitted.fit.transform(self._fitted.examine(X, data=data, domain=domain).rows).double().numpy()
 
     def inverse_transform(self, Z: Any) -> np.ndarray:
         """Return the noise-free observations for factors ``Z``, in the units of the training data."""

@@ -157,7 +157,7 @@ class Representation:
         fit = combination.build()
         fit.record, fit.guide.refines = Record(**state["record"]), state["refines"]
         if rank := state.get("sensor_rank"):
-            sensors = Sensors(len(fit.spec.labels["env"]), fit.spec.num_columns, rank)
+            sensors = Sensors(len(fit.spec.labels[fit.spec.sensor_label]), fit.spec.num_columns, rank)
             return cls(combination, fit, sensed=SensorFit(fit, sensors))
         if not state["own"]:
             return cls(combination, fit)

@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+from pyrocrl.diagnostics.checks import Assessment
+from pyrocrl.fitting.batches import batch_caveats, batch_checks, find_batches
+from pyrocrl.fitting.controls import control_findings
 from pyrocrl.fitting.own import check_own, fit_own
 from pyrocrl.fitting.representation import Representation
 from pyrocrl.fitting.run import fit_rows
@@ -31,7 +34,13 @@ from pyrocrl.mixing.wide_sizing import needs_network, with_nuisance
 from pyrocrl.models.likelihoods import COUNTS
 from pyrocrl.signatures import Auxiliary, Domains, Signature
 from pyrocrl.signatures.combination import Combination
-from pyrocrl.signatures.inputs import check_combination, search_together, with_measured, with_ordered_labels
+from pyrocrl.signatures.inputs import (
+    check_combination,
+    has_batches,
+    search_together,
+    with_measured,
+    with_ordered_labels,
+)
 
 
 def fit_representation(
@@ -46,21 +55,23 @@ def fit_representation(
     spec, rows = _read(title, options, X, env, has_own and env is not None or any(s.label for s in signatures), side)
     for name, values in spec.labels.items():
         check_sizes(rows.get(name), values, 1, name, pooled=True)
+    given, codes = spec.labels.get("env", []), rows.env if "env" in spec.labels else torch.zeros(0)
+    if (spec := with_ordered_labels(signatures, spec)).labels.get("env", []) != given:
+        rows = rows.having(env=spec.conditions(given, len(given))["env"][codes])
     own_names = list(side["data"] or {})
     plain = rows.having(**dict.fromkeys(own_names))
     if (dim := check_own(options, rows, own_names)) is not None:
         options = {**options, "latent_dim": dim}
-    if (sensors := sensors_of(spec, signatures, options, plain)) is not None:
-        plain = calibrated_rows(sensors, plain)
+    if has_batches(signatures):
+        spec, plain, sensors, confounded = find_batches(spec, options, plain, given, codes)
+    else:
+        sensors, confounded = sensors_of(spec, signatures, options, plain), {}
+    as_read, plain = plain, plain if sensors is None else calibrated_rows(sensors, spec.sensor_label, plain)
     pooled = all(isinstance(each, Auxiliary | Domains) for each in signatures if each.label)
     mixing = select_size(spec, options, plain, pooled)
     if is_auto(options["latent_dim"]) and mixing.latent_dim < len(spec.measured):
         mixing = select_size(spec, {**options, "latent_dim": len(spec.measured)}, plain, pooled)
     mixing = replace(mixing, leeway=leeway(sensors))
-    mixing = replace(mixing, spec=with_ordered_labels(signatures, mixing.spec))
-    if mixing.spec.labels != spec.labels:
-        order = mixing.spec.conditions(spec.labels["env"], len(spec.labels["env"]))["env"]
-        rows, plain = (each.having(env=order[each.env]) for each in (rows, plain))
     # Labels and pairs have their own evidence for an affine code, which a few measured rows should not overrule.
     for each in signatures if not any(each.label or each.paired for each in signatures) else ():
         if each.anchors and needs_network(mixing, options, plain, each.wants_curve):
@@ -73,10 +84,12 @@ def fit_representation(
 
     def job() -> Outcome:
         fit, found, status, described = fit_rows(combination, plain, steering)
-        fit.record.fingerprint = fingerprint(plain)
+        fit.record.fingerprint, fit.record.confounded = fingerprint(plain), confounded or None
         untrained = steering.max_steps == 0 and steering.init == "random"
         left = [] if untrained else mixing.findings(fit, described)
         findings = [*_outliers(fit, plain), *left, *found.findings(fit, described, explained=not left)]
+        findings += Assessment([], batch_checks(fit, sensors, as_read, found.names)).warnings() + batch_caveats(fit)
+        findings += control_findings(fit, plain, plain if spec.batches == "domain" else as_read, given, codes)
         own = None
         if has_own:
             own, status, more = fit_own(fit, found, options, rows, own_names, steering, status)

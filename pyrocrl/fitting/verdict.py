@@ -13,6 +13,7 @@ from pyrocrl.diagnostics.effects import top_columns
 from pyrocrl.diagnostics.page import FACTORS_DRAWN
 from pyrocrl.diagnostics.predictive import predictive_table
 from pyrocrl.diagnostics.report import Picture, Report
+from pyrocrl.fitting.batches import batch_caveats, batch_checks
 from pyrocrl.fitting.own import own_checks
 from pyrocrl.fitting.representation import Representation
 from pyrocrl.fitting.study import fingerprint
@@ -44,7 +45,7 @@ def diagnose(representation: Representation, data: Examined, estimator: Any) -> 
     """``estimator`` is only named in the report, and handed to the plots of images."""
     signatures, builtin, own = representation.signatures, representation.builtin, representation.own
     fit, sensed = own or builtin, representation.sensed
-    data = data if sensed is None else data._replace(rows=sensed.plain(data.rows))
+    as_read, data = data.rows, data if sensed is None else data._replace(rows=sensed.plain(data.rows))
     mixing, spec, names = signatures.mixing, fit.spec, signatures.names
     if len(data.rows) < (needed := max(_MIN_ROWS, 3 * mixing.latent_dim)):
         raise ValueError(f"diagnose needs at least {needed} rows, got {len(data.rows)}. Pass more of them.")
@@ -60,7 +61,8 @@ def diagnose(representation: Representation, data: Examined, estimator: Any) -> 
         found = signatures.assess(builtin, rows, held, affine, None if own is None else own.in_builtin_units(z))
         found.checks[:0] = general + ([] if own is None else own_checks(own, first.rows, names))
         found.caveats += [_HIDDEN] + [_NETWORK] * (not affine) + [_NUISANCE] * bool(mixing.width)
-        found.caveats += [_SENSORS] * (sensed is not None)
+        found.caveats += [_SENSORS] * (sensed is not None and not spec.batches) + batch_caveats(builtin)
+        found.checks += batch_checks(builtin, representation.sensors, as_read, names)
         if fit.record.agreement is not None:
             single = {j: names[j] for j, claim in enumerate(found.claims) if claim.verdict == IDENTIFIED}
             found.checks += restarts_agree(fit.record.agreement, single, 0.5 + 0.005 * spec.num_columns)

@@ -53,6 +53,11 @@ def noise_edge(num_rows: int, num_columns: int) -> float:
     return 1.1 * (1 + (num_columns / num_rows) ** 0.5) ** 2
 
 
+def has_floor(rank: int, num_columns: int, num_rows: int) -> bool:
+    """Whether enough directions are left beyond a signal of this rank for a floor of noise to show."""
+    return rank <= min(0.58 * min(num_columns, num_rows // 3), num_columns - 6)
+
+
 def signal_rank(x: Tensor, least: float = 1.0) -> int:
     """Count the components above the noise, and ``least`` times its variance. With few columns to spare it errs low.
 

@@ -30,6 +30,8 @@ class Record:
     outliers: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     outlier_columns: list[Any] = field(default_factory=list)
     agreement: pd.DataFrame | None = None
+    # What is known of batches that the experiments cannot be told from.
+    confounded: dict[str, Any] | None = None
 
 
 class Fit:

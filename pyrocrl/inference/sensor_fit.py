@@ -50,8 +50,9 @@ class SensorGuide(nn.Module):
         super().__init__()
         self.calibrated, self._model = calibrated, (model,)  # in a tuple, so that its parameters are not the guide's
 
-    def forward(self, x: Tensor, env: Tensor | None = None, measured: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, env: Tensor | None = None, domain: Tensor | None = None, **_: Tensor) -> Tensor:
         model = self._model[0]
+        env = env if model.label == "env" else domain
         env = model.sensors.recognise(x) if env is None else env
         with pyro.plate("rows", len(x), dim=-1):
             z = pyro.sample("z", self.z_dist(x, env))
@@ -103,26 +104,35 @@ class SensorGuide(nn.Module):
             return getattr(self.calibrated, name)
 
 
-def calibrated_rows(sensors: Sensors, rows: Rows) -> Rows:
-    """Undo the sensors of each row's label or, without one, those that it is recognised by."""
+def calibrated_rows(sensors: Sensors, label: str, rows: Rows) -> Rows:
+    """Undo the sensors of each row's ``label`` or, without one, those that it is recognised by."""
     check_memory(4 * rows.x.shape.numel(), "A calibrated copy of X", "Pass fewer rows or columns.")
-    return rows.having(x=rows.mapped(lambda part: sensors.calibrate(read(part.x), _domains(sensors, part))))
+    x = rows.mapped(lambda part: sensors.calibrate(read(part.x), _domains(sensors, label, part)))
+    return rows.having(x=x, domain=None)
 
 
-def _domains(sensors: Sensors, rows: Rows) -> Tensor:
-    return rows.env if "env" in rows.tensors else sensors.recognise(read(rows.x))
+def _domains(sensors: Sensors, label: str, rows: Rows) -> Tensor:
+    return rows.get(label) if label in rows.tensors else sensors.recognise(read(rows.x))
 
 
 class SensorFit(Fit):
     """Shares its networks and its record with the ``calibrated`` fit."""
 
     def __init__(self, calibrated: Fit, sensors: Sensors) -> None:
-        model = SensorModel(calibrated.model, sensors)
+        model = SensorModel(calibrated.model, sensors, label=calibrated.spec.sensor_label)
         super().__init__(calibrated.spec, model, SensorGuide(calibrated.guide, model))
         self.record = calibrated.record
 
     def plain(self, rows: Rows) -> Rows:
-        return calibrated_rows(self.model.sensors, rows)
+        return calibrated_rows(self.model.sensors, self.model.label, rows)
+
+    @torch.no_grad()
+    def with_codes(self, rows: Rows) -> Rows:
+        """Rows that name their batch need not be recognised."""
+        if "domain" not in rows.tensors:
+            return super().with_codes(rows)
+        guide = self.guide.eval()
+        return rows.having(code=rows.mapped(lambda part: guide.posterior(read(part.x), part.get("domain")).mean))
 
     @torch.no_grad()
     def simulate(
@@ -133,7 +143,7 @@ class SensorFit(Fit):
             z = self.model.prior(rows.tensors.get("env"), **rows.conditions).expand((len(rows),)).sample()
 
         def draw_rows(part: Rows) -> Tensor:
-            x, env, rest = read(part.x), _domains(self.model.sensors, part), None
+            x, env, rest = read(part.x), _domains(self.model.sensors, self.model.label, part), None
             if self.model.nuisance_dim and is_posterior:
                 rest = self.guide.rest_dist(part.code, x, env).sample()
             return self.model.x_dist(part.code, x, rest, env).sample()
@@ -142,7 +152,7 @@ class SensorFit(Fit):
 
     @torch.no_grad()
     def draws(self, rows: Rows, num_draws: int, shared: dict[str, Tensor]) -> Draws:
-        x, env = read(rows.x), _domains(self.model.sensors, rows)
+        x, env = read(rows.x), _domains(self.model.sensors, self.model.label, rows)
         posterior, prior = self.guide.z_dist(x, env), self.model.prior(rows.tensors.get("env"), **rows.conditions)
 
         def densities(z: Tensor) -> tuple[Tensor, Tensor]:

@@ -58,13 +58,15 @@ def read_labels(env: Any, num_rows: int, name: str = "env") -> tuple[torch.Tenso
     return torch.from_numpy(codes).long(), [plain(label) for label in labels]
 
 
-def code_labels(env: Any, num_rows: int, known: Sequence[Hashable], name: str = "env") -> torch.Tensor:
-    """Return the position in ``known`` of each row's label."""
+def code_labels(
+    env: Any, num_rows: int, known: Sequence[Hashable], name: str = "env", strict: bool = True
+) -> torch.Tensor:
+    """Return the position in ``known`` of each row's label. Unless ``strict``, any other gets the one after the last."""
     codes, labels = read_labels(env, num_rows, name)
     position = {label: index for index, label in enumerate(known)}
-    if unknown := [label for label in labels if label not in position]:
+    if strict and (unknown := [label for label in labels if label not in position]):
         raise unseen_labels(unknown, known, name)
-    return torch.tensor([position[label] for label in labels])[codes]
+    return torch.tensor([position.get(label, len(known)) for label in labels])[codes]
 
 
 def unseen_labels(

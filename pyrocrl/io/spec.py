@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from pyrocrl.io.images import as_images, holds_images
 from pyrocrl.io.labels import code_labels, labels_in, ordered, parts_of, read_labels, unseen_labels
-from pyrocrl.io.matrices import Matrix, as_rows, check_measured, feature_names, row_names, without_columns
+from pyrocrl.io.matrices import Matrix, annotations, as_rows, check_measured, feature_names, row_names, without_columns
 from pyrocrl.io.measured import measured_table, named_columns, standardized
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.scaling import Scaling
@@ -54,6 +54,9 @@ class DataSpec:
         Whether a new label in ``env`` may name several known ones, and what stands between them in a text.
     dosed
         Whether the model reads a dose.
+    batches
+        If batches of experiments have sensors, the argument that names them: ``"domain"``, or ``"env"`` if each label
+        is a batch. Their codes are the rows' ``domain`` either way, and a new one gets the code after the last.
     """
 
     title: str
@@ -68,6 +71,7 @@ class DataSpec:
     combines: bool = False
     separator: str | None = None
     dosed: bool = False
+    batches: str | None = None
 
     @classmethod
     def of(cls, title: str, values: Matrix, columns: list[str] | None, bounded: bool, counts: bool) -> "DataSpec":
@@ -89,6 +93,11 @@ class DataSpec:
     @property
     def image_shape(self) -> tuple[int, ...] | None:
         return self.scaling.image_shape
+
+    @property
+    def sensor_label(self) -> str:
+        """The label by which sensors differ, if they do."""
+        return "domain" if self.batches else "env"
 
     @property
     def decoding_work(self) -> int:
@@ -125,9 +134,12 @@ class DataSpec:
         """Add the labels, doses, the second view, measured factors and a user's own arrays to standardised ``rows``."""
         if env is not None and "env" in self.labels:
             rows = rows.having(**self.conditions(labels_in(X, env), len(rows)))
+        domain = env if self.batches == "env" and env is not None else domain
+        if domain is None and self.batches == "domain" and self.side.domain in getattr(annotations(X), "columns", ()):
+            domain = self.side.domain
         if domain is not None and "domain" in self.labels:
-            given = labels_in(X, domain, "domain")
-            rows = rows.having(domain=code_labels(given, len(rows), self.labels["domain"], "domain"))
+            given, known = labels_in(X, domain, "domain"), self.labels["domain"]
+            rows = rows.having(domain=code_labels(given, len(rows), known, "domain", strict=not self.batches))
         if dose is not None:
             rows = rows.having(dose=self.doses(X, dose, len(rows)))
         if X_other is not None:

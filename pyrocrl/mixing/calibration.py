@@ -20,13 +20,15 @@ from pyrocrl.models.sensors import Sensors
 # From codes, their labels, the covariance of a domain's shift and the variance of its log scale, to directions.
 Steady = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
-_MAX_COLUMNS = 256
-_MAX_MOMENTS = 4_000_000
+MAX_COLUMNS = 256
+MAX_MOMENTS = 4_000_000
+# With fewer rows than this in a typical domain, its gains would be mostly their prior.
+MIN_ROWS_EACH = 10
 _SURFACE_ROWS = 3000
 _SPARE_DIRECTIONS = 3
 
 
-class _Estimate(NamedTuple):
+class Estimate(NamedTuple):
     """``x * exp(-log_gains) - offsets`` is calibrated, and varies within domains in the subspace ``signal``."""
 
     log_gains: Tensor
@@ -37,7 +39,7 @@ class _Estimate(NamedTuple):
     def undo(self, x: Tensor, env: Tensor) -> Tensor:
         return x * (-self.log_gains).exp()[env] - self.offsets[env]
 
-    def moved(self, scales: Tensor, shifts: Tensor) -> "_Estimate":
+    def moved(self, scales: Tensor, shifts: Tensor) -> "Estimate":
         """The estimate under which scores are divided by ``scales``, and then lose ``shifts``."""
         offsets = self.offsets / scales[:, None] + shifts @ self.signal.loadings.T
         return self._replace(log_gains=self.log_gains + scales.log()[:, None], offsets=offsets)
@@ -51,25 +53,25 @@ def find_sensors(
     ``origin`` is where each column's zero in the user's units lies. ``dim`` and ``degree`` are the mixing's, if known.
     """
     count, varying = int(env.max()) + 1, (x.std(0) > 0).nonzero()[:, 0]
-    width = min(len(varying), _MAX_COLUMNS, (len(x) - count) // 4, int((_MAX_MOMENTS / count) ** 0.5))
+    width = min(len(varying), MAX_COLUMNS, (len(x) - count) // 4, int((MAX_MOMENTS / count) ** 0.5))
     if width < 4:
         return None
     anchors = varying[torch.linspace(0, len(varying) - 1, width).round().long()]
-    usual = _usual_rows(x[:, anchors], env)
+    usual = usual_rows(x[:, anchors], env)
     x, env = x[usual].double(), env[usual]
     counts, _, covariances = group_moments(x[:, anchors], env)
     log_gains, spread = fit_gains(covariances, counts.double())
     within = pooled(covariances, counts.double(), log_gains)
     signal = subspace(within, len(x) - count)
-    if not _differ(covariance(x[:, anchors]), within, signal.rank, counts):
+    if not differ(covariance(x[:, anchors]), within, signal.rank, counts):
         return None
     if width < x.shape[1]:
-        log_gains, signal = _extend(x, env, anchors, log_gains, signal, spread)
-    found, shifts, scale_variance = _offsets(x, env, origin.double(), log_gains, signal, spread)
-    return _module(x, env, _settle(x, env, found, shifts, scale_variance, dim, degree, steady))
+        log_gains, signal = extend(x, env, anchors, log_gains, signal, spread)
+    found, shifts, scale_variance = least_offsets(x, env, origin.double(), log_gains, signal, spread)
+    return as_sensors(x, env, settle(x, env, found, shifts, scale_variance, dim, degree, steady))
 
 
-def _usual_rows(x: Tensor, env: Tensor) -> Tensor:
+def usual_rows(x: Tensor, env: Tensor) -> Tensor:
     """A domain that looks like outliers as a whole is just a wide one."""
     order = env.argsort(stable=True)
     medians = torch.stack([part.median(0).values for part in x[order].split(env.bincount().tolist())])
@@ -77,7 +79,7 @@ def _usual_rows(x: Tensor, env: Tensor) -> Tensor:
     return usual | (env.bincount(usual.double()) < 0.8 * env.bincount())[env]
 
 
-def _differ(total: Tensor, within: Tensor, rank: int, counts: Tensor) -> bool:
+def differ(total: Tensor, within: Tensor, rank: int, counts: Tensor) -> bool:
     """Compare what the best subspace of this rank leaves of the rows as they are, and of the calibrated ones."""
     width, num_rows = len(total), int(counts.sum())
     if not rank or (width - rank) * rank < width or num_rows <= 4 * len(counts):  # the gains would fit anything
@@ -90,7 +92,7 @@ def _differ(total: Tensor, within: Tensor, rank: int, counts: Tensor) -> bool:
     return raw > ratio * left + MIN_SENSOR_SHARE
 
 
-def _extend(
+def extend(
     x: Tensor, env: Tensor, anchors: Tensor, log_gains: Tensor, signal: Subspace, spread: float
 ) -> tuple[Tensor, Subspace]:
     """Regress all columns on the scores that the ``anchors`` give, with a gain for each domain."""
@@ -109,9 +111,9 @@ def _extend(
     return logs, Subspace(noise.sqrt(), axes, strengths**2, signal.rank)
 
 
-def _offsets(
+def least_offsets(
     x: Tensor, env: Tensor, origin: Tensor, log_gains: Tensor, signal: Subspace, spread: float
-) -> tuple[_Estimate, Tensor, float]:
+) -> tuple[Estimate, Tensor, float]:
     """The least offsets that bring every domain's mean into the subspace, and the doubt that remains.
 
     That is the covariance of a domain's shift in the white scores, and the variance of the log of its scale.
@@ -127,23 +129,23 @@ def _offsets(
     means, implied = across(group_means(x, env) * undo), (undo - 1) * origin
     weight = float(((means * across(implied)).sum() / across(implied).square().sum().clamp_min(1e-12)).clamp(0, 1))
     rest = means - weight * across(implied)
-    variance = float(rest.square().sum()) / ((len(shares) - 1) * (width - signal.rank))
+    variance = float(rest.square().sum()) / ((len(shares) - 1) * max(1, width - signal.rank))
     scale_variance, lever = spread**2 / width, weight * origin @ signal.reader
     shifts = variance * signal.reader.T @ signal.reader + scale_variance * lever.outer(lever)
     offsets = rest + weight * (implied - shares @ implied) + shares @ (group_means(x, env) * undo)
-    return _Estimate(log_gains, offsets, signal, weight * origin), shifts, scale_variance
+    return Estimate(log_gains, offsets, signal, weight * origin), shifts, scale_variance
 
 
-def _settle(
+def settle(
     x: Tensor,
     env: Tensor,
-    found: _Estimate,
+    found: Estimate,
     shifts: Tensor,
     scale_variance: float,
     dim: int | None,
     degree: int | None,
     steady: Steady | None,
-) -> _Estimate:
+) -> Estimate:
     """Add what can be known of the offsets within the subspace, and of each domain's common gain."""
     signal, counts = found.signal, env.bincount()
     white, shares = found.undo(x, env) @ signal.reader, counts.double() / len(x)
@@ -181,7 +183,7 @@ def _levelling(codes: Tensor, env: Tensor, block: Tensor, doubt: Tensor) -> Tens
     return means @ torch.linalg.solve(block.T @ doubt @ block + 1e-12 * torch.eye(block.shape[1]), block.T @ doubt)
 
 
-def _module(x: Tensor, env: Tensor, found: _Estimate) -> Sensors:
+def as_sensors(x: Tensor, env: Tensor, found: Estimate) -> Sensors:
     signal, calibrated = found.signal, found.undo(x, env)
     centre = calibrated.mean(0)
     scores = (calibrated - centre) @ signal.reader

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pyrocrl.diagnostics.tolerances import EXPLAINED
-from pyrocrl.geometry.components import principal_components, signal_rank
+from pyrocrl.geometry.components import has_floor, principal_components, signal_rank
 from pyrocrl.geometry.linear import least_squares
 from pyrocrl.geometry.outliers import typical_rows
 from pyrocrl.geometry.polynomial import monomials, num_monomials
@@ -64,7 +64,7 @@ def choose_size(
     x = usual_rows(x)
     width = int((x.std(0) > 0).sum())
     rank = signal_rank(x) if width > 1 else width
-    clear = rank <= min(0.58 * min(width, len(x) // 3), width - 6)  # a floor of noise shows beyond the signal
+    clear = has_floor(rank, width, len(x))
     shares: dict[tuple[int, int], float] = {}
 
     def usable(dim: int, power: int) -> bool:

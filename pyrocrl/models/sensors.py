@@ -13,6 +13,8 @@ from pyrocrl.models.gaps import WithGaps, has_gaps
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.penalties import add_penalties
 
+_NUM_CANDIDATES = 16
+
 
 class Sensors(nn.Module):
     """A domain reads a column as ``gain * (value + offset)``. Log gains and offsets have normal priors about 0.
@@ -87,12 +89,13 @@ class Sensors(nn.Module):
     def recognise(self, x: Tensor) -> Tensor:
         """The domain under whose sensors each row is most probable, which may be `unseen`. Rows do not interact."""
         seen, known = ~x.isnan(), self._whitened(self.noise)
+        codes = self._candidates(x, *known)
         costs = [
-            _cost(self.calibrate(x, torch.tensor(code)) - self.centre, *known) + seen.to(x) @ self.log_gain[code]
-            for code in range(self.unseen)
+            _cost(self.calibrate(x, code) - self.centre, *known) + (seen * self.log_gain[code]).sum(1) for code in codes
         ]
         wide = self._usual_variance().sqrt()
-        return torch.stack([*costs, _cost(x - self.centre, *self._whitened(wide))]).argmin(0)
+        best = torch.stack([*costs, _cost(x - self.centre, *self._whitened(wide))]).argmin(0, keepdim=True)
+        return torch.cat([codes, torch.full_like(best, self.unseen)]).gather(0, best)[0]
 
     @torch.no_grad()
     def denoise(self, x: Tensor) -> Tensor:
@@ -109,6 +112,18 @@ class Sensors(nn.Module):
                 variance = self.noise**2 + self.random_variance(signal)
             parts.append(signal)
         return torch.cat(parts)
+
+    def _candidates(self, x: Tensor, noise: Tensor, axes: Tensor, strengths: Tensor) -> Tensor:
+        """Codes to try, ``(candidates, rows)``. Of many domains without gains, one product finds the nearest."""
+        if self.unseen <= _NUM_CANDIDATES or self.log_gain.any():
+            return torch.arange(self.unseen, device=x.device)[:, None].expand(-1, len(x))
+        white, offsets = (x - self.centre) / noise, self.offset[:-1] / noise
+        if has_gaps(x):
+            white = complete(white, torch.zeros_like(noise), axes * strengths, 30)
+        pulled = offsets - offsets @ axes * (strengths**2 / (1 + strengths**2)) @ axes.T
+        sizes, seen = pulled * offsets / 2, (~x.isnan()).to(x)
+        parts = zip(white.split(512), seen.split(512), strict=True)
+        return torch.cat([(part @ pulled.T - mask @ sizes.T).topk(_NUM_CANDIDATES).indices for part, mask in parts]).T
 
     def _usual_variance(self) -> Tensor:
         """The noise in a reading of an unseen domain, averaged over the signal."""
@@ -173,6 +188,8 @@ class SensorModel(nn.Module):
         The model of calibrated rows.
     sensors
         The gains and offsets.
+    label
+        The argument whose codes say which sensors read a row: ``"env"``, or ``"domain"`` if that holds experiments.
 
     Examples
     --------
@@ -182,9 +199,11 @@ class SensorModel(nn.Module):
     torch.Size([5, 10])
     """
 
-    def __init__(self, calibrated: LatentModel, sensors: Sensors) -> None:
+    label = "env"
+
+    def __init__(self, calibrated: LatentModel, sensors: Sensors, *, label: str = "env") -> None:
         super().__init__()
-        self.calibrated, self.sensors = calibrated, sensors
+        self.calibrated, self.sensors, self.label = calibrated, sensors, label
 
     def forward(
         self,
@@ -192,6 +211,7 @@ class SensorModel(nn.Module):
         env: Tensor | None = None,
         *,
         num_rows: int = 1,
+        domain: Tensor | None = None,
         measured: Tensor | None = None,
         **conditions: Tensor,
     ) -> Tensor:
@@ -204,7 +224,7 @@ class SensorModel(nn.Module):
             rest = None
             if inner.nuisance_dim:
                 rest = pyro.sample("nuisance", dist.Normal(z.new_zeros(inner.nuisance_dim), 1.0).to_event(1))
-            drawn = pyro.sample("x", self.x_dist(z, x, rest, env), obs=x)
+            drawn = pyro.sample("x", self.x_dist(z, x, rest, env if self.label == "env" else domain), obs=x)
             if measured is not None and hasattr(inner, "assay"):
                 inner.get_submodule("assay")(z, measured)
         if x is not None:
@@ -220,7 +240,7 @@ class SensorModel(nn.Module):
 
     def without_penalties(self) -> "SensorModel":
         """The same process and parameters with no factor statements."""
-        return SensorModel(self.calibrated.without_penalties(), self.sensors)
+        return SensorModel(self.calibrated.without_penalties(), self.sensors, label=self.label)
 
     def __getattr__(self, name: str) -> Any:
         try:

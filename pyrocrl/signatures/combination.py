@@ -170,6 +170,8 @@ class Combination:
 
     def check_rows(self, rows: Rows) -> None:
         for name, labels in self.mixing.spec.labels.items():
+            if name not in rows.tensors:  # batches, whose sensors were undone
+                continue
             pooled = all(each.pools_labels for each in self.members if each.label and self._label(each) == name)
             check_sizes(rows.get(name), labels, self.mixing.latent_dim, name, pooled)
 

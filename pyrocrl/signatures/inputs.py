@@ -12,6 +12,7 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.mixing.wide_code import Wide, independent_columns
 from pyrocrl.signatures.base import Signature
+from pyrocrl.signatures.interventions.signature import Interventions
 from pyrocrl.signatures.measured.signature import Measured
 
 
@@ -46,10 +47,15 @@ def check_combination(signatures: Any, env: Any, domain: Any, X_other: Any, dose
         raise ValueError(
             f"{titles['env'][0]} reads env, so {titles['domain'][0]} needs each row's domain. Pass domain=."
         )
-    if domain is not None and not titles["domain"]:
+    if domain is not None and not titles["domain"] and not has_batches(signatures):
         raise ValueError("domain was given, but no signature reads it. Add Domains(), or name it in covariates.")
     if domain is not None and env is not None and not titles["env"]:
         raise ValueError("env and domain were both given, but only the domains are read. Pass one of them.")
+
+
+def has_batches(signatures: Sequence[Signature]) -> bool:
+    """Whether any domains are batches of experiments: they get sensors, and no signature reads them."""
+    return any(isinstance(s, Interventions) for s in signatures) and not any(s.label == "domain" for s in signatures)
 
 
 def with_ordered_labels(signatures: Sequence[Signature], spec: DataSpec) -> DataSpec:
