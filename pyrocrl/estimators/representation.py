@@ -353,16 +353,43 @@ class CausalRepresentation(TransformerMixin, Estimator):
         return queries.responded(self._fitted.fit, self._fitted.examine(X, env, dose=dose).rows)
 
     @available_if(_is_causal)
-    def effect(self, X: Any, outcome: Any, factor: str, env: Any = None, *, level: float = 0.9) -> Effect:
-        """Under `Interventions`, estimate the total effect of one unit of ``factor`` on ``outcome``, a number a row.
+    def effect(
+        self,
+        X: Any,
+        outcome: Any,
+        factor: str,
+        env: Any = None,
+        *,
+        level: float = 0.9,
+        family: str = "auto",
+        contrast: Sequence[float] | None = None,
+        dose: Any = None,
+        domain: Any = None,
+    ) -> Effect:
+        """Under `Interventions`, estimate the total effect of ``factor`` on the mean of ``outcome``.
 
         Adjusts for every factor that ``factor`` does not cause. Assumes that the outcome causes no factor, and shares
         no cause with ``factor`` beyond the factors. The interval allows for sampling and for the frame's uncertainty,
-        not for a wrong graph. With ``env``, rows whose experiment hit a descendant of ``factor`` are left out.
+        not for a wrong graph.
+
+        Parameters
+        ----------
+        outcome
+            A number for each row, or NaN. Which rows have one may depend on the factors, but not on the outcome itself.
+        env, dose, domain
+            As in `fit`. Rows whose experiment hit a descendant of ``factor`` are left out, and a curved effect is
+            averaged over the untreated rows, if there are some.
+        family
+            ``"normal"``, ``"bernoulli"`` or ``"poisson"``, which also serves for overdispersed counts. The effect is a
+            difference of means, risks or counts, never of logits or logs. ``"auto"`` is ``"normal"``, except for a
+            ``contrast`` on an outcome of 0 or 1.
+        contrast
+            Two values of the factor, from and to, in the units of `transform`. By default, the slope for one unit.
         """
         fitted = self._fitted
         (index,) = fitted.held_factors({factor: 0.0}, "factor")
-        return effects.effect(fitted.fit, fitted.summary, fitted.examine(X, env).rows, outcome, index, level)
+        rows = fitted.examine(X, env, dose=dose, domain=domain).rows
+        return effects.effect(fitted.fit, fitted.summary, rows, outcome, index, level, family, contrast)
 
     def __getattr__(self, name: str) -> Any:
         if name in _CAUSAL_ATTRIBUTES and (summary := self._fitted.summary) is not None:

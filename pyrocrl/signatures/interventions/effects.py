@@ -1,27 +1,40 @@
 """A factor's effect on a measured outcome, by back-door adjustment."""
 
+import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import networkx as nx
+import numpy as np
 import torch
 from scipy.stats import norm
 from torch import Tensor
 
+from pyrocrl.geometry.glm import BERNOULLI, GLM, NORMAL, POISSON, Family, fit_glm
 from pyrocrl.geometry.linear import least_squares
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.isolation import isolated
-from pyrocrl.io.arrays import as_matrix, as_tensor
-from pyrocrl.io.options import check_level
+from pyrocrl.io.arrays import as_matrix, as_tensor, listing
+from pyrocrl.io.options import check_choice, check_level, check_value
 from pyrocrl.io.rows import Rows
 from pyrocrl.signatures.interventions.regressions import features
 from pyrocrl.signatures.interventions.summary import Summary
 
+# The interval is robust to the variance, so one fit serves both laws of counts.
+_FAMILIES = {"normal": NORMAL, "bernoulli": BERNOULLI, "poisson": POISSON, "negative_binomial": POISSON}
+_FAMILIES |= {"gaussian": NORMAL, "binomial": BERNOULLI}  # as R and statsmodels name them
 _NUM_FRAMES = 64
+_FRAME_ROWS = 5000
 _ROWS_PER_TERM = 20
+_SPARE_ROWS = 10
+_MIN_EVENTS = 5
+_MAX_WEIGHT = 20.0
+# Half the step, in standard deviations, over which a slope is taken.
+_STEP = 0.01
 
 
 class Effect(NamedTuple):
-    """The change in the outcome for one unit of the factor, with an interval from ``low`` to ``high`` at ``level``."""
+    """The change in the mean outcome over a contrast or one unit, with an interval from ``low`` to ``high``."""
 
     estimate: float
     low: float
@@ -35,38 +48,135 @@ class Effect(NamedTuple):
         return self.low, self.high
 
 
-def effect(fit: Fit, summary: Summary, rows: Rows, outcome: Any, index: int, level: float) -> Effect:
-    """The total effect of the factor at ``index``. Rows whose experiment hit a descendant of it are left out."""
-    y, scm = as_matrix(outcome, "outcome", vector_is_column=True), summary.scm_
-    if y.shape != (len(rows), 1):
-        raise ValueError(f"outcome must hold one number for each of {len(rows)} rows, got shape {y.shape}.")
-    check_level(level)
-    caused = nx.descendants(scm.graph(), scm.names[index])
-    adjust = {j: name for j, name in enumerate(scm.names) if j != index and name not in caused}
-    keep = torch.ones(len(y), dtype=torch.bool)
-    if "env" in rows.tensors:
-        keep = ~summary.prior.kinds[:, [scm.names.index(name) for name in caused]].any(1)[rows.env]
-    if keep.sum() < len(scm.names) + 10:
-        raise ValueError(f"effect needs at least {len(scm.names) + 10} usable rows, got {int(keep.sum())}.")
-    # Dividing the outcome by the scale puts the estimate in the units that transform returns.
-    z, scale = scm.standardize(fit.transform(rows[keep])).double(), float(scm.scale[index])
-    with isolated():
-        shears = torch.from_numpy(summary.evidence["shear_covariance"])
-        return adjusted_effect(z, as_tensor(y[:, 0], float)[keep] / scale, index, adjust, shears, level)
+class _Study(NamedTuple):
+    """Rows with an outcome ``y``, and the ``population`` that an effect is averaged over. Factors are standardised."""
+
+    z: Tensor
+    y: Tensor
+    weights: Tensor
+    population: Tensor
+
+    def sheared(self, shear: Tensor) -> "_Study":
+        return self._replace(z=self.z + self.z @ shear, population=self.population + self.population @ shear)
+
+    def some(self, count: int) -> "_Study":
+        rows, others = torch.randperm(len(self.z))[:count], self.population[:: 1 + len(self.population) // count]
+        return _Study(self.z[rows], self.y[rows], self.weights[rows], others)
 
 
-def adjusted_effect(
-    z: Tensor, outcome: Tensor, factor: int, adjust: dict[int, str], shear_covariance: Tensor, level: float
+# From a study to an estimate and its sampling variance.
+_Estimator = Callable[[_Study], tuple[Tensor, Tensor]]
+
+
+def effect(
+    fit: Fit, summary: Summary, rows: Rows, outcome: Any, index: int, level: float, family: str, contrast: Any
 ) -> Effect:
-    """Regress the outcome on one of the standardised factors ``z``, adjusting flexibly for those in ``adjust``.
+    """The total effect of the factor at ``index``. Rows whose experiment hit a descendant of it are left out.
 
-    The interval adds the regression's robust variance and the variance over frames drawn from ``shear_covariance``.
+    The interval adds the regression's robust variance and the variance over draws of the frame.
     """
-    dim, columns = z.shape[1], list(adjust)
-    curved = len(z) >= _ROWS_PER_TERM * features(z[:1, columns], nonlinear=True).shape[1]
+    check_level(level)
+    scm, levels = summary.scm_, _read_contrast(contrast)
+    y, law = _read_outcome(outcome, len(rows), family, levels is not None)
+    caused = [scm.names.index(name) for name in nx.descendants(scm.graph(), scm.names[index])]
+    columns = [index, *(j for j in range(len(scm.names)) if j != index and j not in caused)]
+    keep = untreated = torch.ones(len(y), dtype=torch.bool)
+    if "env" in rows.tensors:
+        codes = summary.prior.acting(rows.env, **rows.conditions)[0]
+        keep, untreated = ~summary.prior.kinds[:, caused].any(1)[codes].any(1), (codes == 0).all(1)
+    _check_usable(y[keep], law, len(scm.names) + _SPARE_ROWS)
+    z, y, untreated = scm.standardize(fit.transform(rows[keep])).double(), y[keep], untreated[keep]
+    seen, centre, scale = ~y.isnan(), float(scm.loc[index]), float(scm.scale[index])
+    population = z[untreated] if untreated.sum() >= _SPARE_ROWS else z
+    study = _Study(z[seen], y[seen], _weights(z, seen, columns)[seen], population)
+    estimator = _slope(study, columns)
+    if law is not NORMAL or levels is not None:
+        estimator(study)  # refuses a factor that does not vary
+        if levels is not None:
+            _warn_if_beyond(levels, centre + scale * study.z[:, index], scm.names[index])
+        estimator = _standardization(study, columns, law, None if levels is None else (levels - centre) / scale)
+    estimate, variance = estimator(study)
+    with isolated():
+        variance = variance + _frame_variance(estimator, study, torch.from_numpy(summary.evidence["shear_covariance"]))
+    unit = scale if levels is None else 1.0  # a slope is for one of the units that transform returns
+    value, error = float(estimate) / unit, float(variance.sqrt()) / abs(unit)
+    margin = error * float(norm.ppf((1 + level) / 2))
+    return Effect(value, value - margin, value + margin, level, error, tuple(scm.names[j] for j in columns[1:]))
 
-    def slope(z: Tensor, outcome: Tensor) -> tuple[Tensor, Tensor]:
-        controls, both = features(z[:, columns], curved), torch.stack([z[:, factor], outcome], 1)
+
+def _read_contrast(contrast: Any) -> Tensor | None:
+    if contrast is None:
+        return None
+    if not isinstance(contrast, tuple | list | np.ndarray) or len(np.atleast_1d(contrast)) != 2:
+        raise ValueError(f"contrast must be two values of the factor, from and to, as in (0, 1), got {contrast!r:.80}.")
+    return torch.tensor([check_value("Each value in contrast", each) for each in contrast], dtype=torch.float64)
+
+
+def _read_outcome(outcome: Any, num_rows: int, family: str, contrasted: bool) -> tuple[Tensor, Family]:
+    check_choice("family", family, ("auto", *_FAMILIES))
+    values = as_matrix(outcome, "outcome", vector_is_column=True, allow_missing=True)
+    if values.shape != (num_rows, 1):
+        raise ValueError(f"outcome must hold one number for each of {num_rows} rows, got shape {values.shape}.")
+    y = as_tensor(values[:, 0], float)
+    others = y[(y != 0) & (y != 1) & ~y.isnan()]
+    law = _FAMILIES.get(family, BERNOULLI if contrasted and not len(others) else NORMAL)
+    if law is BERNOULLI and len(others):
+        raise ValueError(
+            f"family={family!r} needs an outcome of 0 or 1, but it also holds {listing(others.unique().tolist(), 3)}. "
+            "Recode it, with NaN where it is missing, or use family='normal'."
+        )
+    if law is POISSON and (y < 0).any():
+        raise ValueError(
+            f"family={family!r} needs counts, but outcome is negative at rows "
+            f"{listing((y < 0).nonzero()[:, 0].tolist())}. Put NaN where it is missing, or use family='normal'."
+        )
+    return y, law
+
+
+def _check_usable(y: Tensor, law: Family, needed: int) -> None:
+    if len(seen := y[~y.isnan()]) < needed:
+        raise ValueError(
+            f"effect needs at least {needed} usable rows, got {len(seen)}. Pass more rows that have an outcome, and no "
+            "experiment on what the factor causes."
+        )
+    events = int((seen > 0).sum())
+    if law is not NORMAL and min(events, len(seen) - events * (law is BERNOULLI)) < _MIN_EVENTS:
+        raise ValueError(
+            f"outcome is 0 in {len(seen) - events} of the {len(seen)} usable rows, which leaves too few to compare: "
+            f"effect needs {_MIN_EVENTS} that differ from the rest. Pass more rows."
+        )
+
+
+def _warn_if_beyond(levels: Tensor, values: Tensor, name: str) -> None:
+    if levels.min() < values.min() or levels.max() > values.max():
+        warnings.warn(
+            f"contrast goes beyond the values of {name!r} in the rows with an outcome, {values.min():.3g} to "
+            f"{values.max():.3g}, so the effect is extrapolated. It is in the units that transform returns.",
+            stacklevel=4,
+        )
+
+
+def _weights(z: Tensor, seen: Tensor, columns: list[int]) -> Tensor:
+    """Stabilised inverse probabilities, which undo gaps that depend on factors beyond the adjusted ``columns``."""
+    ones = z.new_ones(len(z))
+    if seen.all() or len(columns) == z.shape[1]:
+        return ones
+
+    def chance(part: Tensor) -> Tensor:
+        design = features(part, nonlinear=True)
+        return fit_glm(BERNOULLI, design, seen.double(), ones, 1 + part.shape[1]).mean(design)
+
+    return (chance(z[:, columns]) / chance(z).clamp_min(1e-12)).clamp_max(_MAX_WEIGHT)
+
+
+def _slope(study: _Study, columns: list[int]) -> _Estimator:
+    """Least squares on the first of ``columns``, adjusting flexibly for the others."""
+    factor, *adjust = columns
+    curved = len(study.z) >= _ROWS_PER_TERM * features(study.z[:1, adjust], nonlinear=True).shape[1]
+
+    def estimator(study: _Study) -> tuple[Tensor, Tensor]:
+        z, root = study.z, study.weights.sqrt()[:, None]
+        controls, both = features(z[:, adjust], curved) * root, torch.stack([z[:, factor], study.y], 1) * root
         cause, response = (both - controls @ least_squares(controls, both)).T
         if cause.var() < 1e-3 * z[:, factor].var() or cause.var() < 1e-4:
             raise ValueError(
@@ -77,16 +187,35 @@ def adjusted_effect(
         variance = (cause * (response - estimate * cause)).square().sum() / (cause @ cause) ** 2
         return estimate, variance * len(z) / (len(z) - controls.shape[1] - 1)
 
-    estimate, variance = slope(z, outcome)
-    if shear_covariance.any():
-        variances, axes = torch.linalg.eigh(shear_covariance)
-        shears = (torch.randn(_NUM_FRAMES, dim * dim).double() * variances.clamp_min(0).sqrt() @ axes.T).reshape(
-            -1, dim, dim
-        )
-        some = torch.randperm(len(z))[:5000]
-        variance = (
-            variance + torch.stack([slope(z[some] + z[some] @ shear, outcome[some])[0] for shear in shears]).var()
-        )
-    centre, error = float(estimate), float(variance.sqrt())
-    margin = error * float(norm.ppf((1 + level) / 2))
-    return Effect(centre, centre - margin, centre + margin, level, error, tuple(adjust.values()))
+    return estimator
+
+
+def _standardization(study: _Study, columns: list[int], law: Family, levels: Tensor | None) -> _Estimator:
+    """Fit a curved regression, and average its change over the population: between ``levels``, or else its slope."""
+    centre = study.y.mean() * (law is NORMAL)
+    unit = float(study.y.std() if law is NORMAL else study.y.mean() if law is POISSON else 1) or 1.0
+
+    def regression(study: _Study) -> tuple[Tensor, Tensor, Tensor]:
+        return features(study.z[:, columns], nonlinear=True), (study.y - centre) / unit, study.weights
+
+    start: GLM = fit_glm(law, *regression(study), 1 + len(columns))
+
+    def estimator(study: _Study) -> tuple[Tensor, Tensor]:
+        data, z = regression(study), study.population[:, columns]
+        ends = (z[:, 0] - _STEP, z[:, 0] + _STEP) if levels is None else levels[:, None].expand(2, len(z))
+        before, after = (features(torch.cat([end[:, None], z[:, 1:]], 1), nonlinear=True) for end in ends)
+        model, size = start.refit(*data), unit / (2 * _STEP if levels is None else 1)
+        changes = (model.mean(after) - model.mean(before)) * size
+        gradient = (model.jacobian(after) - model.jacobian(before)).mean(0) * size
+        return changes.mean(), gradient @ model.covariance(*data) @ gradient + changes.var() / len(z)
+
+    return estimator
+
+
+def _frame_variance(estimator: _Estimator, study: _Study, shear_covariance: Tensor) -> float:
+    if not shear_covariance.any():
+        return 0.0
+    dim, (variances, axes) = study.z.shape[1], torch.linalg.eigh(shear_covariance)
+    shears = torch.randn(_NUM_FRAMES, dim * dim).double() * variances.clamp_min(0).sqrt() @ axes.T
+    some = study.some(_FRAME_ROWS)
+    return float(torch.stack([estimator(some.sheared(shear))[0] for shear in shears.reshape(-1, dim, dim)]).var())
