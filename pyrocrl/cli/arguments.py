@@ -46,6 +46,8 @@ OPTIONS = {
     "--degree": "degree",
     "--outliers": "outliers",
     "--control": "control",
+    "--kind": "kind",
+    "--separator": "separator",
     "--stable-dim": "stable_dim",
     "--num-components": "num_components",
     "--num-regimes": "num_regimes",
@@ -62,11 +64,12 @@ OPTIONS = {
     "--device": "device",
     "--checkpoint": "checkpoint",
 }
-_FLAGS = {option: flag for flag, option in OPTIONS.items()}
+_FLAGS = {option: flag for flag, option in OPTIONS.items()} | {"dose": "--dose", "domain": "--domain"}
+_KINDS = ("auto", "hard", "perfect", "imperfect", "soft", "shift")
 # An option is told from the plain word by an underscore or a following "=". In quotes it is some column's name.
 _OPTION = re.compile(rf"(?<![\w'-])(?:({'|'.join(_FLAGS)})=|({'|'.join(name for name in _FLAGS if '_' in name)})\b)")
 _ONLY_FOR = {
-    "--control": ("interventions",),
+    **dict.fromkeys(("--control", "--kind", "--separator", "--dose", "--domain"), ("interventions",)),
     "--stable-dim": ("domains",),
     "--num-components": ("mixture",),
     **dict.fromkeys(("--covariates", "--size-factors", "--measured", "--nuisance-dim", "--outliers"), _ROWS),
@@ -77,7 +80,8 @@ _FILE = (
 )
 _FIT = """\
 Find the factors behind the rows of FILE. Writes factors.csv, model.pt, posterior.nc and
-report.html to DIR, and prints how far the factors are identified.
+report.html to DIR, with edges.csv and experiments.csv for interventions, and prints how far
+the factors are identified.
 
 methods:
   support        rows alone; the factors are bounded
@@ -92,6 +96,7 @@ _EXAMPLES = """\
 examples:
   pyrocrl fit sensors.csv --method support --out results
   pyrocrl fit plates.xlsx --method interventions --env drug --control none --out results
+  pyrocrl fit screen.csv --method interventions --env drug --dose uM --domain plate --out results
   pyrocrl fit rig.csv --method support --measured wear,load --out results
   pyrocrl fit motion.csv --method switching --sequence take --num-regimes 4 --out results"""
 
@@ -135,6 +140,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         command.add_argument("--quiet", action="store_true", help="say only notes, warnings and errors on stderr")
         _add_reading(command)
     arguments = parser.parse_args(argv)
+    if getattr(arguments, "method", None) in ("domains", "auxiliary") and arguments.env is None:
+        arguments.env, arguments.domain = arguments.domain, None
     if arguments.command == "fit" and (mistake := _mistake(arguments)):
         fit.error(mistake)
     return arguments
@@ -164,7 +171,20 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--degree", type=size, metavar="P", help="degree of the polynomial that mixes the factors (auto; switching: 2)")
     add("--decoder", choices=("auto", "polynomial", "mlp", "conv"), help="the mixing (auto; switching: mlp, or conv)")
     add("--likelihood", choices=LIKELIHOODS, metavar="NAME", help=f"the noise: {', '.join(LIKELIHOODS)} (normal)")
-    add("--control", metavar="LABEL", help="interventions: label of the rows without intervention (ctrl)")
+    add(
+        "--control",
+        action="append",
+        metavar="LABEL",
+        help="interventions: label of the rows without intervention (ctrl); repeat it for several",
+    )
+    add(
+        "--kind",
+        type=_kind,
+        action="append",
+        metavar="KIND",
+        help=f"interventions: {', '.join(_KINDS)}; or LABEL=KIND for one experiment, which may be repeated (auto)",
+    )
+    add("--separator", metavar="TEXT", help="interventions: what joins the parts of a combination, as + does in A+B")
     add("--stable-dim", type=size, metavar="N", help="domains: number of stable factors (auto)")
     add("--num-components", type=size, metavar="K", help="mixture: number of clusters (auto)")
     add("--num-regimes", type=size, metavar="K", help="switching: number of regimes (auto)")
@@ -188,9 +208,15 @@ def _add_columns(parser: argparse.ArgumentParser, fitting: bool) -> None:
     add = parser.add_argument_group("columns").add_argument
     several: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "A,B"}
     add("--env", metavar="COLUMN", help="each row's experiment, domain or other label")
+    add("--domain", metavar="COLUMN", help="interventions: each row's plate, site or other batch")
     add("--id", metavar="COLUMN", help="each row's name")
     add("--sequence", metavar="COLUMN", help="switching: the sequence that each row belongs to (all are one)")
     if fitting:
+        add(
+            "--dose",
+            metavar="COLUMN",
+            help="interventions: how much each row got; 0 is untreated, empty the full effect",
+        )
         add("--features", **several, help="the columns to model (all numbers that look like no id, time or label)")
         add("--include", **several, help="columns to model although they look like an id, time or label")
         add("--exclude", **several, help="columns not to model")
@@ -223,6 +249,13 @@ def _mistake(arguments: argparse.Namespace) -> str | None:
         return "--method measured needs the columns that hold the measured values. Name them with --measured."
     if method in LABELLED and arguments.env in (arguments.covariates or ()):
         return f"{arguments.env!r} is both --env and a covariate, which would remove the labels' effects. Keep one."
+    named = [name for name in (arguments.env, arguments.domain, arguments.dose) if name is not None]
+    if arguments.domain in (arguments.covariates or ()) or arguments.dose in (arguments.covariates or ()):
+        return "A column given to --domain or --dose cannot be a covariate too. Take it out of --covariates."
+    if arguments.dose is not None and named.count(arguments.dose) > 1:
+        return f"{arguments.dose!r} is both --dose and a label. Name the treatment in --env, and its amount in --dose."
+    if len(dict(arguments.kind or ())) < len({*(arguments.kind or ())}):
+        return "--kind gives two kinds for the same experiments. Keep one, or write LABEL=KIND for each."
     for flag in ("--latent-dim", "--degree"):
         if method == "switching" and _value(arguments, flag) == "auto":
             return f"--method switching cannot choose {flag}. Give a number, or leave it out."
@@ -242,6 +275,14 @@ def _count(minimum: int, auto: bool = False) -> Callable[[str], int | str]:
         return int(text)
 
     return convert
+
+
+def _kind(text: str) -> tuple[str | None, str]:
+    """The label, or ``None`` for all, and its kind."""
+    label, equals, kind = text.rpartition("=")
+    if kind not in _KINDS:
+        raise argparse.ArgumentTypeError(f"{kind!r} is none of {', '.join(_KINDS)}")
+    return label if equals else None, kind
 
 
 def _method(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from argparse import Namespace
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -42,13 +43,21 @@ class _Fit:
     def write_posterior(self, path: Path) -> None:
         self.given.call(self.model.to_arviz).to_netcdf(str(path))
 
+    def write_edges(self, path: Path) -> None:
+        write_csv(self.model.edges_, path)
+
+    def write_experiments(self, path: Path) -> None:
+        write_csv(self.model.experiments_.reset_index(), path)
+
 
 DERIVED = {"factors.csv": _Fit.write_factors, "report.html": _Fit.write_report, "posterior.nc": _Fit.write_posterior}
+_CAUSAL = {"edges.csv": _Fit.write_edges, "experiments.csv": _Fit.write_experiments}
 
 
 def run_fit(arguments: Namespace, console: Console) -> int:
+    derived = (_CAUSAL if arguments.method == "interventions" else {}) | DERIVED
     outputs = (
-        Outputs(arguments.out, ["model.pt", *DERIVED], [arguments.file], arguments.force) if console.leads else None
+        Outputs(arguments.out, ["model.pt", *derived], [arguments.file], arguments.force) if console.leads else None
     )
     data, options = read(arguments.file, **reading_options(arguments)), estimator_options(arguments)
     console.describe(data)
@@ -64,7 +73,10 @@ def run_fit(arguments: Namespace, console: Console) -> int:
     if chosen := [name for name in _CHOSEN if hasattr(model, f"{name}_") and _was_auto(model, options, name)]:
         console.say(in_flags("Chose " + " ".join(f"{name}={getattr(model, f'{name}_')}" for name in chosen) + "."))
     console.say(f"Fitted in {time.monotonic() - start:.0f} s. Writing the results...")
-    return _write_results(_Fit(model, given), outputs, console)
+    stale = [name for name in _CAUSAL if name not in derived and (outputs.folder / name).exists()]
+    if stale and (outputs.folder / "model.pt").exists():
+        console.warn(f"This fit does not write {listing(stale)}. Delete what is left of an earlier one.")
+    return _write_results(_Fit(model, given), derived, outputs, console)
 
 
 def run_transform(arguments: Namespace, console: Console) -> int:
@@ -78,6 +90,8 @@ def run_transform(arguments: Namespace, console: Console) -> int:
     switching = isinstance(model, SwitchingDynamics)
     if arguments.sequence and not switching:
         raise ValueError(f"--sequence is for switching models, and this is {type(model).__name__}. Leave it out.")
+    if arguments.domain and (switching or not model.spec_.batches):
+        raise ValueError("--domain is for models that were fitted with it, and this was not. Leave it out.")
     if hasattr(model, "feature_names_in_"):
         options["features"] = list(model.feature_names_in_)
     options |= {name: value for name in ("covariates", "size_factors") if (value := getattr(model, name, None))}
@@ -88,6 +102,9 @@ def run_transform(arguments: Namespace, console: Console) -> int:
         options["sequence"] = name
         data = read(arguments.file, **options)
     console.describe(data)
+    if data.domain is not None:  # a model from Python may have labels that are no text
+        known = {as_text(label): label for label in model.domains_}
+        data.domain = pd.Series([known.get(text, text) for text in data.domain], dtype=object).to_numpy()
     if "covariates" in options:
         _match_covariates(data, model.spec_.side)
     given = _sequences(arguments.file, data, options.get("sequence"), console) if switching else RowInput(data)
@@ -121,7 +138,7 @@ def _prepare(arguments: Namespace, data: Data, options: dict[str, Any], console:
             + (f", perhaps {listing(fitting)}." if fitting else ", or put images in a subfolder for each label.")
         )
     if arguments.method == "interventions":
-        options["control"] = _control(as_text(options.get("control", "ctrl")), pd.unique(data.env).tolist())
+        options |= _experiments(options, pd.unique(data.env).tolist())
     if len(data.X.shape) - (switching and _is_stacked(arguments.file, data, arguments.sequence)) > 2:
         options.setdefault("decoder", "conv")
         if not isinstance(options.get("latent_dim"), int):
@@ -129,13 +146,25 @@ def _prepare(arguments: Namespace, data: Data, options: dict[str, Any], console:
     return _sequences(arguments.file, data, arguments.sequence, console) if switching else RowInput(data)
 
 
-def _control(label: str, labels: list[str]) -> str:
+def _experiments(options: Mapping[str, Any], labels: list[str]) -> dict[str, Any]:
+    """The options ``control`` and ``kind``, with the labels as the file spells them."""
+    whole = {folded(label) for label in labels}  # a comma divides controls, unless it is part of a label
+    given = [as_text(text) for text in options.get("control", ["ctrl"])]
+    names = [name for text in given for name in ([text] if folded(text) in whole else text.split(","))]
+    advice = "Pass that of the rows without intervention to --control."
+    controls = list(dict.fromkeys(_label(name, labels, "the control's label,", advice) for name in names))
+    kinds = dict(options.get("kind", ()))
+    usual, advice = kinds.pop(None, "auto"), "Correct it in --kind."
+    kinds = {_label(name, labels, "the label", advice): kind for name, kind in kinds.items()}
+    others = {label: usual for label in labels if label not in controls and usual != "auto"}
+    return {"control": controls if controls[1:] else controls[0], "kind": others | kinds if kinds else usual}
+
+
+def _label(text: str, labels: list[str], what: str, advice: str) -> str:
+    label = as_text(text)
     similar = [other for other in labels if folded(other) == folded(label)]
     if label not in labels and len(similar) != 1:
-        raise ValueError(
-            f"No row has the control's label, {label!r}; the labels are {listing(labels, 30)}. Pass that of the rows "
-            "without intervention to --control."
-        )
+        raise ValueError(f"No row has {what} {label!r}; the labels are {listing(labels, 30)}. {advice}")
     return label if label in labels else similar[0]
 
 
@@ -153,10 +182,12 @@ def _sequences(file: Path, data: Data, sequence: str | None, console: Console) -
     return SequenceInput(data, sequence, stacked)
 
 
-def _write_results(fit: _Fit, outputs: Outputs, console: Console) -> int:
+def _write_results(
+    fit: _Fit, derived: Mapping[str, Callable[[_Fit, Path], None]], outputs: Outputs, console: Console
+) -> int:
     failed = False
     outputs.write("model.pt", fit.model.save)  # first, so that nothing which fails later can lose the fit
-    for name, writer in DERIVED.items():
+    for name, writer in derived.items():
         try:
             outputs.write(name, partial(writer, fit))
         except Exception as error:

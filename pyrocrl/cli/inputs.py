@@ -16,11 +16,14 @@ class RowInput:
         self.data = data
 
     def call(self, method: Callable[..., Any]) -> Any:
-        known = {} if self.data.measured is None else {"measured": self.data.measured.to_dict("list")}
-        return method(self.data.X, *([] if self.data.env is None else [self.data.env]), **known)
+        data = self.data
+        measured = None if data.measured is None else data.measured.to_dict("list")
+        given = {"measured": measured, "domain": data.domain, "dose": data.dose}
+        labels = [] if data.env is None else [data.env]
+        return method(data.X, *labels, **{name: value for name, value in given.items() if value is not None})
 
     def factors(self, model: Any) -> pd.DataFrame:
-        values = np.asarray(model.transform(self.data.X))
+        values = np.asarray(model.transform(self.data.X, domain=self.data.domain))
         return _with_labels(self.data.rows, pd.DataFrame(values, columns=model.get_feature_names_out()))
 
 

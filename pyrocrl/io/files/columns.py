@@ -72,8 +72,7 @@ def arrange(table: Table, request: Request) -> Data:
     ids = [request.id] if request.id else [name for name in rows if name not in request.roles][:1]
     if ids and ids[0] in rows and rows[ids[0]].is_unique:
         X.index = pd.Index(rows[ids[0]])
-    env = rows[request.env].to_numpy() if request.env else None
-    return Data(X, rows, env, list(features), left_out, table.notes, _measured(table, columns, request))
+    return replace(_described(X, rows, table, columns, request), features=list(features), left_out=left_out)
 
 
 def beside(X: object, table: Table, request: Request) -> Data:
@@ -82,16 +81,19 @@ def beside(X: object, table: Table, request: Request) -> Data:
     columns, indexes = _name_columns(table, request)
     rows = _carried(table, columns, indexes, request)
     left_out = {name: f"given to {flag}" for name, flag in request.roles.items()}
-    env = rows[request.env].to_numpy() if request.env else None
-    return Data(X, rows, env, None, left_out, table.notes, _measured(table, columns, request))
+    return replace(_described(X, rows, table, columns, request), left_out=left_out)
 
 
-def _measured(table: Table, columns: dict[str, np.ndarray], request: Request) -> pd.DataFrame | None:
-    values = {
-        name: as_numbers(table, name, _ones_and_zeros(columns[name]), request.missing, request.decimal)
-        for name in request.measured
-    }
-    return pd.DataFrame(values) if values else None
+def _described(X: object, rows: pd.DataFrame, table: Table, columns: dict[str, np.ndarray], request: Request) -> Data:
+    """``X`` with the labels, doses and measured factors that were asked for."""
+
+    def numbers(name: str) -> np.ndarray:
+        return as_numbers(table, name, _ones_and_zeros(columns[name]), request.missing, request.decimal)
+
+    env, domain = (rows[name].to_numpy() if name else None for name in (request.env, request.domain))
+    measured = pd.DataFrame({name: numbers(name) for name in request.measured}) if request.measured else None
+    dose = numbers(request.dose) if request.dose else None
+    return Data(X, rows, env, notes=table.notes, measured=measured, domain=domain, dose=dose)
 
 
 def _carried(table: Table, columns: dict[str, np.ndarray], indexes: set[str], request: Request) -> pd.DataFrame:
@@ -107,7 +109,7 @@ def _carried(table: Table, columns: dict[str, np.ndarray], indexes: set[str], re
     dropped = set(codes) if len(codes) > _MAX_LABEL_COLUMNS else set()
     texts = {
         name: as_labels(table, name, column, request.similar_labels)
-        if name in (request.env, request.sequence)
+        if name in (request.env, request.domain, request.sequence)
         else as_texts(column)
         for name, column in kept.items()
         if name not in dropped

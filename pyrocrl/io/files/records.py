@@ -38,6 +38,8 @@ class Request:
         The part to read of a workbook, an npz file and an h5ad file.
     measured
         Columns that hold the values of factors on some rows, and are empty in the others.
+    domain, dose
+        The columns of each row's batch, and of how much of its experiment it got.
     """
 
     features: Sequence[str] | None = None
@@ -58,6 +60,8 @@ class Request:
     array: str | None = None
     layer: str | None = None
     measured: Sequence[str] = ()
+    domain: str | None = None
+    dose: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("features", "include", "exclude", "covariates", "missing", "measured"):
@@ -87,6 +91,7 @@ class Request:
         """Each column that has a job other than being a feature, and the flag that gave it."""
         given: list[tuple[str | None, str]] = [(name, "--measured") for name in self.measured]
         given += [*((name, "--covariates") for name in self.covariates), (self.size_factors, "--size-factors")]
+        given += [(self.dose, "--dose"), (self.domain, "--domain")]
         given += [(self.id, "--id"), (self.sequence, "--sequence"), (self.env, "--env")]
         return {name: flag for name, flag in given if name is not None}
 
@@ -132,6 +137,8 @@ class Data:
         What was skipped or assumed in reading.
     measured
         The columns that were named as measured factors, with NaN where a cell is empty.
+    domain, dose
+        Each row's batch as text, and its dose or NaN, if columns were named for them.
     """
 
     X: Any
@@ -141,6 +148,8 @@ class Data:
     left_out: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     measured: pd.DataFrame | None = None
+    domain: np.ndarray | None = None
+    dose: np.ndarray | None = None
 
 
 def require(package: str, extra: str) -> Any:
