@@ -17,6 +17,7 @@ from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.sensor_fit import calibrated_rows
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.rows import Rows
+from pyrocrl.io.side import MAX_LEVELS
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.base import start_rows
@@ -52,10 +53,7 @@ def find_batches(
     """
     declared, (dim, degree) = "domain" in spec.labels, given_sizes(options)
     if (obstacle := why_no_sensors(spec, options, rows)) and declared:
-        raise ValueError(
-            f"domain gives each batch its own offsets, which is not possible with {obstacle}. Leave it out, and name "
-            "the batches' column in covariates."
-        )
+        return _as_covariates(spec, rows)
     if obstacle or not declared and (options["init"] == "random" or len(labels) < 2):
         return Batches(spec, rows, None, {})
     batched = rows if declared else rows.having(domain=codes)
@@ -71,12 +69,32 @@ def find_batches(
         if declared or len(seen.log_gains) < len(labels):
             seen = survey(x, design.batch, dim, declared)
         sensors, settled = batch_sensors(x, design, seen, origin(spec), dim, degree)
-    groups = linked_groups(batched.get("domain"), conditions(batched))[batched.get("domain")]
-    apart = rows.env.bincount(torch.isin(groups, groups[rows.env == 0]).double()) == 0
-    unlinked = [label for label, alone in zip(spec.labels["env"], apart.tolist(), strict=True) if alone]
+    unlinked = _unlinked(spec, batched)
     found = {"unlinked": unlinked, "offsets": seen.offsets, "kept": seen.kept, "told": seen.floor, "settled": settled}
     spec = replace(spec, labels={"domain": list(labels), **spec.labels}, batches="domain" if declared else "env")
     return Batches(spec, batched, sensors, found)
+
+
+def _as_covariates(spec: DataSpec, rows: Rows) -> Batches:
+    """Each batch adds to the decoder's output. That takes all of a batch's mean, so batches must be alike in design."""
+    domain, count = rows.get("domain"), len(spec.labels["domain"])
+    if spec.image_shape or len(rows.x.shape) > 2:
+        raise ValueError("Batches get no offsets in images or in pairs of views. Leave domain out, or add Domains().")
+    if count > MAX_LEVELS:
+        raise ValueError(f"domain has {count:,} batches, and the limit here is {MAX_LEVELS:,}. Merge some of them.")
+    side = replace(spec.side, batch_shares=tuple((domain.bincount() / len(domain)).tolist()))
+    covariates = side.with_batches(rows.given.get("covariates"), domain)
+    found = {"unlinked": _unlinked(spec, rows), "told": False}
+    return Batches(
+        replace(spec, side=side, batches="covariates"), rows.having(covariates=covariates, domain=None), None, found
+    )
+
+
+def _unlinked(spec: DataSpec, rows: Rows) -> list[Hashable]:
+    """The labels that no chain of batches and shared labels links to the control."""
+    groups = linked_groups(rows.get("domain"), conditions(rows))[rows.get("domain")]
+    apart = rows.env.bincount(torch.isin(groups, groups[rows.env == 0]).double()) == 0
+    return [label for label, alone in zip(spec.labels["env"], apart.tolist(), strict=True) if alone]
 
 
 def conditions(rows: Rows) -> Tensor:
@@ -105,28 +123,41 @@ def batch_checks(fit: Fit, sensors: Sensors | None, rows: Rows, names: list[str]
             "but a batch would look the same: the two are confounded."
         )
         checks.append(Check(_APART, "directions without variance", kept, 0, True, finding, _ADVICE, still))
-    if sensors is None:
+    if not fit.spec.batches:
         return checks
     if (unlinked := found["unlinked"]) and not found["told"]:
         share = len(unlinked) / (len(fit.spec.labels["env"]) - 1)
         finding = (
-            f"The batches of {listing(unlinked)} share no label with the control's, and X has too few columns to tell "
+            f"The batches of {listing(unlinked)} share no label with the control's, and these columns cannot tell "
             "an offset from a factor: batch and experiment are confounded."
         )
         doubted = range(len(names) * (share > 0.5))
         checks.append(Check(_APART, "unlinked labels", share, 0, True, finding, _ADVICE, doubted))
-    elif unlinked and not found["settled"]:
+    elif unlinked and sensors is not None and not found["settled"]:
         some = rows[:: 1 + len(rows) // 1000]
         moved = some.having(x=read(some.x) + sensors.offset_spread * torch.randn(some.x.shape))
         for j, share in enumerate(((fit.transform(moved) - fit.transform(some)).var(0) / z.var(0)).tolist()):
             finding = f"The batches' offsets move {names[j]} much as experiments do: the two are confounded."
             checks.append(Check(_APART, names[j], share, MAX_BATCH_SHARE, True, finding, _ADVICE, [j]))
-    if domain is not None and fit.spec.batches == "domain":
+    advice = "Add Domains() to the signatures."
+    if fit.spec.batches == "covariates":
+        domain, advice = fit.spec.side.batches_in(rows.given["covariates"]), "Give every batch the same mix of labels."
+    if domain is not None and fit.spec.batches != "env":
         excess = TwoWay(_anew(read(domain)), conditions(rows)).excess(z / z.std(0))[0].diagonal()
         for j, share in enumerate(excess.tolist()):
-            finding = f"The domains differ in {names[j]} itself, which no offset of the columns undoes."
-            advice, assumption = "Add Domains() to the signatures.", "The domains differ only in their sensors"
-            checks.append(Check(assumption, names[j], share, MAX_BATCH_SHARE, True, finding, advice, [j]))
+            finding = f"Rows of one label still differ between batches in {names[j]}, after their offsets are removed."
+            checks.append(
+                Check(
+                    "The batches differ only in their sensors",
+                    names[j],
+                    share,
+                    MAX_BATCH_SHARE,
+                    True,
+                    finding,
+                    advice,
+                    [j],
+                )
+            )
     return checks
 
 

@@ -64,6 +64,7 @@ def fit_representation(
         options = {**options, "latent_dim": dim}
     if has_batches(signatures):
         spec, plain, sensors, confounded = find_batches(spec, options, plain, given, codes)
+        rows = rows.having(**plain.given, domain=None) if spec.batches == "covariates" else rows
     else:
         sensors, confounded = sensors_of(spec, signatures, options, plain), {}
     as_read, plain = plain, plain if sensors is None else calibrated_rows(sensors, spec.sensor_label, plain)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from pyrocrl.io.arrays import as_array, as_matrix, as_tensor, listing
@@ -20,6 +21,7 @@ class SideColumns:
     """``levels`` holds the values of each categorical covariate, and ``units`` each numeric one's mean and spread.
 
     ``data`` gives the column behind each array of a user's own model, for those that were given by name.
+    ``batch_shares`` is each batch's share of the training rows, where the batches are the last of the covariates.
     """
 
     env: Hashable | None = None
@@ -31,6 +33,7 @@ class SideColumns:
     data: dict[str, str] = field(default_factory=dict)
     measured: list[Hashable] = field(default_factory=list)
     dose: Hashable | None = None
+    batch_shares: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, X: Any, env: Any, domain: Any, data: Any, covariates: Any, size: Hashable | None) -> "SideColumns":
@@ -67,7 +70,7 @@ class SideColumns:
 
     @property
     def covariate_dim(self) -> int:
-        return len(self.units) + sum(len(levels) - 1 for levels in self.levels.values())
+        return len(self.units) + sum(len(levels) - 1 for levels in self.levels.values()) + len(self.batch_shares)
 
     def read(self, X: Any) -> dict[str, Tensor]:
         """Each row's ``covariates``, which are all 0 at the first levels and the mean values, and its ``size``."""
@@ -85,7 +88,18 @@ class SideColumns:
                     f"not see; it saw {listing(levels)}. Fit again with those rows included."
                 )
             parts.append(codes[:, None] == np.arange(1, len(levels)))
-        return {**given, "covariates": as_tensor(np.hstack(parts))} if self.covariate_dim else given
+        return {**given, "covariates": as_tensor(np.hstack(parts))} if parts else given
+
+    def with_batches(self, covariates: Tensor | None, codes: Tensor) -> Tensor:
+        """Append centred indicators of the batches. A code beyond the last stands for the average batch."""
+        shares = torch.tensor(self.batch_shares)
+        block = torch.cat([torch.eye(len(shares)) - shares, torch.zeros(1, len(shares))])[codes]
+        return block if covariates is None else torch.cat([covariates, block], 1)
+
+    def batches_in(self, covariates: Tensor) -> Tensor:
+        """The inverse of `with_batches`."""
+        block = covariates[:, -len(self.batch_shares) :]
+        return block.argmax(1).where(block.any(1), block.shape[1])
 
 
 def read_dose(X: Any, dose: Any, num_rows: int) -> Tensor:

@@ -1,6 +1,7 @@
 """From users' containers, units, names, labels and side columns to tensors."""
 
 import math
+import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -56,7 +57,8 @@ class DataSpec:
         Whether the model reads a dose.
     batches
         If batches of experiments have sensors, the argument that names them: ``"domain"``, or ``"env"`` if each label
-        is a batch. Their codes are the rows' ``domain`` either way, and a new one gets the code after the last.
+        is a batch. Their codes are the rows' ``domain`` either way, and a new one gets the code after the last. Where
+        rows cannot be calibrated it is ``"covariates"``, which then end in the batch.
     """
 
     title: str
@@ -135,11 +137,13 @@ class DataSpec:
         if env is not None and "env" in self.labels:
             rows = rows.having(**self.conditions(labels_in(X, env), len(rows)))
         domain = env if self.batches == "env" and env is not None else domain
-        if domain is None and self.batches == "domain" and self.side.domain in getattr(annotations(X), "columns", ()):
+        if domain is None and self.batches and self.side.domain in getattr(annotations(X), "columns", ()):
             domain = self.side.domain
         if domain is not None and "domain" in self.labels:
             given, known = labels_in(X, domain, "domain"), self.labels["domain"]
             rows = rows.having(domain=code_labels(given, len(rows), known, "domain", strict=not self.batches))
+        if self.batches == "covariates":
+            rows = self._with_batch_covariates(rows)
         if dose is not None:
             rows = rows.having(dose=self.doses(X, dose, len(rows)))
         if X_other is not None:
@@ -183,6 +187,17 @@ class DataSpec:
     def values(self, X: Any, env: Any = None) -> np.ndarray:
         """The features of a table, in the user's units and in the order of training."""
         return as_rows(without_columns(self._without_named(X, env), self.side.names), "X", self.columns)[:]
+
+    def _with_batch_covariates(self, rows: Rows) -> Rows:
+        unseen = len(self.labels["domain"])
+        codes = rows.get("domain") if "domain" in rows.tensors else torch.full((len(rows),), unseen)
+        if count := int((codes == unseen).sum()):
+            warnings.warn(
+                f"{count:,} rows name no batch that fit saw, so they are taken to be from an average one, and their "
+                "batch may move their factors. Pass domain=, or fit again with the new batches included.",
+                stacklevel=6,
+            )
+        return rows.having(covariates=self.side.with_batches(rows.given.get("covariates"), codes), domain=None)
 
     def _without_named(
         self, X: Any, env: Any, domain: Any = None, data: Any = None, measured: Any = None, dose: Any = None, **_: Any

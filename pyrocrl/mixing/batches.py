@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyrocrl.diagnostics.tolerances import LONE_OFFSET, MIN_OFFSET, MIN_OFFSET_SHARE, SHARED_DIRECTION
-from pyrocrl.geometry.components import has_floor, noise_edge
+from pyrocrl.diagnostics.tolerances import EXPLAINED, LONE_OFFSET, MIN_OFFSET, MIN_OFFSET_SHARE, SHARED_DIRECTION
+from pyrocrl.geometry.components import has_floor, noise_edge, signal_rank
 from pyrocrl.geometry.gains import Subspace, fit_gains, pooled, subspace
 from pyrocrl.geometry.linear import covariance, group_means, group_moments
 from pyrocrl.geometry.two_way import TwoWay
 from pyrocrl.mixing import calibration
-from pyrocrl.mixing.sizing import MAX_AUTO_DEGREE, span
+from pyrocrl.mixing.sizing import MAX_AUTO_DEGREE, span, unexplained, usual_rows
 from pyrocrl.models.sensors import Sensors
 
 # The spread of log gains that stands for none.
@@ -53,7 +53,10 @@ def survey(x: Tensor, batch: Tensor, dim: int | None, declared: bool) -> Survey:
         within = covariance(undone - means[batch]) * len(x) / (len(x) - count)
         signal = subspace(within, len(x) - count)
         found = Survey(anchors, log_gains, spread, signal, signal.rank > 0 and has_floor(signal.rank, width, len(x)))
-        return found if declared or not found.floor else _sort_directions(found, means, batch.bincount(), within, dim)
+        if declared or not found.floor:
+            return found
+        apart = _sort_directions(found, means, batch.bincount(), within, dim)
+        return found if apart is found or _on_one_surface(undone.float(), signal.rank, dim) else apart
 
     found = look(x.new_zeros(count, width), _NO_GAINS)
     alike = found.floor and not (declared or found.offsets or found.kept)
@@ -80,20 +83,41 @@ def _sort_directions(found: Survey, means: Tensor, counts: Tensor, within: Tenso
     variances = values * directions.square().sum(0) / len(within)
     if variances[seen].sum() < MIN_OFFSET_SHARE:
         return found
+    # The means chose these directions, so a signal too faint to top the noise's spectrum still shows along them.
+    readers = directions / signal.noise[:, None] ** 2
+    faint = seen & ((readers.T @ within @ readers).diagonal() > 1.05 + 3 * (2 / float((counts - 1).sum())) ** 0.5)
+    if faint.any() and values.median() < LONE_OFFSET:  # then the smaller ones may be fainter still
+        return found
     moves = scores @ axes[: len(values)].T
     moves = (moves - moves.median(0).values).abs()
     shared = seen & (values > SHARED_DIRECTION * values.median()) & (values > LONE_OFFSET)
     shared &= (moves > 0.25 * moves.amax(0)).sum(0) >= _MIN_SHARING
     everywhere = len(values) >= _MIN_SHARING and bool(seen[len(values) // 2])
-    own = seen & ~shared & (everywhere | (values > LONE_OFFSET))
+    own = seen & ~shared & ~faint & (everywhere | (values > LONE_OFFSET))
     if dim is not None:  # a given size may have room for them
         spans = [span(dim, degree) for degree in range(1, MAX_AUTO_DEGREE + 1) if span(dim, degree) >= signal.rank]
         if signal.rank < dim or (spans and not everywhere and signal.rank + int((own | shared).sum()) <= spans[0]):
             shared, own = shared | own, torch.zeros_like(own)
-    if shared.any():
-        spikes = directions[:, shared] * values[shared] @ directions[:, shared].T
+    if (added := shared | faint).any():
+        spikes = directions[:, added] * values[added] @ directions[:, added].T
         found = found._replace(signal=subspace(within + spikes, int(counts.sum()) - len(counts)))
-    return found._replace(offsets=int(own.sum()), kept=int(shared.sum()))
+    if not (own | shared).any():
+        return found
+    return found._replace(offsets=int(own.sum()), kept=int((shared & ~faint).sum()))
+
+
+def _on_one_surface(x: Tensor, rank: int, dim: int | None) -> bool:
+    """Whether the rows as they are fit a polynomial in no more factors than the ``rank`` within labels needs.
+
+    A strong experiment moves rows along powers of its factor that are lost in the noise within any one label.
+    """
+    x = usual_rows(x)
+    total = signal_rank(x)
+    for degree in range(2, MAX_AUTO_DEGREE + 1):
+        size = dim or next(size for size in range(1, rank + 1) if span(size, degree) >= rank)
+        if size < rank and total <= span(size, degree) < len(x) / 4 and unexplained(x, size, degree) <= EXPLAINED:
+            return True
+    return False
 
 
 def batch_sensors(
