@@ -146,19 +146,24 @@ def listeners(seed: int) -> dict:
     return figures
 
 
+def same_mechanism(table: pd.DataFrame, code: np.ndarray) -> float:
+    """The share of treatments whose nearest, by cosine and among other compounds, is of the same mechanism."""
+    treated = (table["compound"] != "DMSO").to_numpy()
+    keys = [table[column][treated].to_numpy() for column in ("compound", "dose", "moa")]
+    profiles = pd.DataFrame(code[treated] - code[~treated].mean(0)).groupby(keys).median()
+    compound, mechanism = (profiles.index.get_level_values(level).to_numpy() for level in (0, 2))
+    nearest = np.where(compound[:, None] == compound, -2, cosine_similarity(profiles)).argmax(1)
+    return (mechanism[nearest] == mechanism).mean()
+
+
 def cells(seed: int) -> dict:
-    """Is a treatment's nearest, by cosine and among other compounds, of the same mechanism? No fit sees mechanisms."""
+    """No fit sees the mechanisms."""
     table = pd.read_csv(data_file("bbbc021.csv"))
-    X, treated = table.iloc[:, 5:].to_numpy(), (table["compound"] != "DMSO").to_numpy()
+    X = table.iloc[:, 5:].to_numpy()
     model, figures = fitted(crl.Interventional(control="DMSO"), seed, X, table["compound"])
     codes = {"ours": model.transform(X), "columns": StandardScaler().fit_transform(X)}
     codes |= {"pca": scaled(PCA(20)).fit_transform(X), "lda": lda(20).fit_transform(X, table["compound"])}
-    for name, code in codes.items():
-        keys = [table[column][treated].to_numpy() for column in ("compound", "dose", "moa")]
-        profiles = pd.DataFrame(code[treated] - code[~treated].mean(0)).groupby(keys).median()
-        compound, mechanism = (profiles.index.get_level_values(level).to_numpy() for level in (0, 2))
-        nearest = np.where(compound[:, None] == compound, -2, cosine_similarity(profiles)).argmax(1)
-        figures[name] = (mechanism[nearest] == mechanism).mean()
+    figures |= {name: same_mechanism(table, code) for name, code in codes.items()}
     return {**figures, "latent_dim": model.latent_dim_}
 
 

@@ -253,3 +253,59 @@ def test_runs_as_a_module(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="0"):
         runpy.run_module("pyrocrl", run_name="__main__")
     assert "--method METHOD" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_screen_with_doses_plates_controls_and_combinations(tmp_path):
+    data = crl.datasets.make_interventions(
+        250, 2, kind="shift", shift=3, targets=[[0], [1], []], doses=[1, 3, 9], degree=1, num_columns=12, random_state=0
+    )
+    plate = np.arange(1000) % 3
+    X = crl.datasets.make_miscalibrated(data, gain=0, offset=1, noise=0.05, domain=plate, random_state=0).X
+    drug = pd.Series(data.env).replace({"ctrl": "water", "env2": "oil, 1%"})
+    table = pd.DataFrame(X).add_prefix("x").assign(drug=drug, uM=data.dose, tray=plate)
+    table.to_csv(tmp_path / "screen.csv", index=False)
+    columns = ["--env", "drug", "--dose", "uM", "--domain", "tray"]
+    options = ["--control", "Water", "--control", "oil, 1%", "--kind", "env0=shift", "--separator", "+", *QUICK]
+    assert run("fit", tmp_path / "screen.csv", "--method", "interventions", *columns, *options, "--out", tmp_path) == 0
+    model, factors = crl.load(tmp_path / "model.pt"), written(tmp_path / "factors.csv")
+    assert (model.control, model.kind, model.separator) == (["water", "oil, 1%"], {"env0": "shift"}, "+")
+    assert (model.n_features_in_, model.domains_) == (12, ["0", "1", "2"])
+    assert crl.metrics.affine_r2(data.Z, factors[["z0", "z1"]]) > 0.99
+    experiments = written(tmp_path / "experiments.csv", index_col="experiment")
+    assert experiments["targets"].to_dict() == {label: ", ".join(hit) for label, hit in model.targets_.items()}
+    assert experiments["half_dose"].between(0.5, 20).all()
+    assert list(written(tmp_path / "edges.csv"))[:4] == ["cause", "effect", "probability", "weight"]
+    assert run("transform", tmp_path, tmp_path / "screen.csv", "--domain", "tray", "--out", tmp_path / "new.csv") == 0
+    np.testing.assert_allclose(written(tmp_path / "new.csv")[["z0", "z1"]], factors[["z0", "z1"]], atol=1e-4)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_edges_are_those_of_the_graph(tmp_path):
+    data = crl.datasets.make_interventions(300, 2, degree=1, num_columns=6, random_state=0)
+    np.savez(tmp_path / "data.npz", X=data.X, env=data.env)
+    assert (
+        run("fit", tmp_path / "data.npz", "--method", "interventions", "--env", "env", "--out", tmp_path, *QUICK) == 0
+    )
+    ((cause, effect, edge),) = crl.load(tmp_path / "model.pt").graph_.edges(data=True)
+    assert written(tmp_path / "edges.csv").iloc[0].to_dict() == pytest.approx(
+        {"cause": cause, "effect": effect, **edge}
+    )
+
+
+@pytest.mark.usefixtures("no_training")
+@pytest.mark.parametrize(
+    ("flags", "code", "message"),
+    [
+        (["support", "--dose", "a"], 2, "--dose does not apply"),
+        (["interventions", "--kind", "gentle"], 2, "'gentle' is none of"),
+        (["interventions", "--kind", "soft", "--kind", "hard"], 2, "two kinds"),
+        (["interventions", "--dose", "env"], 2, "both --dose and a label"),
+        (["interventions", "--control", "NA,02"], 1, "the control's label, '02'"),
+        (["interventions", "--control", "NA", "--kind", "02=soft"], 1, "Correct it in --kind"),
+        (["interventions", "--control", "NA", "--dose", "a"], 1, "dose is negative"),
+    ],
+)
+def test_mistakes_about_experiments(table, tmp_path, capsys, flags, code, message):
+    assert run("fit", table, "--env", "env", "--out", tmp_path, "--method", *flags) == code
+    assert message in capsys.readouterr().err

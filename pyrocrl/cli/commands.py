@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import networkx as nx
 import pandas as pd
 
 from pyrocrl.cli.arguments import LABELLED, METHODS, estimator_options, in_flags, reading_options
@@ -44,10 +45,13 @@ class _Fit:
         self.given.call(self.model.to_arviz).to_netcdf(str(path))
 
     def write_edges(self, path: Path) -> None:
-        write_csv(self.model.edges_, path)
+        edges = nx.to_pandas_edgelist(self.model.graph_, "cause", "effect")
+        first = ["cause", "effect", "probability", "weight"]
+        write_csv(edges.reindex(columns=first + sorted(set(edges) - set(first))), path)
 
     def write_experiments(self, path: Path) -> None:
-        write_csv(self.model.experiments_.reset_index(), path)
+        table = self.model.experiments_.rename_axis("experiment").reset_index()
+        write_csv(table.assign(targets=table["targets"].map(", ".join)), path)
 
 
 DERIVED = {"factors.csv": _Fit.write_factors, "report.html": _Fit.write_report, "posterior.nc": _Fit.write_posterior}

@@ -47,7 +47,7 @@ class Batches(NamedTuple):
 def find_batches(
     spec: DataSpec, options: Mapping[str, Any], rows: Rows, labels: Sequence[Hashable], codes: Tensor
 ) -> Batches:
-    """Fit the sensors of the domains or else, if they have offsets, of the ``labels``, of which the rows have ``codes``.
+    """Fit the domains' sensors or else, if they have offsets, those of the ``labels`` that the rows' ``codes`` name.
 
     Those are the labels as they were given, in which several controls are still apart.
     """

@@ -38,7 +38,8 @@ def control_findings(fit: Fit, rows: Rows, columns: Rows, labels: Sequence[Hasha
         return []
     return [
         f"The controls differ from each other: the rows of {listing(odd)} are not like those of {largest!r}, but are "
-        "pooled with them. If they are in other batches, pass domain=. If they have an effect, take them out of control."
+        "pooled with them. If they are in other batches, pass domain=. If they have an effect, take them out of "
+        "the controls."
     ]
 
 

@@ -26,7 +26,7 @@ POISSON = Family(torch.exp, torch.exp, torch.exp)
 
 
 class GLM(NamedTuple):
-    """The posterior mode ``coefficients`` under a diagonal prior ``precision``, with the likelihood over ``dispersion``."""
+    """``coefficients`` under a prior of diagonal ``precision``. The log-likelihood is divided by ``dispersion``."""
 
     family: Family
     precision: Tensor
@@ -42,15 +42,15 @@ class GLM(NamedTuple):
 
     def refit(self, design: Tensor, y: Tensor, weights: Tensor) -> "GLM":
         """Newton's method from the present coefficients, with steps halved until they gain."""
-        best, loss = self, self._loss(design, y, weights)
+        best, loss = self, self.loss(design, y, weights)
         for _ in range(100):
-            gradient = best._scores(design, y, weights).sum(0) - self.precision * best.coefficients
-            step = torch.linalg.solve(best._hessian(design, weights), gradient)
+            gradient = best.scores(design, y, weights).sum(0) - self.precision * best.coefficients
+            step = torch.linalg.solve(best.hessian(design, weights), gradient)
             if gradient @ step < 1e-6:
                 break
             for halvings in range(60):
                 trial = self._replace(coefficients=best.coefficients + step / 2**halvings)
-                if (lower := trial._loss(design, y, weights)) < loss:
+                if (lower := trial.loss(design, y, weights)) < loss:
                     best, loss = trial, lower
                     break
             else:
@@ -59,25 +59,25 @@ class GLM(NamedTuple):
 
     def covariance(self, design: Tensor, y: Tensor, weights: Tensor) -> Tensor:
         """A sandwich, which holds whatever the outcome's variance. Each score is corrected for its leverage."""
-        inverse = self._hessian(design, weights).inverse()
+        inverse = self.hessian(design, weights).inverse()
         leverage = (self.jacobian(design) @ inverse * design).sum(1) * weights / self.dispersion
-        scores = self._scores(design, y, weights) / (1 - leverage).clamp_min(0.01).sqrt()[:, None]
+        scores = self.scores(design, y, weights) / (1 - leverage).clamp_min(0.01).sqrt()[:, None]
         return inverse @ (scores.T @ scores + self.precision.diag()) @ inverse
 
     def log_evidence(self, design: Tensor, y: Tensor, weights: Tensor) -> float:
         """Laplace's approximation, up to a constant."""
-        occam = self._hessian(design, weights).logdet() - self.precision.log().sum()
-        return -self._loss(design, y, weights) - float(occam) / 2
+        occam = self.hessian(design, weights).logdet() - self.precision.log().sum()
+        return -self.loss(design, y, weights) - float(occam) / 2
 
-    def _loss(self, design: Tensor, y: Tensor, weights: Tensor) -> float:
+    def loss(self, design: Tensor, y: Tensor, weights: Tensor) -> float:
         eta = design @ self.coefficients
         misfit = weights @ (self.family.cumulant(eta) - y * eta) / self.dispersion
         return float(misfit + self.precision @ self.coefficients.square() / 2)
 
-    def _scores(self, design: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+    def scores(self, design: Tensor, y: Tensor, weights: Tensor) -> Tensor:
         return design * (weights * (y - self.mean(design)) / self.dispersion)[:, None]
 
-    def _hessian(self, design: Tensor, weights: Tensor) -> Tensor:
+    def hessian(self, design: Tensor, weights: Tensor) -> Tensor:
         return self.jacobian(design).T * (weights / self.dispersion) @ design + self.precision.diag()
 
 

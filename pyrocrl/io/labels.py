@@ -61,7 +61,7 @@ def read_labels(env: Any, num_rows: int, name: str = "env") -> tuple[torch.Tenso
 def code_labels(
     env: Any, num_rows: int, known: Sequence[Hashable], name: str = "env", strict: bool = True
 ) -> torch.Tensor:
-    """Return the position in ``known`` of each row's label. Unless ``strict``, any other gets the one after the last."""
+    """Return the position in ``known`` of each row's label. Unless ``strict``, any other gets the next free one."""
     codes, labels = read_labels(env, num_rows, name)
     position = {label: index for index, label in enumerate(known)}
     if strict and (unknown := [label for label in labels if label not in position]):
