@@ -164,7 +164,25 @@ def cells(seed: int) -> dict:
     codes = {"ours": model.transform(X), "columns": StandardScaler().fit_transform(X)}
     codes |= {"pca": scaled(PCA(20)).fit_transform(X), "lda": lda(20).fit_transform(X, table["compound"])}
     figures |= {name: same_mechanism(table, code) for name, code in codes.items()}
-    return {**figures, "latent_dim": model.latent_dim_}
+    treated = (table["compound"] != "DMSO").to_numpy()
+    mechanism = table[treated].groupby("compound")["moa"].first()
+    hit = np.array([np.isin(model.get_feature_names_out(), model.targets_[each]) for each in mechanism.index])
+    # The baseline gives each compound as many components as it has targets: those that it shifts most.
+    shifts = pd.DataFrame(codes["pca"][:, : model.latent_dim_]).groupby(table["compound"]).mean()
+    shifts = (shifts - shifts.loc["DMSO"]) / codes["pca"][~treated, : model.latent_dim_].std(0)
+    largest = shifts.loc[mechanism.index].abs().rank(axis=1, ascending=False).to_numpy() <= hit.sum(1)[:, None]
+    for name, sets in {"targets": hit, "pca_targets": largest}.items():
+        figures |= {f"{name}_{key}": value for key, value in overlap(sets, mechanism.to_numpy(), seed).items()}
+    return {**figures, "latent_dim": model.latent_dim_, "targets_each": hit.sum(1).mean()}
+
+
+def overlap(sets: np.ndarray, groups: np.ndarray, seed: int) -> dict:
+    """The mean Jaccard index of two ``sets`` of one group, the same with groups permuted, and that test's p-value."""
+    pairs, rng = ~np.eye(len(sets), dtype=bool), np.random.default_rng(seed)
+    jaccard = (sets[:, None] & sets).sum(2) / (sets[:, None] | sets).sum(2).clip(1)
+    orders = [groups, *(rng.permutation(groups) for _ in range(9999))]
+    means = np.array([jaccard[pairs & (order[:, None] == order)].mean() for order in orders])
+    return {"shared": means[0], "chance": means[1:].mean(), "p": (means >= means[0]).mean()}
 
 
 def regimes(seed: int, count: int, X: list[np.ndarray], labels: list[np.ndarray], scored: np.ndarray) -> dict:

@@ -26,7 +26,9 @@ _OUTWEIGHS, _KEPT = "The factor outweighs noise and lack of fit", "A wider code 
 
 
 @torch.no_grad()
-def each_factor(general: Sequence[Check], rows: Decoded, frame: Frame, env: Tensor, names: Sequence[str]) -> list[Check]:
+def each_factor(
+    general: Sequence[Check], rows: Decoded, frame: Frame, env: Tensor, names: Sequence[str]
+) -> list[Check]:
     """Give the factors that labels move checks of their own, and leave the rest to the ``general`` ones.
 
     The first of those is the one that found lack of fit.
