@@ -9,8 +9,10 @@ from torch import Tensor
 
 from pyrocrl.geometry.linear import covariance, inverse_root
 from pyrocrl.io.labels import needed_rows
+from pyrocrl.models.equations import Kind, is_kind
 from pyrocrl.signatures.interventions.discovery import Declared
 from pyrocrl.signatures.interventions.doses import full_moves
+from pyrocrl.signatures.interventions.screen_axes import Hits, hits_of
 from pyrocrl.signatures.interventions.sparse_axes import shifted_axes, sparsest
 
 MAX_GROUPS = 64
@@ -78,54 +80,55 @@ def by_kinds(kinds: Tensor, counts: Tensor, least: int) -> Pools:
 
 
 def by_axes(codes: Tensor, env: Tensor, declared: Declared, usable: Tensor) -> tuple[Pools, Tensor, Tensor]:
-    """Pool the ``usable`` labels that move along the same noise axis, or that are declared to hit the same factors.
+    """Pool the ``usable`` labels that do the same to one noise axis, or that are declared to hit the same factors.
 
-    Returns the pools, the codes with the labels of an altered pool moved to its mean, and the directions on the codes
-    of the axes that have no pool.
+    Returns the pools, the codes with the labels of a pool that cuts its factor loose made alike, and the directions on
+    the codes of the factors that have no pool.
     """
     (num_labels, dim), codes = (len(usable), codes.shape[1]), codes.double()
     counts, whitener = env.bincount(minlength=num_labels), inverse_root(covariance(codes[env == 0]))
-    white = (codes - codes[env == 0].mean(0)) @ whitener
-    means, errors = (
-        full_moves(white, env, torch.ones(len(env)), num_labels),
-        (1 / counts.clamp_min(1) + 1 / counts[0]).sqrt().double(),
-    )
+    white, ones = (codes - codes[env == 0].mean(0)) @ whitener, torch.ones(len(env))
+    means, errors = full_moves(white, env, ones, num_labels), (1 / counts.clamp_min(1) + 1 / counts[0]).sqrt().double()
     visible = usable & (means.square().sum(1) > chi2.isf(1e-3, dim) * errors.square())
     axes = sparsest(means[visible], errors[visible]) if visible.any() else torch.eye(dim).double()
-    means, within = means @ axes, (white - means[env]) @ axes * (counts / (counts - 1).clamp_min(1)).sqrt()[env, None]
-    axis, alone = means.abs().argmax(1), shifted_axes(means, errors).sum(1) <= 1
-    # A perfect or hard intervention changes how its axis varies, by itself or with the others.
-    products = full_moves(within * within.gather(1, axis[env, None]), env, torch.ones(len(env)), num_labels)
-    altered = (counts > 2) & (
-        (products - torch.eye(dim)[axis]).square().sum(1) > chi2.isf(0.01, dim + 1) * errors.square()
-    )
-    keys, centred = torch.full((num_labels,), -1), torch.zeros_like(usable)
+    means, within = means @ axes, (white - means[env]) @ axes
+    hits = hits_of(means, within, env, usable & (torch.arange(num_labels) > 0))
+    keys = _keys(hits, means, counts, shifted_axes(means, errors).sum(1) <= 1, declared, usable)
+    pools, cut = Pools.of(keys), (keys >= num_labels) & (is_kind(hits.kind, Kind.PERFECT, Kind.HARD) | declared.hard)
+
+    # Each label of a pool takes the pool's spread, and its mean as if all had moved the same way.
+    group, axis = pools.group + 1, torch.eye(dim).double()[hits.axis]
+    sizes, signs = group.bincount(counts).clamp_min(1), (means * axis).sum(1).sign()
+    middle = full_moves(white @ axes * signs[env, None], group[env], ones, len(sizes))[group]
+    ratio = (group.bincount(counts / hits.spread**2) / sizes).rsqrt()[group] / hits.spread - 1
+    stretch = (within * hits.directions.T[hits.axis[env]]).sum(1) * (ratio * (hits.kind == Kind.PERFECT))[env]
+    within = (within + stretch[:, None] * axis[env]) * (counts / (counts - 1).clamp_min(1)).sqrt()[env, None]
+    moved = codes[env == 0].mean(0) + (within + middle[env]) @ (whitener @ axes).inverse()
+    unpooled = ~torch.isin(torch.arange(dim), hits.axis[keys > 0])
+    return pools, torch.where(cut[env, None], moved, codes), (whitener @ axes @ hits.directions)[:, unpooled]
+
+
+def _keys(hits: Hits, means: Tensor, counts: Tensor, alone: Tensor, declared: Declared, usable: Tensor) -> Tensor:
+    """A label that stays by itself has its code for a key, one in a pool a larger number, and one left out -1."""
+    (num_labels, dim), cut = means.shape, is_kind(hits.kind, Kind.PERFECT, Kind.HARD)
+    keys = torch.full((num_labels,), -1)
     for j in range(dim):
-        members = visible & ~declared.known & (axis == j)
+        members = (hits.kind > 0) & ~declared.known & (hits.axis == j)
         if (ample := members & (counts >= AMPLE * dim)).any():
-            chosen = (
-                (ample * (counts + counts.max() * (alone + 2 * altered)))
-                .topk(min(_ALONE_ON_AN_AXIS, int(ample.sum())))
-                .indices
-            )
+            merit = ample * (counts + counts.max() * (alone + 2 * cut))
+            chosen = merit.topk(min(_ALONE_ON_AN_AXIS, int(ample.sum()))).indices
             keys[chosen] = chosen
             continue
-        if (members & altered).sum() >= 0.2 * members.sum():
-            members &= altered
-            centred |= members
-        else:
-            members &= (means[:, j] > 0) == (means[members, j].sum() > 0)
+        alike = (members & (hits.kind == kind) for kind in (Kind.HARD, Kind.PERFECT))
+        telling = [some for some in alike if some.sum() >= 0.2 * members.sum() and counts[some].sum() >= AMPLE * dim]
+        if not telling:
+            members &= (hits.kind == Kind.SHIFT) & ((means[:, j] > 0) == (means[members, j].sum() > 0))
             members &= alone if (members & alone).sum() >= members.sum() / 3 else True
-        keys[members] = num_labels + j
+        keys[telling[0] if telling else members] = num_labels + j
     known = declared.known & declared.targets.any(1) & usable
     if known.any():
         said = torch.cat([declared.targets, declared.kinds[:, None]], 1)[known].unique(dim=0, return_inverse=True)[1]
-        keys[known], centred[known] = num_labels + dim + said, (altered | declared.hard)[known]
+        keys[known] = num_labels + dim + said
     keys[(keys + 1).bincount(counts)[keys + 1] < torch.where(known, needed_rows(dim), AMPLE * dim)] = -1
     keys[0] = 0
-    pools = Pools.of(keys)
-    group = (pools.group + 1)[env]
-    middle = full_moves(white @ axes, group, torch.ones(len(env)), int(group.max()) + 1)[group]
-    moved = codes[env == 0].mean(0) + (within + middle) @ (whitener @ axes).inverse()
-    unpooled = ~torch.isin(torch.arange(dim), axis[(keys > 0)])
-    return pools, torch.where(centred[env, None], moved, codes), (whitener @ axes)[:, unpooled]
+    return keys
