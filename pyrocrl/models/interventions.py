@@ -55,6 +55,8 @@ class InterventionalPrior(nn.Module):
         the usual mechanism, whose gain is ``1 + slope[e, j, j]``.
     efficacy, curves
         The modules of the chance to respond and of the dose curves, or ``None``.
+    plain
+        Masks the environments without escapers, doses or parts.
     given, values
         The mask of the entries of ``loc`` that the user fixed, and ``loc`` with no gradient to those.
 

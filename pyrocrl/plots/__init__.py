@@ -4,6 +4,7 @@ Matplotlib and seaborn are imported on first use, which keeps them out of ``impo
 """
 
 from pyrocrl.plots.diagnostics import pareto_k, predictive_checks, top_columns
+from pyrocrl.plots.doses import dose_response
 from pyrocrl.plots.environments import domain_ranges, environment_shifts, graph
 from pyrocrl.plots.factors import recovery, support_pairs, training_curves
 from pyrocrl.plots.images import counterfactuals, reconstructions, traversals
@@ -12,6 +13,7 @@ from pyrocrl.plots.regimes import regime_graphs, regime_probabilities
 __all__ = [
     "counterfactuals",
     "domain_ranges",
+    "dose_response",
     "environment_shifts",
     "graph",
     "pareto_k",

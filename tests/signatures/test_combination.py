@@ -157,7 +157,7 @@ def test_balanced_rows_have_one_mix_of_strata():
         ([Support()], ("X_other",), "no signature reads pairs"),
         ([Interventions()], (), "env must hold one label"),
         ([Interventions(), Domains()], ("env",), "Pass domain="),
-        ([Interventions()], ("env", "domain"), "no signature reads it"),
+        ([Auxiliary()], ("env", "domain"), "no signature reads it"),
         ([Domains()], ("env", "domain"), "Pass one of them"),
     ],
 )

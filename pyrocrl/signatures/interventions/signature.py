@@ -89,7 +89,8 @@ class Interventions(Signature):
     efficacy_
         The share of each experiment's rows that responded, or NaN if it had no visible effect.
     experiments_
-        A table of the above by label, with the main target's ``move`` and any ``half_dose`` and ``hill_slope``.
+        A table of the above by label, with the ``main_target``, its ``move`` at full effect, and any dose curve's
+        ``half_dose`` and ``hill_slope``, from the ``lowest_dose`` to the ``highest_dose``.
     values_
         The value at which each hard experiment pinned its targets.
     blocks_
@@ -217,9 +218,12 @@ class Interventions(Signature):
         rows = np.array([label in drawn for label in labels])
         targets = {label: hit for label, hit in summary.targets_.items() if label in drawn}
         shifts = {"Z": sample[rows], "env": labels[rows], "control": control, "targets": targets}
+        table = summary.experiments_
+        curves = [("Each experiment's dose curve, dotted beyond the doses tried.", "dose_response", {"model": table})]
         return [
             ("The graph, from causes on the left. Grey factors are mixtures.", "graph", {"model": summary.graph_}),
             ("How far each experiment moves each factor. Its targets are outlined.", "environment_shifts", shifts),
+            *(curves if "half_dose" in table and table["half_dose"].notna().any() else []),
         ]
 
     def draw(self, prior: Any, num_rows: int, held: Mapping[int, float]) -> Tensor:

@@ -76,27 +76,23 @@ class Summary:
 
     @property
     def experiments_(self) -> pd.DataFrame:
-        chance, curves = self.target_probabilities_.max(axis=1), self.prior.curves
-        table: dict[str, dict[Hashable, Any]] = {
-            "kind": self.kinds_,
-            "targets": self.targets_,
-            "efficacy": self.efficacy_,
-        }
-        columns: dict[str, Any] = {name: list(values.values()) for name, values in table.items()}
-        columns |= {"probability": chance.to_numpy(), "move": self.moves[1:].double().numpy()}
+        chance, curves, (main, moves) = self.target_probabilities_.max(axis=1), self.prior.curves, self._main_moves()
+        by_label: dict[str, dict] = {"kind": self.kinds_, "targets": self.targets_, "efficacy": self.efficacy_}
+        columns: dict[str, Any] = {name: list(values.values()) for name, values in by_label.items()}
+        columns["probability"] = chance.to_numpy()
+        columns["main_target"] = [self.scm_.names[j] if j >= 0 else None for j in main[1:].tolist()]
+        columns["move"] = moves[1:].double().numpy()
         if curves is not None:
             graded = curves.graded & self.prior.kinds.any(1) & ~self._codes[:, 1:].any(1)
             for name, values in (("half_dose", curves.log_half), ("hill_slope", curves.log_slope)):
                 columns[name] = values.detach().exp().where(graded, torch.nan)[1:].double().numpy()
+            columns["lowest_dose"], columns["highest_dose"] = curves.tried[1:].double().numpy().T
         return pd.DataFrame(columns, self._index)
 
     @property
-    @torch.no_grad()
     def moves(self) -> Tensor:
         """How far each label moves its main target's equation at full effect, in the units of the factors, or NaN."""
-        offset = self.prior.equations(*self.prior.acting(torch.arange(len(self.labels)))).offset
-        main = main_targets(self.prior.kinds, offset)
-        return (offset * self.scm_.scale)[torch.arange(len(main)), main].where(main >= 0, torch.nan)
+        return self._main_moves()[1]
 
     @property
     def values_(self) -> dict[Hashable, dict[str, float]]:
@@ -120,3 +116,9 @@ class Summary:
 
     def _experiments(self) -> dict[Hashable, Tensor]:
         return dict(zip(self.labels[1:], self.prior.kinds[1:], strict=True))
+
+    @torch.no_grad()
+    def _main_moves(self) -> tuple[Tensor, Tensor]:
+        offset = self.prior.equations(*self.prior.acting(torch.arange(len(self.labels)))).offset
+        main = main_targets(self.prior.kinds, offset)
+        return main, (offset * self.scm_.scale)[torch.arange(len(main)), main].where(main >= 0, torch.nan)
