@@ -82,6 +82,7 @@ def recovery(
         "set_aside": len(model.outliers_) / (~test).sum(),
         "claims": claimed.sum(),
         "false_claims": (claimed & (best < 0.8)).sum(),
+        "weakest_claim": best[claimed].min(initial=1),
         **figures,
     }
 

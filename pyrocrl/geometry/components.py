@@ -58,6 +58,28 @@ def has_floor(rank: int, num_columns: int, num_rows: int) -> bool:
     return rank <= min(0.58 * min(num_columns, num_rows // 3), num_columns - 6)
 
 
+def own_noise(second: Tensor, num_rows: int) -> Tensor:
+    """The variance of each column that the others cannot predict, from their covariance over so many rows."""
+    noise = num_rows / max(1, num_rows - len(second)) / second.inverse().diagonal()
+    # A duplicated column looks free of noise, and would count as a signal of its own.
+    return torch.where(noise < 0.01 * noise.median(), 3 * noise.median(), noise)
+
+
+def clearest_components(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The ``count`` directions that stand highest above the columns' own noises, as `signal_rank` counts them.
+
+    Returns the map that whitens them, and the standard deviation that each explains in ``x``, the largest first.
+    """
+    centred = (x - x.mean(0)).double()
+    second, varies = centred.T @ centred / len(x), centred.std(0) > 0
+    noise = own_noise(second[varies][:, varies] + _MIN_NOISE * torch.eye(int(varies.sum())), len(x))
+    gains = torch.zeros_like(second[0]).masked_scatter(varies, noise.rsqrt())
+    values, axes = torch.linalg.eigh(second * gains * gains[:, None])
+    weight = gains[:, None] * axes[:, -count:] / values[-count:].sqrt()
+    turn, scale, _ = torch.linalg.svd(weight.T @ second, full_matrices=False)
+    return (weight @ turn).to(x), scale.to(x)
+
+
 def signal_rank(x: Tensor, least: float = 1.0) -> int:
     """Count the components above the noise, and ``least`` times its variance. With few columns to spare it errs low.
 
@@ -67,9 +89,7 @@ def signal_rank(x: Tensor, least: float = 1.0) -> int:
     x = x[:, torch.linspace(0, x.shape[1] - 1, min(x.shape[1], 600, max(2, len(x) // 3))).long()].double()
     (rows, columns), x = x.shape, x - x.mean(0)
     second = x.T @ x / rows + _MIN_NOISE * torch.eye(columns)
-    noise = rows / max(1, rows - columns) / second.inverse().diagonal()
-    # A duplicated column looks free of noise, and would count as a signal of its own.
-    noise = torch.where(noise < 0.01 * noise.median(), 3 * noise.median(), noise)
+    noise = own_noise(second, rows)
     return int(
         (torch.linalg.eigvalsh(second / (noise * noise[:, None]).sqrt()) > max(least, noise_edge(rows, columns))).sum()
     )

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from pyrocrl.diagnostics.checks import Check
-from pyrocrl.diagnostics.tolerances import MIN_AGREEMENT
 from pyrocrl.geometry.components import principal_components
-from pyrocrl.geometry.linear import affine_regression, least_squares
+from pyrocrl.geometry.linear import least_squares
 from pyrocrl.geometry.polynomial import monomials
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.newton import laplace
@@ -16,6 +14,7 @@ from pyrocrl.io.stored import read
 from pyrocrl.mixing.base import Examination, Guidance, start_rows
 from pyrocrl.mixing.codes import linear_codes
 from pyrocrl.mixing.polynomial import PolynomialMixing
+from pyrocrl.mixing.repeats import found_again, search_repeats, stays_still
 from pyrocrl.mixing.weights import assign, nearest_linear
 from pyrocrl.mixing.wide_code import widen
 from pyrocrl.mixing.working import Working, working_values
@@ -48,24 +47,15 @@ class WideMixing(PolynomialMixing):
         found = super().checks(fit, rows, held, signatures)
         rows, order = rows[found.usual], torch.randperm(int(found.usual.sum()))[:_MAX_ROWS]
         rows = rows[order.sort().values]
-        values, z, shares = self._values(rows), fit.factors(rows), torch.zeros(self.latent_dim)
-        wide = widen(values, torch.ones(len(values), dtype=torch.bool), min(self.width, len(rows) // 5))[0].of(rows)
-        folds = torch.randperm(len(rows)) % 3
-        for fold in range(3):
-            seen = folds != fold
-            some = wide.select(seen)
-            directions = some.leading(signatures.search(some, rows[seen], self.latent_dim), self.latent_dim)
-            inputs, targets = (wide.codes[~seen] @ directions).flatten(0, -2), z[~seen].flatten(0, -2)
-            weight, bias = affine_regression(inputs, targets)
-            shares += (1 - (targets - inputs @ weight - bias).var(0) / targets.var(0).clamp_min(1e-20)) / 3
-        advice = "Add rows, labels or measured rows."
-        for j, (name, share) in enumerate(zip(signatures.names, shares.clamp_min(0).sqrt().tolist(), strict=True)):
-            finding = f"{name} is not found again when the search among the nuisance is repeated on other rows."
-            # A measured factor has its own cross-validation.
-            if name not in self.spec.measured:
-                found.checks.append(
-                    Check("The search repeats", name, share, MIN_AGREEMENT, False, finding, advice, [j], True)
-                )
+        values, z = self._values(rows), fit.factors(rows)
+        everyone, labelled = torch.ones(len(values), dtype=torch.bool), "env" in rows.tensors
+        wide = widen(values, everyone, min(self.width, len(rows) // 5), labelled)[0].of(rows)
+        again = found_again(wide, rows, z, signatures)
+        checks = search_repeats(z, again, signatures.names)
+        if labelled and z.dim() == 2:
+            checks += stays_still(z, again, rows.env, signatures.names)
+        # A measured factor has its own cross-validation.
+        found.checks.extend(check for check in checks if check.subject not in self.spec.measured)
         return found
 
     def _start(
@@ -80,7 +70,7 @@ class WideMixing(PolynomialMixing):
     ) -> tuple[Tensor, Tensor]:
         assert work is not None
         views, model, guide = rows.x.shape[1:-1].numel(), fit.model, fit.guide
-        wide, weight, ordinary = widen(work.values, (~held).repeat_interleave(views), self.width)
+        wide, weight, ordinary = widen(work.values, (~held).repeat_interleave(views), self.width, "env" in rows.tensors)
         usable = self._kept(work.values, ordinary).reshape(-1, views).all(1)
         signatures.check_rows(rows[usable])
         seen = wide.of(rows).select(usable & ~held)

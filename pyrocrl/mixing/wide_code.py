@@ -5,13 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyrocrl.geometry.components import principal_components, signal_rank
+from pyrocrl.geometry.components import clearest_components, principal_components, signal_rank
 from pyrocrl.geometry.outliers import unexplained_rows
 from pyrocrl.geometry.subspaces import complement, orthonormal
 from pyrocrl.io.rows import Rows
 
 MAX_WIDTH = 64
 _ROWS_EACH = 10
+# The most columns whose own noises are measured.
+_MAX_COLUMNS = 600
 # A glitch in one cell would otherwise be a component of its own.
 CLIP = 6.0
 
@@ -59,13 +61,17 @@ def wide_width(x: Tensor) -> int:
     return min(MAX_WIDTH, len(x) // _ROWS_EACH, rank if rank <= varying - 6 and varying > 12 else varying)
 
 
-def widen(x: Tensor, fitting: Tensor, width: int) -> tuple[Wide, Tensor, Tensor]:
-    """Code all rows ``x`` from the masked ones. Also return the map ``x @ weight``, and a mask of the ordinary rows."""
+def widen(x: Tensor, fitting: Tensor, width: int, labelled: bool = False) -> tuple[Wide, Tensor, Tensor]:
+    """Code all rows ``x`` from the masked ones. Also return the map ``x @ weight``, and a mask of the ordinary rows.
+
+    For ``labelled`` rows the code reaches the faint signal of precise columns, in place of the noise of rough ones.
+    Without labels, a search would go astray among the many curves of strong factors that lie there too.
+    """
     ordinary, clipped = torch.ones_like(fitting), x.clamp(-CLIP, CLIP)
     # A sensor that rests on one value has a tiny spread, in which a single count looks enormous.
     steady = (x == x.median(0).values).float().mean(0) < 0.8
     for _ in range(2):
-        components = principal_components(clipped[fitting & ordinary], width)
+        components = principal_components(used := clipped[fitting & ordinary], width)
         centred = torch.where(steady, x, clipped) - components.centre
         scores = centred @ components.axes
         radius, sizes = (scores / components.scale).norm(dim=1), centred.square().mean(1)
@@ -73,8 +79,10 @@ def widen(x: Tensor, fitting: Tensor, width: int) -> tuple[Wide, Tensor, Tensor]
         ordinary &= (radius < 6 * radius[: 2**20].quantile(0.75)) | (sizes < 4 * sizes[: 2**20].quantile(0.9))
         if ordinary.all():
             break
-    weight = components.axes / components.scale
-    return Wide((clipped - components.centre) @ weight, components.scale), weight, ordinary
+    weight, scale = components.axes / components.scale, components.scale
+    if labelled and components.noise and x.shape[1] <= min(_MAX_COLUMNS, len(used) // 3):
+        weight, scale = clearest_components(used, len(scale))
+    return Wide((clipped - components.centre) @ weight, scale), weight, ordinary
 
 
 def wide_code_of(x: Tensor) -> Wide:

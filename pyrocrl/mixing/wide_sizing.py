@@ -56,7 +56,7 @@ def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search
             width = max(width, wanted + (1 if auto_dim else narrow.latent_dim))
         elif not _leaves_directions(narrow, values, width, explained, auto_dim):
             return narrow
-        wide, _, ordinary = widen(values, torch.ones(len(values), dtype=torch.bool), width)
+        wide, _, ordinary = widen(values, torch.ones(len(values), dtype=torch.bool), width, "env" in rows.tensors)
         keep, width = ordinary.reshape(len(rows), -1).all(1), len(wide.scale)
         wide, values = wide.of(rows).select(keep), values.reshape(rows.x.shape)[keep]
         most = min(MAX_AUTO_DIM, width - (0 if is_auto(wanted) else wanted)) if auto_dim else narrow.latent_dim

@@ -8,6 +8,7 @@ from pyrocrl.datasets import make_interventions, make_rough
 from pyrocrl.geometry.linear import whiten
 from pyrocrl.mixing.wide_code import wide_code_of
 from pyrocrl.signatures.interventions.directions import _pinned, experiment_directions
+from pyrocrl.signatures.interventions.levels import _discriminants
 
 SMALL = {"degree": 1, "num_columns": 10, "random_state": 100}
 
@@ -58,3 +59,24 @@ def test_a_few_wild_rows_of_the_control_pin_nothing():
     X = X @ rng.normal(size=(8, 8))
     wide = crl.signatures.Wide(whiten(torch.tensor(X).float()), torch.ones(8))
     assert not _pinned(wide, torch.arange(1500) // 300)
+
+
+def test_labels_reach_a_faint_factor_in_precise_columns_beside_rough_ones():
+    rng, env = np.random.default_rng(0), np.repeat([0, 1, 2], [600, 150, 150])
+    strong, faint = rng.normal(size=(900, 4)), np.choose(env, [rng.uniform(-1, 1, 900), -1, 1])
+    X = strong @ rng.normal(size=(4, 40)) + rng.normal(size=(900, 40)) * np.repeat([0.01, 1], [25, 15])
+    X += 0.03 * np.outer(faint, rng.normal(size=40))
+    model = crl.Interventional(control=0, nuisance_dim=4, max_steps=0, progress=False, random_state=0).fit(X, env)
+    assert abs(np.corrcoef(model.transform(X[:600])[:, 0], faint[:600])[0, 1]) > 0.95
+
+
+def test_the_wild_rows_of_other_labels_steady_a_direction():
+    """A glitch that the pinning labels never show would ruin a direction that leans on the second column."""
+    torch.manual_seed(0)
+    env = torch.tensor([0, 1, 2]).repeat_interleave(torch.tensor([600, 100, 100]))
+    z = torch.where(env == 0, 2 * torch.rand(800) - 1, 2.0 * env - 3)
+    codes = torch.randn(800, 8)
+    codes[:, :2] = z[:, None] + 0.1 * codes[:, :2]
+    codes[:12, 1] += 1.5 * torch.randn(12).sign()
+    first, second = _discriminants(codes.double(), env, torch.tensor([[1, 2]]), 1e-6 * torch.eye(8))[2, 0, :2]
+    assert second / first < 0.25

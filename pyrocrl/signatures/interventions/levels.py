@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyrocrl.diagnostics.tolerances import MAX_BLUR, MAX_PINNED, MIN_LEVEL_GAP
-from pyrocrl.geometry.linear import group_moments
+from pyrocrl.geometry.linear import covariance, group_moments, inverse_root
 from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.signatures.searches import imagined_noise
 
@@ -87,12 +87,21 @@ def _contrasts(parts: list[Tensor], pairs: Tensor, noise: Tensor) -> _Contrasts:
 
 def _discriminants(codes: Tensor, env: Tensor, pairs: Tensor, noise: Tensor) -> Tensor:
     """``(poolings, pairs, width)``, each of unit variance within labels. The control is not asked to be still."""
-    counts, means, covariances = group_moments(codes, env)
-    within = torch.tensordot(counts.double() / len(env), covariances, 1) + noise
+    _, means, covariances = group_moments(codes, env)
+    within = _tail_weighted(codes - means[env], noise)
     first, second = pairs.T
     own = (covariances[first] + covariances[torch.where(second > 0, second, first)]) / 2 + noise
     found = torch.stack([torch.linalg.solve(own + share * within, means[first] - means[second]) for share in _POOLING])
     return found / (found @ within * found).sum(2, keepdim=True).sqrt().clamp_min(1e-12)
+
+
+def _tail_weighted(residuals: Tensor, noise: Tensor) -> Tensor:
+    """A covariance in which each row counts by its squared distance. Among normal rows it is nearly the plain one.
+
+    The unusual rows of all labels show where a direction could go wild, which a pair has too few rows to see.
+    """
+    weights = (residuals @ inverse_root(covariance(residuals) + noise)).square().sum(1)
+    return residuals.T * weights @ residuals / weights.sum().clamp_min(1e-12) + noise
 
 
 def winsorised(values: Tensor, share: float = 0.02) -> tuple[Tensor, Tensor]:
