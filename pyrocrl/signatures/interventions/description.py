@@ -69,10 +69,8 @@ def describe(
         if not torch.equal(before[study.single], kinds[study.single]):
             structure, graph = study.graph(kinds, mechanisms == "neural", ~study.settled)
     edges = graph.probability > 0
-    closed, roots = (
-        mechanisms == "linear" and is_closed(edges, kinds),
-        (study.forbidden | torch.eye(len(own)).bool()).all(0),
-    )
+    closed = mechanisms == "linear" and is_closed(study.z[study.env == 0], edges, kinds)
+    roots = (study.forbidden | torch.eye(len(own)).bool()).all(0)
     standing = standing_of(kinds, study.counts * known.single, study.alone, study.declared.kinds, solved, closed, roots)
     settled = standing.identified | helped
     soft = (standing.ancestral & ~settled) | (study.declared.kinds == Kind.SOFT)[:, None]

@@ -90,17 +90,24 @@ def _best(rows: Tensor, strength: Tensor, control: Tensor) -> tuple[float, _Mixt
     shifted = _em(rows, strength, (along > along.quantile(0.4)).double(), 100, identity)
     free = _em(rows, strength, shifted.chance(rows, strength).clamp(0.05, 0.9), 100)
     slack = chi2.isf(1e-3, dim * (dim + 1) / 2) / 2 * (1 + count / len(control)) + 0.005 * count
-    if free.likelihood > shifted.likelihood + slack:
+    # A factor without causes changes its spread along one axis alone, which gains too little for a free covariance.
+    line = _em(along[:, None], strength, free.chance(rows, strength), 100)
+    stretched = _em(rows, strength, line.chance(along[:, None], strength), 100, _along(axis, line.spread[0, 0]))
+    widened = float(whole._replace(spread=_along(axis, axis @ whole.spread @ axis)).ratio(rows, strength).sum())
+    if free.likelihood > max(shifted.likelihood, stretched.likelihood) + slack:
         gain, fit = free.likelihood - whole.likelihood - 2, free
+    elif stretched.likelihood > shifted.likelihood + _DOUBT + 0.002 * count:
+        gain, fit = stretched.likelihood - widened - 2, stretched
     else:
-        widened = whole._replace(spread=identity + (axis @ whole.spread @ axis - 1) * axis.outer(axis))
-        gain, fit = shifted.likelihood - float(widened.ratio(rows, strength).sum()), shifted
-        if (
-            gain + float((widened.ratio(rows, strength) - whole._replace(spread=identity).ratio(rows, strength)).sum())
-            < _DOUBT
-        ):
+        gain, fit = shifted.likelihood - widened, shifted
+        if shifted.likelihood - whole._replace(spread=identity).ratio(rows, strength).sum() < _DOUBT:
             return None
     return (gain, fit) if 1 - fit.share > _MIN_ESCAPED and _holds_control(fit, rows, strength, control) else None
+
+
+def _along(axis: Tensor, variance: Tensor) -> Tensor:
+    """The control's covariance, with another ``variance`` along a unit ``axis``."""
+    return torch.eye(len(axis)) + (variance - 1) * axis.outer(axis)
 
 
 def _em(rows: Tensor, strength: Tensor, chance: Tensor, steps: int, spread: Tensor | None = None) -> _Mixture:

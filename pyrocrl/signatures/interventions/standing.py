@@ -1,16 +1,19 @@
 """Which factors the experiments identify singly, and which only up to their ancestors."""
 
-import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from pyrocrl.geometry.linear import affine_regression
 from pyrocrl.models.equations import Kind, is_kind
 
 # The share of a factor's treated rows that must be of a kind before that kind says anything of the factor.
 _TELLING_SHARE = 0.2
 # The log odds at which a graph counts as its own transitive closure.
 _CLOSED_ODDS = 2.3
+# The weight of a chain of two edges below which the edge that closes it could go unseen.
+_VISIBLE_CHAIN = 0.05
 
 
 class Standing(NamedTuple):
@@ -55,13 +58,18 @@ def marking(kinds: Tensor) -> Tensor:
     return hit & (hit.sum(1, keepdim=True) == 1) | altered & (altered.sum(1, keepdim=True) == 1)
 
 
-def is_closed(edges: Tensor, kinds: Tensor) -> bool:
+def is_closed(control: Tensor, edges: Tensor, kinds: Tensor) -> bool:
     """Whether far more chains i -> j -> k, whose j seems cut loose, have the edge i -> k than chance would give.
 
-    Soft interventions that are taken for perfect ones leave the transitive closure in place of the graph.
+    Interventions that only weaken a factor's causes, if taken for perfect ones, leave the transitive closure in place
+    of the graph, and each edge that they add has the sign of its chains. ``control`` holds standardised factors.
     """
-    through = (kinds == Kind.PERFECT).any(0) & ~(kinds == Kind.HARD).any(0)
-    chains, dim = (edges * through).double() @ edges.double() > 0, len(edges)
+    dim, weights = len(edges), torch.zeros(edges.shape).to(control)
+    for j, parents in enumerate(edges.T):
+        weights[parents, j] = affine_regression(control[:, parents], control[:, [j]])[0][:, 0]
+    chains = (weights * ((kinds == Kind.PERFECT).any(0) & ~(kinds == Kind.HARD).any(0))) @ weights
     density = (int(edges.sum()) + 1) / (dim * (dim - 1) / 2 + 2)
-    closed, missing = int((chains & edges).sum()), int((chains & ~edges).sum())
-    return density < 0.9 and closed * math.log(0.9 / density) + missing * math.log(0.1 / (1 - density)) > _CLOSED_ODDS
+    # The log odds of an edge against its chains' sign, of none, and of one with that sign.
+    odds = torch.tensor([0.1 / (density / 2), 0.1 / (1 - density), 0.8 / (density / 2)]).log()
+    seen = (weights * chains).sign().long()[chains.abs() > _VISIBLE_CHAIN]
+    return density < 0.9 and float(odds[seen + 1].sum()) > _CLOSED_ODDS
