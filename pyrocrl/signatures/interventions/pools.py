@@ -69,9 +69,14 @@ def one_each(kept: Tensor) -> Pools:
     return Pools(torch.where(kept, kept.cumsum(0) - 1, -1))
 
 
-def by_kinds(kinds: Tensor, counts: Tensor, least: int) -> Pools:
-    """Pool the labels that do the same to the same factors, if they do anything. The largest pools are kept."""
+def by_kinds(kinds: Tensor, counts: Tensor, least: int, apart: Tensor | None = None) -> Pools:
+    """Pool the labels that do the same to the same factors, if they do anything. The largest pools are kept.
+
+    The labels masked by ``apart`` get a pool of their own, if they have the ``least`` rows for one.
+    """
     pattern = kinds.unique(dim=0, return_inverse=True)[1]
+    if apart is not None:
+        pattern = 2 * pattern + (apart & (pattern.bincount(counts * apart) >= least)[pattern])
     sizes = pattern.bincount(counts * kinds.any(1))
     kept = (sizes >= least) & (sizes.argsort(descending=True, stable=True).argsort() < MAX_GROUPS)
     keys = torch.where(kept[pattern], pattern + 1, -1)

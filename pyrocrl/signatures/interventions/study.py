@@ -11,7 +11,7 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.models.equations import Kind, is_kind
 from pyrocrl.signatures.interventions.cells import Cells, as_declared, weigh
 from pyrocrl.signatures.interventions.discovery import Declared
-from pyrocrl.signatures.interventions.doses import levelled
+from pyrocrl.signatures.interventions.doses import full_moves, levelled
 from pyrocrl.signatures.interventions.graph import Graph, learn_graph, without_weak_edges
 from pyrocrl.signatures.interventions.pools import AMPLE, Pools, by_kinds, one_each
 from pyrocrl.signatures.interventions.shifts import with_kinds
@@ -58,16 +58,19 @@ class Study:
 
     def pools(self, kinds: Tensor) -> Pools:
         if self.screen:
-            return by_kinds(kinds * self.single[:, None], self.counts, AMPLE * self.z.shape[1] // 2)
+            # The labels that leave their target little spread show its direction best.
+            narrow = ((self._means(self.z.square()) < 1 + self._means(self.z).square()) & (kinds == Kind.PERFECT)).any(
+                1
+            )
+            return by_kinds(kinds * self.single[:, None], self.counts, AMPLE * self.z.shape[1] // 2, narrow)
         return one_each(self.alone & (self.counts > 1))
 
     def structure(self, kinds: Tensor, nonlinear: bool) -> Structure:
         pools = self.pools(kinds)
         kinds, group = kinds[pools.first], pools.group[self.env]
+        z = self.z if nonlinear else self._alike(pools)
         fixed, used = (kinds == Kind.HARD).any(0), ~(kinds == Kind.IMPERFECT).any(1)
-        found = structure_of(
-            self.z[group >= 0], group[group >= 0], torch.eye(len(fixed)), kinds > 0, fixed, used, nonlinear
-        )
+        found = structure_of(z[group >= 0], group[group >= 0], torch.eye(len(fixed)), kinds > 0, fixed, used, nonlinear)
         found = replace(found, required=self.required, forbidden=self.forbidden, precision=self.precision)
         return with_kinds(found, kinds * used[:, None], ~self.settled)
 
@@ -124,6 +127,20 @@ class Study:
             frame, study = frame @ turn, replace(study, z=study.z @ turn)
             kinds = study.cells(kinds, structure, (kinds > 0) & ~open_ & self.alone[:, None]).kinds
         return frame, kinds
+
+    def _means(self, values: Tensor) -> Tensor:
+        return full_moves(values, self.env, torch.ones(len(values)), len(self.alone))
+
+    def _alike(self, pools: Pools) -> Tensor:
+        """The rows with one dose for each label, and one mean for each pool, which leaves linear equations as they are."""
+        z = levelled(self.z, self.env, self.strength)
+        if not self.screen:
+            return z
+        means, group = self._means(z), pools.group + 1
+        signs = (means * means[pools.first][pools.group]).sum(1).sign()
+        middle = full_moves(z * signs[self.env, None], group[self.env], torch.ones(len(z)), int(group.max()) + 1)
+        spread = (self.counts / (self.counts - 1).clamp_min(1)).sqrt()
+        return (z - means[self.env]) * spread[self.env, None] + middle[group[self.env]]
 
 
 def measured_precision(z: Tensor, sample: Rows) -> Tensor:
