@@ -132,7 +132,7 @@ class Study:
         return full_moves(values, self.env, torch.ones(len(values)), len(self.alone))
 
     def _alike(self, pools: Pools) -> Tensor:
-        """The rows with one dose for each label, and one mean for each pool, which leaves linear equations as they are."""
+        """The rows with one dose a label and one mean a pool, which leaves linear equations as they are."""
         z = levelled(self.z, self.env, self.strength)
         if not self.screen:
             return z
