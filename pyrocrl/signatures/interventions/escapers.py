@@ -68,6 +68,8 @@ def responses(z: Tensor, env: Tensor, dose: Tensor | None, num_labels: int) -> R
     }
     bend, efficacy = _bend(white[some[0]]) if found else 0.0, torch.ones(num_labels)
     odds = {code: gain - 2 * bend * len(some[code]) for code, (gain, _) in found.items()}
+    for code in (code for code, (gain, _) in found.items() if odds[code] <= _DOUBT < gain):
+        odds[code] = max(odds[code], _odds_along(white[some[code]], strength[some[code]].double(), white[some[0]]))
     common = (
         len(odds) >= max(2, len(large) / 3)
         and sum(min(value, _DOUBT) for value in odds.values()) > max(2, len(odds) / 4) * _DOUBT - 1
@@ -108,6 +110,13 @@ def _best(rows: Tensor, strength: Tensor, control: Tensor) -> tuple[float, _Mixt
 def _along(axis: Tensor, variance: Tensor) -> Tensor:
     """The control's covariance, with another ``variance`` along a unit ``axis``."""
     return torch.eye(len(axis)) + (variance - 1) * axis.outer(axis)
+
+
+def _odds_along(rows: Tensor, strength: Tensor, control: Tensor) -> float:
+    """The log odds of escapers along the rows' own move, where a control that is bent elsewhere casts no doubt."""
+    axis = torch.nn.functional.normalize(rows.mean(0), dim=0)[:, None]
+    best = _best(rows @ axis, strength, control @ axis)
+    return -torch.inf if best is None else best[0] - 2 * _bend(control @ axis) * len(rows)
 
 
 def _em(rows: Tensor, strength: Tensor, chance: Tensor, steps: int, spread: Tensor | None = None) -> _Mixture:
