@@ -11,6 +11,8 @@ from pyrocrl.signatures.interventions.blocks import pinned_directions
 from pyrocrl.signatures.interventions.discovery import Declared, Discovery
 
 _NETWORK_ERROR = 0.15
+# The most that a pinned direction may vary, over the least that any does in as many rows of the control.
+_BEYOND_CHANCE = 0.6
 
 
 def pinned_factors(
@@ -22,6 +24,8 @@ def pinned_factors(
     dim, subspaces, tolerance = codes.shape[1], {}, 0.2 if errors is None else 0.005
     for code in range(1, len(counts)) if declared.kind in (None, Kind.HARD) else ():
         directions, ratios, count = pinned_directions(covariances[code], covariances[0], noises[code], many_columns)
+        # Some direction is still by chance in few rows, and much noise would make that look pinned.
+        count = min(count, int((ratios < _BEYOND_CHANCE * max(0.1, 1 - (dim / int(counts[code])) ** 0.5) ** 2).sum()))
         if declared.hard[code]:
             count = max(count, int((ratios < min(0.5, 3 * float(ratios[0]))).sum()))
         if declared.known[code] and (count or declared.hard[code]):
