@@ -7,9 +7,12 @@ the decoder and not the factors. Sections that score only factors skip it; "deco
 from collections.abc import Sequence
 from typing import Any
 
+import networkx as nx
 import numpy as np
 import torch
+from experiments import Trial
 from harness import Section, cost, data_file, fast_ica, grid, main
+from scipy.optimize import linear_sum_assignment
 from sklearn.decomposition import PCA, FastICA
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression, RidgeCV
@@ -153,6 +156,20 @@ def mlp(seed: int, kind: str, law: str, shuffled: bool = False) -> dict:
     }
 
 
+def soft(seed: int, d: int, shuffled: bool = False, **options: Any) -> dict:
+    """One soft intervention on each linear normal factor. Each R² is the worst factor's."""
+    design = {"law": "linear", "kind": "soft", "control_rows": 6000, "mixing": "mlp"}
+    data = crl.datasets.make_interventions(4800, d, random_state=seed, **design)
+    data.env[:] = labels(data.env, shuffled)
+    trial = Trial(data, seed, **{"latent_dim": d, "decoder": "mlp", "max_steps": 0, **options})
+    control, names = trial.test.env == "ctrl", list(data.graph)
+    peer = fast_ica(d, seed).fit(data.X).transform(trial.test.X[control])
+    kin = [[names.index(each) for each in {name, *nx.ancestors(data.graph, name)}] for name in names]
+    scores = np.array([[crl.metrics.affine_r2(each, trial.true[:, columns]) for each in peer.T] for columns in kin])
+    matched = scores[linear_sum_assignment(scores, maximize=True)]
+    return {"ancestral_r2": trial.ancestral_r2(), "fastica_r2": matched.min(), **trial.recovery()}
+
+
 LAWS, HARD, SHUFFLED = ["uniform", "linear", "nonlinear"], {"m": 5, "hard": True}, {"shuffled": True}
 MLP = [{"kind": "hard", "law": "uniform"}, {"kind": "hard", "law": "linear"}, {"kind": "perfect", "law": "linear"}]
 SECTIONS = {
@@ -169,6 +186,7 @@ SECTIONS = {
         curved, [*grid(case=["squares", "tuned"]), *grid(case=["saturating", "relu"], decoder=["mlp"])], 3
     ),
     "mlp": Section(mlp, [*MLP, {**MLP[2], **SHUFFLED}], 3),
+    "soft": Section(soft, [*grid(d=[4, 8]), {"d": 4, "kind": "soft"}, {"d": 4, **SHUFFLED}], 3),
 }
 
 if __name__ == "__main__":
