@@ -41,6 +41,7 @@ def with_shifts(perfect: Structure, given: Tensor, declared: Tensor) -> tuple[St
     """Return the best structure and its kinds. ``given`` masks the cells that are said or pinned, and ``declared``
     has each label's kind, or 0.
     """
+    perfect = _as_said(perfect, declared)
     kinds = kinds_in(perfect, perfect.replaced, declared)
     same = with_kinds(perfect, kinds, ~perfect.fixed)
     explained = torch.equal(same.replaced, perfect.replaced) and not same.own[~same.replaced].any()
@@ -49,6 +50,16 @@ def with_shifts(perfect: Structure, given: Tensor, declared: Tensor) -> tuple[St
     trials = [_settled(start, given, declared) for start in (_sparse_start(perfect, given, declared), same)]
     best = min(trials, key=lambda trial: _charged(*trial))
     return best if _charged(*best) < _charged(same, kinds) else (perfect, kinds)
+
+
+def _as_said(structure: Structure, declared: Tensor) -> Structure:
+    """Take a factor's direction from the labels that are said to cut it loose, since the others may be soft."""
+    said = (declared == Kind.PERFECT)[:, None] & structure.replaced
+    doubted = structure.replaced & said.any(0) & ~said & ~structure.fixed
+    if not doubted.any():
+        return structure
+    trusting = replace(structure, replaced=structure.replaced & ~doubted, softened=doubted)
+    return replace(structure, frame=climb(trusting, torch.zeros(len(said), dtype=torch.bool)).frame)
 
 
 def _sparse_start(structure: Structure, given: Tensor, declared: Tensor) -> Structure:
