@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from harness import SENSORS, TUNNEL_FACTORS, Section, data_file, grid, main
+from conditions import REAL, ROUGH, UNSEEN
+from harness import SENSORS, TUNNEL_FACTORS, Section, data_file, fast_ica, grid, main
 
 import pyrocrl as crl
 
@@ -57,6 +58,28 @@ def broken(seed: int, case: str, true_level: str) -> dict:
 def sound(seed: int, case: str, true_level: str) -> dict:
     level = LEVELS.index(examine(seed, case).level)
     return {"confirms": level == LEVELS.index(true_level), "overclaims": level > LEVELS.index(true_level)}
+
+
+def rough(seed: int, condition: str) -> dict:
+    """Counts of factors, judged on the training rows and scored on others. The baseline claims all of FastICA's."""
+    study = (ROUGH | UNSEEN | REAL)[condition](seed)
+    X, true, count = study.data.X, study.data.Z[-study.num_test :], study.num_test
+    model = study.model.set_params(progress=False, random_state=seed).fit(**study.training)
+    claimed = (model.diagnose(**study.training).factors["verdict"] == "identified").to_numpy()
+    flat = X.reshape(len(X), -1).astype(float)
+    best, peer = (
+        np.abs(crl.metrics.match_factors(true, Z, study.correlation).matrix).max(0)
+        for Z in (model.transform(X[-count:]), fast_ica(len(claimed), seed).fit(flat[:-count]).transform(flat[-count:]))
+    )
+    return {
+        "factors": len(claimed),
+        "claims": claimed.sum(),
+        "false_claims": (claimed & (best < 0.9)).sum(),
+        "weakest_claim": best[claimed].min(initial=1),
+        "good": (best >= 0.97).sum(),
+        "confirmed": (claimed & (best >= 0.97)).sum(),
+        "fastica_false": (peer < 0.9).sum(),
+    }
 
 
 def some(seed: int, degree: int) -> dict:
@@ -147,6 +170,9 @@ SOUND = [
 ]
 SIZES = [(300, 12), (1000, 12), (1000, 30), (2000, 20), (5000, 30)]
 SECTIONS = {
+    "rough": Section(rough, grid(condition=list(ROUGH)), num_seeds=10),
+    "unseen": Section(rough, grid(condition=list(UNSEEN)), num_seeds=10),
+    "real": Section(rough, grid(condition=list(REAL)), num_seeds=3),
     "broken": Section(broken, BROKEN, num_seeds=10),
     "sound": Section(sound, SOUND, num_seeds=10),
     "some": Section(some, grid(degree=[1, 2]), num_seeds=4),

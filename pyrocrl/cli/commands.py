@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import networkx as nx
 import pandas as pd
 
 from pyrocrl.cli.arguments import LABELLED, METHODS, estimator_options, in_flags, reading_options
@@ -45,9 +44,8 @@ class _Fit:
         self.given.call(self.model.to_arviz).to_netcdf(str(path))
 
     def write_edges(self, path: Path) -> None:
-        edges = nx.to_pandas_edgelist(self.model.graph_, "cause", "effect")
-        first = ["cause", "effect", "probability", "weight"]
-        write_csv(edges.reindex(columns=first + sorted(set(edges) - set(first))), path)
+        edges, graph = self.model.edges_, self.model.graph_
+        write_csv(edges.assign(in_graph=list(map(graph.has_edge, edges["cause"], edges["effect"]))), path)
 
     def write_experiments(self, path: Path) -> None:
         table = self.model.experiments_.rename_axis("experiment").reset_index()

@@ -10,6 +10,7 @@ import pandas as pd
 IDENTIFIED, BLOCK, UNIDENTIFIED = "identified", "identified as a block", "not identified"
 ANCESTRAL = "identified up to its ancestors"
 VISIBLE, EXPLAINS = "The experiment is visible", "The decoder explains the data"
+SPARE, COMPLETE = "No factor is spare", "Nothing above the noise is left out"
 _MAX_MARGIN = 10.0
 
 
@@ -152,7 +153,7 @@ class Assessment:
             return "none"
         verdicts = set(self.factor_table([""] * len(self.claims))["verdict"])
         if verdicts == {UNIDENTIFIED}:
-            explained = all(check.passed for check in self.checks if check.assumption == EXPLAINS)
+            explained = all(check.passed for check in self.checks if check.assumption in (EXPLAINS, SPARE, COMPLETE))
             return "affine" if affine and explained else "none"
         return "factors" if verdicts == {IDENTIFIED} else "blocks"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from pyrocrl.inference.importance import RELIABLE_K
+from pyrocrl.inference.importance import reliable_k
 
 
 def compare(
@@ -14,7 +14,8 @@ def compare(
     """Rank fitted estimators, the best first, by the importance-sampled ``log_likelihood`` of a row of ``X``.
 
     ``X`` must be rows that none of them was fitted on. ``difference`` is from the best and ``error`` is its standard
-    error. ``unreliable`` is the share of rows with Pareto k above 0.7, for which the estimate is too low.
+    error. ``unreliable`` is the share of rows whose Pareto k is too high for ``num_draws``, and whose estimate is
+    too low.
 
     ``data`` goes to the estimators that hold a model of your own. An outcome counts if every model observes it.
     """
@@ -32,7 +33,7 @@ def compare(
         [table[common].sum(axis=1).reset_index(drop=True) for table in tables.values()], axis=1, ignore_index=True
     )
     gaps = scores.sub(scores[scores.mean().argmax()], axis=0)
-    unreliable = [(table["pareto_k"] > RELIABLE_K).mean() for table in tables.values()]
+    unreliable = [(table["pareto_k"] > reliable_k(num_draws)).mean() for table in tables.values()]
     columns = {
         "log_likelihood": scores.mean(),
         "difference": gaps.mean(),

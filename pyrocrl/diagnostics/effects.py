@@ -18,11 +18,13 @@ def top_columns(
     factors: Sequence[str],
     columns: Sequence[Hashable],
     top: int,
+    frames: Tensor | None = None,
 ) -> pd.DataFrame:
     """Move each factor of rows ``z`` to other rows' values, the rest held, and see how the decoded columns respond.
 
     ``effect`` is the standard deviation that this causes, over the column's ``spread``, so a curved response counts in
-    full. ``slope`` is the straight part, with its sign. Each factor lists its ``top`` columns in order.
+    full. ``slope`` is the straight part, with its sign. Each factor lists its ``top`` columns in order. Draws of the
+    ``frames`` that correct the factors add the slope's 90% interval, from ``low`` to ``high``.
     """
     z = z[torch.randperm(len(z))[: max(100, min(1000, chunk_rows(len(columns))))]]
     before, effects, slopes = decode(z), [], []
@@ -33,7 +35,13 @@ def top_columns(
         step = (moved - z)[:, j] / z[:, j].std().clamp_min(1e-12)
         effects.append((change.square().mean(0) / 2).sqrt())
         slopes.append(step @ change / step.square().sum().clamp_min(1e-12))
-    return _ranked(factors, columns, torch.stack(effects), torch.stack(slopes), top)
+    table = _ranked(factors, columns, torch.stack(effects), torch.stack(slopes), top)
+    if frames is None:
+        return table
+    unit, chosen = z.std(0).clamp_min(1e-12), _order(torch.stack(effects), top)
+    drawn = torch.einsum("sji,ijk->sjk", frames.inverse() * unit[:, None] / unit, torch.stack(slopes)[:, chosen])
+    error = (drawn.flatten(1) - torch.tensor(table["slope"].to_numpy())).abs().quantile(0.9, 0).numpy()
+    return table.assign(low=table["slope"] - error, high=table["slope"] + error)
 
 
 def regime_effects(
@@ -47,10 +55,14 @@ def regime_effects(
     return _ranked(regimes, columns, effects, means, top)
 
 
+def _order(effects: Tensor, top: int) -> Tensor:
+    return effects.argsort(dim=1, descending=True, stable=True)[:, :top]
+
+
 def _ranked(
     factors: Sequence[str], columns: Sequence[Hashable], effects: Tensor, slopes: Tensor, top: int
 ) -> pd.DataFrame:
-    order = effects.argsort(dim=1, descending=True, stable=True)[:, :top]
+    order = _order(effects, top)
     values = {"effect": effects.gather(1, order).flatten(), "slope": slopes.gather(1, order).flatten()}
     names = np.array(columns, object)[order.flatten().numpy()]
     return pd.DataFrame({"factor": np.repeat(factors, order.shape[1]), "column": names, **values})

@@ -3,17 +3,19 @@
 import warnings
 from collections.abc import Hashable, Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pyrocrl._version import __version__
+from pyrocrl.inference.parameters import METHODS
 from pyrocrl.io.memory import check_memory
-from pyrocrl.io.options import check_count
+from pyrocrl.io.options import check_choice, check_count
 
 DEFAULT_DRAWS = 200
 PRIOR_DRAWS = 20
+_NUTS_CHAINS, _NUTS_DRAWS = 4, 500
 _MIN_DRAWS = 10
 # The bytes that one variable may take, unless the user asks for more draws.
 _BUDGET = 100e6
@@ -25,14 +27,35 @@ Variable = tuple[Sequence[str], np.ndarray]
 Groups = dict[str, tuple[dict[str, Variable], dict[str, np.ndarray]]]
 
 
-def posterior_draws(num_draws: int | None, num_rows: int, width: int, work: int) -> int:
+class Sampling(NamedTuple):
+    """``num_draws`` are kept of each chain. The guide draws each row's latents ``num_scored`` times."""
+
+    method: str
+    num_chains: int
+    num_draws: int
+    num_scored: int
+
+    @property
+    def total(self) -> int:
+        return self.num_chains * self.num_draws
+
+    def spread_out(self, count: int) -> np.ndarray:
+        """The positions of about ``count`` draws, as many from the start of each chain."""
+        return np.arange(self.total).reshape(self.num_chains, -1)[:, : max(1, count // self.num_chains)].ravel()
+
+
+def sampling(method: str, num_draws: int | None, num_rows: int, width: int, work: int) -> Sampling:
     """How many draws of ``width`` numbers for each row to keep. Scoring one takes as long as ``work`` cells."""
+    check_choice("method", method, METHODS)
+    usual = int(np.clip(min(_BUDGET / (4 * width), _MAX_WORK / work) / num_rows, _MIN_DRAWS, DEFAULT_DRAWS))
+    chains = _NUTS_CHAINS if method == "nuts" else 1
     if num_draws is None:
-        num_draws = int(np.clip(min(_BUDGET / (4 * width), _MAX_WORK / work) / num_rows, _MIN_DRAWS, DEFAULT_DRAWS))
+        num_draws = int(np.clip(_BUDGET / (4 * width * num_rows), _MIN_DRAWS, _NUTS_DRAWS)) if chains > 1 else usual
     check_count("num_draws", num_draws)
-    what = f"to_arviz with {num_draws:,} draws of {num_rows:,} rows"
-    check_memory(8 * num_draws * num_rows * (width + 1) + 2 * _BUDGET, what, "Lower num_draws, or pass fewer rows.")
-    return num_draws
+    what = f"to_arviz with {chains * num_draws:,} draws of {num_rows:,} rows"
+    size = 8 * chains * num_draws * num_rows * (width + 1) + 2 * _BUDGET
+    check_memory(size, what, "Lower num_draws, or pass fewer rows.")
+    return Sampling(method, chains, num_draws, min(usual, chains * num_draws) if chains > 1 else num_draws)
 
 
 def predictive_plan(num_draws: int, num_rows: int, num_columns: int) -> tuple[int, np.ndarray]:
@@ -57,23 +80,29 @@ def cell_axes(
     return ["column"], {"column": storable(columns)}
 
 
-def container(groups: Groups) -> Any:
+def container(groups: Groups, num_chains: int = 1) -> Any:
     """Build the installed ArviZ's own container from each group's variables and coordinates.
 
-    A variable whose first dimension is ``"draw"`` gains a single chain. The version decides the container: 0.23
+    The posterior's chains lie end to end along ``"draw"``. The version decides the container: 0.23
     takes the other's arguments without complaint, and builds something wrong.
     """
     import xarray
 
     datasets: dict[str, Any] = {}
     for name, (variables, coordinates) in groups.items():
+        chains = 1 if name.startswith("prior") else num_chains
+        variables = {
+            key: (["chain", *dims], values.reshape(chains, -1, *values.shape[1:]))
+            if dims[0] == "draw"
+            else (dims, values)
+            for key, (dims, values) in variables.items()
+        }
         dataset = xarray.Dataset(
             variables, attrs={"inference_library": "pyrocrl", "inference_library_version": __version__}
         )
-        dataset = dataset.assign_coords(
+        datasets[name] = dataset.assign_coords(
             {dim: coordinates.get(str(dim), np.arange(size)) for dim, size in dataset.sizes.items()}
         )
-        datasets[name] = dataset.expand_dims(chain=[0]) if "draw" in dataset.dims else dataset
     if int(version("arviz").split(".")[0]) >= 1:
         return xarray.DataTree.from_dict(datasets)
     with warnings.catch_warnings():

@@ -12,7 +12,7 @@ import pandas as pd
 from pyrocrl.diagnostics.checks import ANCESTRAL, BLOCK, IDENTIFIED, UNIDENTIFIED, VISIBLE, Assessment
 from pyrocrl.diagnostics.page import render
 from pyrocrl.inference import ranks
-from pyrocrl.inference.importance import RELIABLE_K
+from pyrocrl.inference.importance import reliable_k
 from pyrocrl.io.atomic import replacing
 
 # A caption, the name of a function in `pyrocrl.plots`, and its arguments.
@@ -33,7 +33,7 @@ _HEADLINES = {
 class Report:
     """What the data identify, judged without the true factors.
 
-    An estimator's ``diagnose`` builds it. The attributes down to ``pictures`` are also the constructor's arguments.
+    An estimator's ``diagnose`` builds it. The attributes down to ``experiments`` are also the constructor's arguments.
 
     Attributes
     ----------
@@ -62,8 +62,12 @@ class Report:
         ``"factor"`` or ``"regime"``: what the verdicts are about.
     pictures
         The figures of `to_html`, each a caption, the name of a function in `pyrocrl.plots`, and its arguments.
-    headline, weakest, notes
-        The verdict in plain words, the factor with the least support, and remarks on the fit.
+    num_draws
+        The draws behind ``pointwise``.
+    edges, experiments
+        Under `Interventions`, the estimator's ``edges_`` and ``experiments_``.
+    headline, weakest, notes, max_k
+        The verdict in plain words, the factor with the least support, remarks on the fit, and the limit for Pareto k.
 
     Examples
     --------
@@ -87,6 +91,9 @@ class Report:
     restarts: pd.DataFrame | None = None
     noun: str = "factor"
     pictures: list[Picture] = field(default_factory=list)
+    num_draws: int = 250
+    edges: pd.DataFrame | None = None
+    experiments: pd.DataFrame | None = None
 
     @classmethod
     def of(cls, estimator: str, found: Assessment, names: Sequence[str], level: str, **tables: Any) -> "Report":
@@ -112,13 +119,17 @@ class Report:
         return text
 
     @property
+    def max_k(self) -> float:
+        return reliable_k(self.num_draws)
+
+    @property
     def notes(self) -> list[str]:
         """What bears on the uncertainty and the fit, and failed checks that no factor's verdict mentions."""
         notes, shapes = [], self.pointwise["pareto_k"].dropna()
         if len(shapes):
-            share = (shapes <= RELIABLE_K).mean()
+            share = (shapes <= self.max_k).mean()
             notes.append(
-                f"The guide is close to the posterior in {share:.0%} of rows (Pareto k up to {RELIABLE_K})."
+                f"The guide is close to the posterior in {share:.0%} of rows (Pareto k up to {self.max_k:.2f})."
                 + ("" if share >= 0.8 else " Read its intervals with care.")
             )
         if len(self.predictive):

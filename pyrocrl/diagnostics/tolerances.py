@@ -26,17 +26,23 @@ EXPLAINED_BY_NETWORK = 0.02
 LEFT_IN_IMAGES = 0.2
 # The least share of signal in the variance of any direction of the factors.
 MIN_SIGNAL = 0.5
+# The least variance, over the noise's, of a direction that counts as left out, if chance would give less.
+MIN_LEFT_OUT = 2.0
 # How many times the lack of fit must grow with one factor fewer.
 SPARE_RATIO = 2
 # The share of the signal by which it must grow beyond that.
 SPARE_MARGIN = 1e-4
 
-# --- One factor that labels move, where the decoder has lack of fit
+# --- One factor
 
 # The least correlation with the true factor that noise and the lack of fit must leave it.
 MIN_FIDELITY = 0.9
 # The least correlation between the predictions of its mean under a row's label, with and without the residuals.
 MIN_KEPT_WIDENED = 0.98
+# The posterior probability with which a factor must reach MIN_FRAME_FIDELITY, noise aside.
+FRAME_CONFIDENCE = 0.9
+# That leaves half of the promised error unspent, since the posterior takes kinds and targets as known.
+MIN_FRAME_FIDELITY = 0.95
 
 # --- Factors among nuisance
 
@@ -116,6 +122,8 @@ MAX_PINNED = 0.25
 MAX_LEAK = 0.02
 # The share of the experiment's own effect that is allowed on top of MAX_LEAK.
 LEAK_SHARE = 0.15
+# The spread of the standardised weights that count as no edge. The decoder's errors leave as much.
+NEGLIGIBLE_WEIGHT = 0.02
 # The least share of experiments that move one factor alone, where shifts are all the evidence.
 MIN_SINGLE_TARGETS = 0.5
 # The largest R² beyond chance of a perfect intervention's target on its non-descendants.

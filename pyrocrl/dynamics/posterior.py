@@ -1,15 +1,20 @@
 """The posterior of a switching model. A row is a step, counted over all sequences."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from pyrocrl.diagnostics import effects, export
+from pyrocrl.diagnostics.posterior import Parameters, less_optimism
+from pyrocrl.dynamics.chain import chain_draws
 from pyrocrl.dynamics.fit import Loaded, SequenceFit
 from pyrocrl.dynamics.steps import Steps, positions
 from pyrocrl.geometry.chains import draw_paths
 from pyrocrl.inference.importance import log_mean_weight, pareto_k
+from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import chunk_rows
 from pyrocrl.models.transitions import lagged
 
@@ -21,20 +26,27 @@ def factor_names(fit: SequenceFit) -> list[str]:
 
 
 @torch.no_grad()
-def step_groups(fit: SequenceFit, data: Loaded, num_draws: int | None) -> export.Groups:
+def step_groups(fit: SequenceFit, data: Loaded, method: str, num_draws: int | None) -> tuple[export.Groups, int]:
+    """The groups, and the number of their chains."""
     prior, spec, states, names = fit.prior, fit.spec, fit.states(data), factor_names(fit)
-    num_draws = export.posterior_draws(num_draws, len(states), len(names), spec.decoding_work)
-    count, kept = export.predictive_plan(num_draws, len(states), spec.num_columns)
-    paths = draw_paths(states.posterior(prior).filtered, states.lengths, prior.chain()[0], num_draws)
-    new = prior.draw(min(num_draws, export.PRIOR_DRAWS), min(_PRIOR_STEPS, len(states)))
+    plan = export.sampling(method, num_draws, len(states), len(names), spec.decoding_work)
+    count, kept = export.predictive_plan(plan.num_scored, len(states), spec.num_columns)
+    drawn, stats = chain_draws(fit.record, plan.num_draws, method, plan.num_chains)
+    filtered, predicted = states.posterior(prior).filtered, plan.spread_out(count)
+    paths = draw_paths(filtered, states.lengths, prior.chain()[0], plan.total)
+    new = prior.draw(min(plan.total, export.PRIOR_DRAWS), min(_PRIOR_STEPS, len(states)))
     if fit.latent_dim:
-        z = fit.model.frame(torch.cat([law.sample((num_draws,)) for law in fit.code_dists(data)], 1))
-        likelihood, prior_z = _emission(fit, data, torch.arange(len(states)), z), new.states
-        after = np.stack([fit.emit(draw[kept]).astype(np.float32) for draw in z[:count]])
+        z = fit.model.frame(torch.cat([law.sample((plan.total,)) for law in fit.code_dists(data)], 1))
+        evidence, prior_z = _state_evidence(fit, data, states, plan.num_scored), new.states
+        after = np.stack([fit.emit(draw[kept]).astype(np.float32) for draw in z[predicted]])
     else:
         z, prior_z = (torch.eye(len(names))[regimes] for regimes in (paths, new.regimes))
-        likelihood = (states.evidence(prior) - _log_volumes(fit, states)[:, None]).T.gather(0, paths)
-        after = np.stack([fit.emit(ahead(fit, states, path, kept)).astype(np.float32) for path in paths[:count]])
+        evidence = states.evidence(prior) - _log_volumes(fit, states)[:, None]
+        after = np.stack([fit.emit(ahead(fit, states, path, kept)).astype(np.float32) for path in paths[predicted]])
+    matrices = drawn["transition"] if drawn else prior.chain()[0].expand(plan.total, -1, -1)
+    likelihood = torch.stack([(_expected(fit, states, filtered, each) + evidence).logsumexp(1) for each in matrices])
+    is_training = fit.record.fingerprint == Rows(x=data.x).fingerprint()
+    likelihood = less_optimism(likelihood, torch.tensor(is_training * _num_parameters(fit) / len(states)))
     cells, columns = export.cell_axes(spec.image_shape, spec.column_names)
     every = {"row": np.arange(len(states)), "factor": np.array(names, object)}
     thinned, ids = {**every, **columns, "row": kept}, export.storable(data.names).repeat(states.lengths.numpy())
@@ -43,37 +55,34 @@ def step_groups(fit: SequenceFit, data: Loaded, num_draws: int | None) -> export
         return {"z": (["draw", "row", "factor"], z.numpy()), "regime": (["draw", "row"], regimes.int().numpy())}
 
     observed, steps = spec.scaling.restore(data.cells(torch.from_numpy(kept)), clip=False), positions(states.lengths)
-    return {
+    groups: export.Groups = {
         "posterior": (latents(z, paths), every),
-        "log_likelihood": ({"x": (["draw", "row"], likelihood.float().numpy())}, every),
+        "log_likelihood": ({"x": (["draw", "row"], likelihood.numpy())}, every),
         "posterior_predictive": ({"x": (["draw", "row", *cells], after)}, thinned),
         "prior": (latents(prior_z, new.regimes), {"factor": every["factor"]}),
         "observed_data": ({"x": (["row", *cells], observed)}, thinned),
         "constant_data": ({"sequence": (["row"], ids), "step": (["row"], steps.numpy())}, every),
     }
+    dims = {"transition": ["from_regime", "to_regime"], "duration": ["from_regime"]}  # "regime" names the paths
+    variables = {name: (["draw", *dims[name]], values.numpy()) for name, values in drawn.items()}
+    return Parameters(variables, {}, stats).add_to(groups), plan.num_chains
 
 
 @torch.no_grad()
 def pointwise(fit: SequenceFit, data: Loaded, states: Steps, count: int | None, num_draws: int) -> pd.DataFrame:
     """For every step that has a past, or for at most ``count`` of them."""
-    prior, place = fit.prior, positions(states.lengths)
-    (matrix, law), lags = prior.chain(), prior.transitions.lags
-    expected = torch.where(place[:, None] == 0, law, states.posterior(prior).filtered.roll(1, 0) @ matrix).log()
+    place, lags = positions(states.lengths), fit.plan.lags
+    expected = _expected(fit, states, states.posterior(fit.prior).filtered, fit.prior.chain()[0])
     rows = ((place >= lags) & data.observed.any(1)).nonzero()[:, 0]
     if count is not None:
         count = min(count, 20 + 10 * chunk_rows(num_draws * fit.spec.decoding_work))
         rows = rows[torch.randperm(len(rows))[:count]].sort().values
     if not fit.latent_dim:
-        likelihood = (expected + states.evidence(prior)).logsumexp(1) - _log_volumes(fit, states)
+        likelihood = (expected + states.evidence(fit.prior)).logsumexp(1) - _log_volumes(fit, states)
         return pd.DataFrame({"log_likelihood": likelihood[rows], "pareto_k": np.nan}, rows.numpy())
-    laws, past, tables = fit.code_dists(data), lagged(states.values, lags), []
-    mean, scale = (torch.cat([getattr(each, name) for each in laws]) for name in ("mean", "scale_tril"))
-    for some in rows.split(1 + 2**15 // num_draws):
-        guide = fit.model.frame.push(torch.distributions.MultivariateNormal(mean[some], scale_tril=scale[some]))
-        z = guide.sample((num_draws,))
-        moves = prior.transitions.log_prob(past[some].repeat(num_draws, 1), z.flatten(0, 1))
-        weights = (expected[some] + moves.unflatten(0, z.shape[:2])).logsumexp(2) - guide.log_prob(z)
-        weights = weights + _emission(fit, data, some, z)
+    tables = []
+    for some, by_regime in _log_weights(fit, data, states, rows, num_draws):
+        weights = (expected[some] + by_regime).logsumexp(2)
         tables.append(pd.DataFrame({"log_likelihood": log_mean_weight(weights), "pareto_k": pareto_k(weights)}))
     return pd.concat(tables).set_axis(rows.numpy())
 
@@ -93,6 +102,41 @@ def ahead(fit: SequenceFit, states: Steps, path: Tensor, rows: np.ndarray) -> Te
     noise = torch.randn(len(rows), transitions.dim) @ transitions.scale_tril.mT
     drawn = (transitions(lagged(states.values, transitions.lags)[rows]) + noise)[regime, torch.arange(len(rows))]
     return torch.where((positions(states.lengths)[rows] >= transitions.lags)[:, None], drawn, states.values[rows])
+
+
+def _expected(fit: SequenceFit, states: Steps, filtered: Tensor, matrix: Tensor) -> Tensor:
+    """The log-probability of each step's regime, given the steps before."""
+    return torch.where(
+        positions(states.lengths)[:, None] == 0, fit.prior.chain()[1], filtered.roll(1, 0) @ matrix
+    ).log()
+
+
+def _log_weights(
+    fit: SequenceFit, data: Loaded, states: Steps, rows: Tensor, num_draws: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield some of the steps with the importance weights of their states, ``(draws, steps, regimes)``."""
+    laws, transitions = fit.code_dists(data), fit.prior.transitions
+    past = lagged(states.values, transitions.lags)
+    mean, scale = (torch.cat([getattr(each, name) for each in laws]) for name in ("mean", "scale_tril"))
+    for some in rows.split(1 + 2**15 // num_draws):
+        guide = fit.model.frame.push(torch.distributions.MultivariateNormal(mean[some], scale_tril=scale[some]))
+        z = guide.sample((num_draws,))
+        moves = transitions.log_prob(past[some].repeat(num_draws, 1), z.flatten(0, 1)).unflatten(0, z.shape[:2])
+        yield some, moves + (_emission(fit, data, some, z) - guide.log_prob(z))[..., None]
+
+
+def _state_evidence(fit: SequenceFit, data: Loaded, states: Steps, num_draws: int) -> Tensor:
+    """Each step's log-density in each regime with its state integrated out, and 0 where it has no past."""
+    evidence = torch.zeros(len(states), fit.regimes.count, dtype=torch.float64)
+    rows = ((positions(states.lengths) >= fit.plan.lags) & data.observed.any(1)).nonzero()[:, 0]
+    for some, weights in _log_weights(fit, data, states, rows, num_draws):
+        evidence[some] = log_mean_weight(weights).double()
+    return evidence
+
+
+def _num_parameters(fit: SequenceFit) -> int:
+    """Those of the dynamics, all counted as free. A decoder's are left out."""
+    return sum(each.numel() for each in fit.prior.transitions.parameters())
 
 
 def _log_volumes(fit: SequenceFit, states: Steps) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import Assessment
+from pyrocrl.dynamics.chain import effective_moves
 from pyrocrl.dynamics.checks import DISTINCT, assess_regimes
 from pyrocrl.dynamics.fit import Loaded, SequenceFit
 from pyrocrl.dynamics.fitting import WINDOW, fit_regimes, per_step
@@ -121,13 +122,14 @@ def _describe(fit: SequenceFit, states: Steps, run: Run) -> list[str]:
         fit.regimes.strengths = describe(0 if run.status == "interrupted" else fit.plan.max_steps).numpy()
     except KeyboardInterrupt:
         fit.regimes.strengths, run.status = describe(0).numpy(), "interrupted"
+    if len(states) > _MAX_CHECKED_STEPS:
+        index = windows(states.lengths, 200, fit.plan.lags)
+        states = states.select(index[:: -(-index.numel() // _MAX_CHECKED_STEPS)])
+    fit.record.sample = {"moves": effective_moves(fit.prior, states, use)}
     if unused := (use < 2).nonzero().flatten().tolist():
         return [
             f"Regimes {listing(unused)} hold almost no steps. Lower num_regimes or, if they fit a glitch in the data, "
             "mark those cells as NaN."
         ]
-    if len(states) > _MAX_CHECKED_STEPS:
-        index = windows(states.lengths, 200, fit.plan.lags)
-        states = states.select(index[:: -(-index.numel() // _MAX_CHECKED_STEPS)])
     found = assess_regimes(fit.prior, states, fit.regime_names)
     return Assessment([], [check for check in found.checks if check.assumption == DISTINCT]).warnings()

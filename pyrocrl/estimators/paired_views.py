@@ -77,10 +77,16 @@ class PairedViews(CausalRepresentation):
         return super().diagnose(X, X_other=X_other, measured=measured)
 
     def to_arviz(  # type: ignore[override]
-        self, X: Any, X_other: Any = None, *, num_draws: int | None = None, random_state: int | None = 0
+        self,
+        X: Any,
+        X_other: Any = None,
+        *,
+        method: str = "laplace",
+        num_draws: int | None = None,
+        random_state: int | None = 0,
     ) -> Any:
         """As for the other estimators. The variables of ``X_other``, if it is given, end in ``_other``."""
-        return super().to_arviz(X, X_other=X_other, num_draws=num_draws, random_state=random_state)
+        return super().to_arviz(X, X_other=X_other, method=method, num_draws=num_draws, random_state=random_state)
 
     def _signatures(self, options: Mapping[str, Any]) -> Sequence[Signature]:
         return [Pairs(shared_dim=options["shared_dim"], kind=options["kind"])]

@@ -12,11 +12,9 @@ from sklearn.base import TransformerMixin
 from sklearn.utils.metaestimators import available_if
 from torch import Tensor, nn
 
-from pyrocrl.diagnostics import export
-from pyrocrl.diagnostics.effects import top_columns
-from pyrocrl.diagnostics.posterior import pair_groups, row_groups
 from pyrocrl.diagnostics.report import Report
 from pyrocrl.estimators.estimator import Estimator
+from pyrocrl.fitting.export import to_arviz
 from pyrocrl.fitting.options import check_options
 from pyrocrl.fitting.representation import Representation
 from pyrocrl.fitting.sensors import sensor_tables
@@ -24,6 +22,7 @@ from pyrocrl.fitting.study import fit_representation
 from pyrocrl.fitting.verdict import diagnose
 from pyrocrl.inference.importance import MIN_DRAWS
 from pyrocrl.inference.isolation import isolated
+from pyrocrl.inference.parameters import NO_SAMPLE
 from pyrocrl.io.arrays import as_matrix, as_tensor
 from pyrocrl.io.options import as_seed, check_count
 from pyrocrl.signatures import Interventions, Signature
@@ -41,6 +40,7 @@ _CAUSAL_ATTRIBUTES = (
     "experiments_",
     "target_probabilities_",
 )
+_POSTERIOR_TABLES = ("edges_", "shifts_")
 
 
 class CausalRepresentation(TransformerMixin, Estimator):
@@ -275,18 +275,32 @@ class CausalRepresentation(TransformerMixin, Estimator):
         return diagnose(self._fitted, self._fitted.examine(X, env, **side, whole=True), self)
 
     def to_arviz(
-        self, X: Any, env: Any = None, *, num_draws: int | None = None, random_state: int | None = 0, **side: Any
+        self,
+        X: Any,
+        env: Any = None,
+        *,
+        method: str = "laplace",
+        num_draws: int | None = None,
+        random_state: int | None = 0,
+        **side: Any,
     ) -> Any:
-        """Return the installed ArviZ's container, with one chain of independent draws from the guide.
+        """Return the installed ArviZ's container, with draws of each row's factors ``z`` and of the parameters.
 
-        ``posterior["z"]`` has the dimensions (chain, draw, row, factor), beside any global latents of your own model.
-        ``log_likelihood["x"]`` is in the data's units and free of penalties. ``num_draws`` is 200 by default, or down
-        to 10 for large data. The other groups hold whole observations, so they keep only the draws and the evenly
-        spaced rows that fit in 100 MB. ``side`` is as in `fit`, and the variables of ``X_other`` end in ``_other``.
+        Those are the ``frame``, whose error ``z`` carries; under `Interventions` ``edge_weight``, ``shift``,
+        ``efficacy``, ``half_dose`` and ``hill_slope``; or else the global latents of your own model.
+        ``log_likelihood["x"]`` has the factors integrated out, so ``az.loo`` and ``az.compare`` apply. The other groups
+        hold whole observations, so they keep only the draws and the evenly spaced rows that fit in 100 MB.
+
+        Parameters
+        ----------
+        method
+            ``"laplace"`` gives one chain of independent draws, and ``"nuts"`` four chains.
+        num_draws
+            Those of each chain: by default 200, or 500 under NUTS, and down to 10 for large data.
+        side
+            As in `fit`. The variables of ``X_other`` end in ``_other``.
         """
-        fitted, groups = self._fitted, row_groups if side.get("X_other") is None else pair_groups
-        data = fitted.examine(X, env, **side)
-        return export.container(groups(fitted.fit, data, fitted.signatures.names, num_draws, as_seed(random_state)))
+        return to_arviz(self._fitted, self._fitted.examine(X, env, **side), method, num_draws, as_seed(random_state))
 
     def pointwise(
         self, X: Any, env: Any = None, *, num_draws: int = 500, random_state: int | None = 0, data: Any = None
@@ -304,13 +318,14 @@ class CausalRepresentation(TransformerMixin, Estimator):
         """Tabulate the ``top`` columns that each factor moves most, over rows like ``X``.
 
         ``effect`` is the standard deviation that the factor causes in the column, over the column's own, and ``slope``
-        is the straight part of that, with its sign. Counts are compared as log-rates, with their noise.
+        is the straight part of that, with its sign. ``low`` and ``high`` are its 90% interval over the frame's
+        posterior. Counts are compared as log-rates, with their noise.
         """
         check_count("top", top)
         fit, rows = self._fitted.fit, self._fitted.examine(X, data=data).rows
         with isolated():
             z = fit.transform(rows := rows[rows.some(1000)])
-            return top_columns(*fit.response(rows, z), z, self._fitted.signatures.names, fit.spec.column_names, top)
+            return self._fitted.top_columns(rows, z, top)
 
     def _is_causal(self) -> bool:
         options = self._fitted_options if self.__sklearn_is_fitted__() else self._options()
@@ -326,12 +341,15 @@ class CausalRepresentation(TransformerMixin, Estimator):
         under: Any = None,
         dose: Any = None,
         env_dose: Any = None,
+        num_draws: int | None = None,
+        random_state: int | None = 0,
     ) -> np.ndarray:
         """Under `Interventions`, return what rows ``X`` would have been had the factors in ``do`` been so held.
 
         Each row keeps its own noise, in the factors and in the measurements. Give ``env``, and any ``env_dose``, for
         rows from experiments, which go on acting. ``under`` and ``dose``, which are as in `sample`, replace them by
-        others, to which every row is taken to respond.
+        others, to which every row is taken to respond. With ``num_draws`` the result has a first axis of draws from the
+        posterior of the frame, the weights and the experiments' moves.
         """
         fitted = self._fitted
         if do is None and under is None:
@@ -340,7 +358,14 @@ class CausalRepresentation(TransformerMixin, Estimator):
             raise ValueError("dose goes with under. Pass the doses that the rows got as env_dose.")
         held, rows = fitted.held_factors(do), fitted.examine(X, env, dose=env_dose, argument="env_dose").rows
         other = None if under is None else queries.treatment(fitted.fit, under, dose, len(rows))
-        return queries.counterfactual(fitted.fit, rows, partial(fitted.fit.spec.values, X, env), held, other)
+        query = partial(queries.counterfactual, fitted.fit, rows, partial(fitted.fit.spec.values, X, env), held, other)
+        if num_draws is None:
+            return query([None])[0]
+        check_count("num_draws", num_draws)
+        if (uncertainty := fitted.uncertainty()) is None:
+            raise ValueError(NO_SAMPLE)
+        with isolated(as_seed(random_state)):
+            return np.stack(query(uncertainty.worlds(num_draws)))
 
     @available_if(_is_causal)
     def responded(self, X: Any, env: Any, *, dose: Any = None) -> np.ndarray:
@@ -369,8 +394,8 @@ class CausalRepresentation(TransformerMixin, Estimator):
         """Under `Interventions`, estimate the total effect of ``factor`` on the mean of ``outcome``.
 
         Adjusts for every factor that ``factor`` does not cause. Assumes that the outcome causes no factor, and shares
-        no cause with ``factor`` beyond the factors. The interval allows for sampling and for the frame's uncertainty,
-        not for a wrong graph.
+        no cause with ``factor`` beyond the factors. The interval allows for sampling, and for the posterior of the
+        frame and of edges that the graph left out.
 
         Parameters
         ----------
@@ -389,15 +414,21 @@ class CausalRepresentation(TransformerMixin, Estimator):
         fitted = self._fitted
         (index,) = fitted.held_factors({factor: 0.0}, "factor")
         rows = fitted.examine(X, env, dose=dose, domain=domain).rows
-        return effects.effect(fitted.fit, fitted.summary, rows, outcome, index, level, family, contrast)
+        drawn = None if (uncertainty := fitted.uncertainty()) is None else uncertainty.drawn
+        return effects.effect(fitted.fit, fitted.summary, drawn, rows, outcome, index, level, family, contrast)
 
     def __getattr__(self, name: str) -> Any:
         if name in _CAUSAL_ATTRIBUTES and (summary := self._fitted.summary) is not None:
             return getattr(summary, name)
+        if name in _POSTERIOR_TABLES and self._fitted.summary is not None:
+            if (uncertainty := self._fitted.uncertainty()) is None:
+                raise AttributeError(f"{name}: {NO_SAMPLE}")
+            return getattr(uncertainty, name.rstrip("_")).copy()
         return super().__getattr__(name)
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *(name for name in _CAUSAL_ATTRIBUTES if hasattr(self, name))})
+        causal = (*_CAUSAL_ATTRIBUTES, *_POSTERIOR_TABLES) if hasattr(self, "graph_") else ()
+        return sorted({*super().__dir__(), *causal})
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -208,7 +208,10 @@ class SwitchingDynamics(Estimator):
         num_samples: int = 1000,
         random_state: int | None = 0,
     ) -> list[Forecast]:
-        """Simulate each sequence onwards. The interval holds ``level`` of the draws, with the parameters as fitted."""
+        """Simulate each sequence onwards. The interval holds ``level`` of the draws.
+
+        Each draw has its own transition matrix from the posterior. The dynamics within a regime are as fitted.
+        """
         check_count("steps", steps)
         check_count("num_samples", num_samples, minimum=2)
         check_level(level)
@@ -236,17 +239,20 @@ class SwitchingDynamics(Estimator):
         sequences: Any,
         *,
         sequence: Hashable | None = None,
+        method: str = "laplace",
         num_draws: int | None = None,
         random_state: int | None = 0,
     ) -> Any:
         """As for the other estimators, with whole paths of regimes in ``posterior["regime"]``.
 
+        The parameters are the ``transition`` matrix and each regime's mean ``duration``. A step's log-likelihood is
+        given the steps before it.
         Without a latent state ``z`` holds those paths as indicators, and the posterior predictive is one step ahead
         from the real past. The prior is a new sequence, of up to 500 steps.
         """
         with isolated(as_seed(random_state)):
-            groups = posterior.step_groups(self._fitted, self._fitted.load(sequences, sequence), num_draws)
-        return export.container(groups)
+            found = posterior.step_groups(self._fitted, self._fitted.load(sequences, sequence), method, num_draws)
+        return export.container(*found)
 
     def pointwise(
         self, sequences: Any, *, sequence: Hashable | None = None, num_draws: int = 500, random_state: int | None = 0

@@ -4,16 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
 import pyro
 import torch
 from torch import Tensor, nn
 
+from pyrocrl.diagnostics.effects import top_columns
+from pyrocrl.fitting.uncertainty import Uncertainty
 from pyrocrl.inference.fit import Fit, Record
 from pyrocrl.inference.own_fit import OwnFit
+from pyrocrl.inference.parameters import NO_SAMPLE
 from pyrocrl.inference.sensor_fit import SensorFit
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.matrices import annotations
 from pyrocrl.io.options import check_value
+from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import DataSpec, Examined
 from pyrocrl.mixing.selection import make_mixing
 from pyrocrl.models.sensors import Sensors
@@ -60,6 +65,22 @@ class Representation:
         """What the SCM says, or ``None`` if there is none."""
         owner = self.signatures.owner
         return owner.summary(self.builtin.model.prior) if isinstance(owner, Interventions) else None
+
+    def uncertainty(self, needed: bool = False) -> Uncertainty | None:
+        """The posterior of the built-in model's parameters, or ``None`` for a fit of an earlier release."""
+        if self.builtin.record.sample is None:
+            if needed:
+                raise ValueError(NO_SAMPLE)
+            return None
+        return vars(self).setdefault("_uncertainty", Uncertainty(self.signatures, self.builtin))
+
+    def top_columns(self, rows: Rows, z: Tensor, top: int) -> pd.DataFrame:
+        """The columns that the rows' factors ``z`` move most, with intervals where the frame has a posterior."""
+        uncertainty = self.uncertainty() if self.own is None else None
+        frames = None if uncertainty is None else uncertainty.frames()
+        return top_columns(
+            *self.fit.response(rows, z), z, self.signatures.names, self.fit.spec.column_names, top, frames
+        )
 
     def examine(
         self,

@@ -57,6 +57,7 @@ def fit_rows(signatures: Combination, rows: Rows, options: FitOptions) -> Fitted
     best.record.held_out = held.nonzero()[:, 0].numpy()
     usable = best.with_codes(rows[described]) if codes is None else rows[described].having(code=codes)
     signatures.finish(best, usable)
+    best.keep_sample(usable)
     if len(fits) > 1:
         found = {i: each.fit.transform(rows[shared]).flatten(0, -2).numpy() for i, each in fits.items()}
         table = agreement(pd.DataFrame(found.pop(chosen), columns=signatures.names), found)

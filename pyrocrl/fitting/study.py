@@ -96,7 +96,10 @@ def fit_representation(
             own, status, more = fit_own(fit, found, options, rows, own_names, steering, status)
             findings += more
         sensed = None if sensors is None else SensorFit(fit, sensors)
-        return Outcome(Representation(found, fit, own, sensed), status, findings)
+        representation = Representation(found, fit, own, sensed)
+        if status != "interrupted" and not untrained:
+            findings += _open_directions(representation)
+        return Outcome(representation, status, findings)
 
     return run_fit({**options, "signatures": list(signatures)}, rows.fingerprint(), job)
 
@@ -124,6 +127,17 @@ def _read(
     units = {} if side["measured"] is None else learn_units(measured_table(X, side["measured"], len(rows)))
     spec = replace(spec, labels=labels, measured=units, dosed=side["dose"] is not None)
     return spec, spec.attach(rows, X, env, **side)
+
+
+def _open_directions(representation: Representation) -> list[str]:
+    """Note the factors that the frame's posterior leaves in doubt, for queries to warn of. Return the warning."""
+    uncertainty, owner = representation.uncertainty(), representation.signatures.owner
+    if uncertainty is None or not (failed := [check for check in uncertainty.checks() if not check.passed]):
+        return []
+    doubted = owner.found.evidence["doubted"].copy()
+    doubted[[j for check in failed for j in check.factors or ()]] = True
+    owner.found = owner.found.having(doubted=doubted)
+    return Assessment([], failed).warnings()
 
 
 def _outliers(fit: Fit, rows: Rows) -> list[str]:

@@ -1,5 +1,6 @@
 """The verdict on a representation, from the checks that all share and those of its signatures."""
 
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrocrl.diagnostics.agreement import restarts_agree
-from pyrocrl.diagnostics.checks import IDENTIFIED
-from pyrocrl.diagnostics.effects import top_columns
+from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment
 from pyrocrl.diagnostics.page import FACTORS_DRAWN
 from pyrocrl.diagnostics.predictive import predictive_table
 from pyrocrl.diagnostics.report import Picture, Report
@@ -32,7 +32,7 @@ _NETWORK = (
 )
 _NUISANCE = (
     "Directions without evidence were taken for nuisance, and further factors may be among them. A curve of a factor, "
-    "such as one level of a discrete one, can pass for the factor itself."
+    "such as one level of a discrete one, can pass for the factor itself, and so can a drift of the sensors."
 )
 _SENSORS = (
     "The domains' sensors differ, and the rows are examined after calibration. A shift of a factor that is no larger "
@@ -63,6 +63,7 @@ def diagnose(representation: Representation, data: Examined, estimator: Any) -> 
         found.caveats += [_HIDDEN] + [_NETWORK] * (not affine) + [_NUISANCE] * bool(mixing.width)
         found.caveats += [_SENSORS] * (sensed is not None and not spec.batches) + batch_caveats(builtin)
         found.checks += batch_checks(builtin, representation.sensors, as_read, names)
+        tables, pictures = _posterior_parts(representation, found)
         if fit.record.agreement is not None:
             single = {j: names[j] for j, claim in enumerate(found.claims) if claim.verdict == IDENTIFIED}
             found.checks += restarts_agree(fit.record.agreement, single, 0.5 + 0.005 * spec.num_columns)
@@ -76,15 +77,41 @@ def diagnose(representation: Representation, data: Examined, estimator: Any) -> 
             names,
             found.level(affine and not mixing.width),
             basis=basis,
-            pointwise=fit.pointwise(scored.rows, 100 if spec.image_shape else 250).set_axis(scored.names),
+            num_draws=(num_draws := 100 if spec.image_shape else 250),
+            pointwise=fit.pointwise(scored.rows, num_draws).set_axis(scored.names),
             predictive=_predictive(fit, first),
-            columns=top_columns(*fit.response(first.rows, z), z, names, spec.column_names, 10),
+            columns=representation.top_columns(first.rows, z, 10),
             sample=sample,
             sizes=mixing.evidence,
             restarts=fit.record.agreement,
-            pictures=signatures.pictures(builtin, sample, _labels(fit, data))
+            pictures=pictures
+            + signatures.pictures(builtin, sample, _labels(fit, data))
             + (_image_pictures(estimator, fit, first.rows, names) if spec.image_shape else []),
+            **tables,
         )
+
+
+def _posterior_parts(representation: Representation, found: Assessment) -> tuple[dict[str, Any], list[Picture]]:
+    """Add the posterior's checks to ``found``, and return the tables and pictures of experiments."""
+    if (summary := representation.summary) is None:
+        return {}, []
+    caption = "The graph, from causes on the left. Red edges raise their effect, and blue ones lower it. Grey factors "
+    caption += "are mixtures."
+    if (uncertainty := representation.uncertainty()) is None:
+        return {"experiments": summary.experiments_}, [(caption, "graph", {"model": summary.graph_})]
+    found.checks += uncertainty.checks()
+    edges, shifts = uncertainty.edges.copy(), uncertainty.shifts
+    pictures: list[Picture] = [
+        (f"{caption} Dashed edges are in doubt.", "graph", {"model": summary.graph_, "edges": edges}),
+        (
+            "The slope of each edge, with its 90% interval. Hollow ones are less likely than not.",
+            "edges",
+            {"model": edges},
+        ),
+        ("How far each experiment moves its targets, with 90% intervals.", "shifts", {"model": shifts}),
+    ]
+    shown = [True, bool((edges["low"] < edges["high"]).any()), bool(shifts["target"].any())]
+    return {"edges": edges, "experiments": summary.experiments_}, list(compress(pictures, shown))
 
 
 def _sample(fit: Fit, mixing: Mixing, data: Examined) -> tuple[Examined, Tensor, str]:

@@ -35,6 +35,14 @@ def smallest_box(codes: Tensor, num_starts: int = 4, groups: Tensor | None = Non
     return whitener @ directions.T
 
 
+def nearest_box(white: Tensor, start: Tensor, levels: tuple[float, ...] = (5, 15, 50)) -> Tensor:
+    """The same for white rows, from the directions ``start``.
+
+    A soft range comes first, because it lets go of faces that only other rows had held in place.
+    """
+    return _sharpen(normalize(start.T), white.T.contiguous()[None], levels)[0].T
+
+
 def out_of_fold(z: Tensor, num_folds: int = 5) -> Tensor:
     """Give each row the factors of a box that was fitted without it, starting from the frame of ``z``.
 
@@ -42,12 +50,10 @@ def out_of_fold(z: Tensor, num_folds: int = 5) -> Tensor:
     """
     centred = z - z.mean(0)
     whitener = inverse_root(covariance(centred))
-    white, start = centred @ whitener, torch.linalg.inv(whitener).T
+    white, start = centred @ whitener, torch.linalg.inv(whitener)
     fold, result = torch.randperm(len(z)) % num_folds, torch.empty_like(z)
     for left_out in (fold == k for k in range(num_folds)):
-        # A soft range comes first, because it lets go of faces that only the rows left out had held in place.
-        directions, _ = _sharpen(normalize(start), white[~left_out].T.contiguous()[None], (5, 15))
-        result[left_out] = white[left_out] @ directions.T
+        result[left_out] = white[left_out] @ nearest_box(white[~left_out], start, (5, 15))
     return result
 
 

@@ -17,7 +17,6 @@ from pyrocrl.models.gaps import has_gaps
 from pyrocrl.models.latent import LatentModel
 
 MIN_DRAWS = 25
-RELIABLE_K = 0.7
 
 
 class Draws(NamedTuple):
@@ -62,10 +61,22 @@ def log_mean_weight(log_weights: Tensor) -> Tensor:
     return log_weights.logsumexp(0) - math.log(len(log_weights))
 
 
+def resampled_log_mean(log_weights: Tensor, shares: Tensor) -> Tensor:
+    """`log_mean_weight` under each row of ``shares``, which weigh the draws as in the Bayesian bootstrap."""
+    peak = log_weights.amax(0)
+    return (shares @ (log_weights - peak).exp()).log() + peak
+
+
+def reliable_k(num_draws: int) -> float:
+    """The largest Pareto k at which this many draws give a reliable estimate, as in ArviZ."""
+    return min(0.7, 1 - 1 / math.log10(num_draws))
+
+
 def pareto_k(log_weights: Any) -> np.ndarray:
     """The shape of the tail of each column's importance weights, ``(draws, rows)``, as in Vehtari et al. (JMLR 2024).
 
-    Below 0.7 the guide is close enough to that row's posterior for importance sampling to correct it.
+    Below ``1 - 1 / log10(draws)``, and 0.7 at most, the guide is close enough to that row's posterior for importance
+    sampling to correct it.
     """
     values = as_tensor(as_matrix(log_weights, "log_weights", vector_is_column=True), float)
     if len(values) < MIN_DRAWS:

@@ -1,5 +1,6 @@
 """Python values as JSON, keeping their types. Decoding builds plain data and never runs code."""
 
+import base64
 import datetime
 from collections.abc import Callable, Mapping
 from decimal import Decimal
@@ -21,6 +22,7 @@ _TEXT_TYPES: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] 
     "uuid": (UUID, str, UUID),
 }
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "frozenset": frozenset, "set": set}
+_MAX_SPELT_OUT = 100
 
 
 def encode(value: Any) -> Any:
@@ -33,6 +35,8 @@ def encode(value: Any) -> Any:
         return [encode(item) for item in value]
     if isinstance(value, Mapping):
         return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "fi" and value.size > _MAX_SPELT_OUT:
+        return {"packed": [value.dtype.str, list(value.shape), base64.b64encode(value.tobytes()).decode()]}
     if isinstance(value, np.ndarray):
         return {"array": [value.dtype.str, encode(value.tolist())]}
     if isinstance(value, torch.Tensor):
@@ -65,6 +69,8 @@ def decode(data: Any) -> Any:
         return dict(content)
     if tag == "array":
         return np.array(content[1], dtype=content[0])
+    if tag == "packed":
+        return np.frombuffer(base64.b64decode(content[2]), content[0]).reshape(content[1]).copy()
     if tag == "tensor":
         return torch.from_numpy(content)
     if tag == "frame":

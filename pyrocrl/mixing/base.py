@@ -207,8 +207,10 @@ class Mixing:
         values = working_values(read(some.x), some.given, self.spec.scaling.counts, 100).values
         if degree and results[0].passed and not self.width:
             results += checks.none_to_spare(values, self.latent_dim, degree, left.share)
-        if degree and not results[0].passed and signatures.holds_encoder and "env" in some.tensors:
-            results = each_factor(results, found, fit.model.frame, some.env, signatures.names)
+            results.append(checks.none_left_out(values, self.latent_dim, degree))
+        if degree:
+            env = some.env if signatures.holds_encoder and "env" in some.tensors else None
+            results = each_factor(results, found, fit.model.frame, env, signatures.names)
         affine = bool(degree) or (
             explains(found.codes[keep], values[keep], self.start_degree)
             and not explains(found.codes[keep], values[keep], 1)

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from pyrocrl.diagnostics.checks import EXPLAINS, Check
+from pyrocrl.diagnostics.checks import COMPLETE, EXPLAINS, SPARE, Check
 from pyrocrl.diagnostics.tolerances import (
     EXPLAINED,
     EXPLAINED_BY_NETWORK,
     LEFT_IN_IMAGES,
+    MIN_LEFT_OUT,
     MIN_SIGNAL,
     SPARE_MARGIN,
     SPARE_RATIO,
@@ -44,7 +45,15 @@ def above_noise(rows: Decoded) -> Check:
     share = 1 - float(torch.linalg.eigvalsh(whitener @ posterior_variance @ whitener)[-1])
     finding = f"One direction of the factors is mostly noise: only {max(share, 0):.0%} of its variance is signal."
     advice = "Lower latent_dim, or set it to 'auto'."
-    return Check("No factor is spare", "signal in the faintest direction", share, MIN_SIGNAL, False, finding, advice)
+    return Check(SPARE, "signal in the faintest direction", share, MIN_SIGNAL, False, finding, advice)
+
+
+def none_left_out(values: Tensor, latent_dim: int, degree: int) -> Check:
+    """However faint, a direction above the noise that the polynomial cannot span may be a factor."""
+    seen, spanned = signal_rank(usual_rows(values), MIN_LEFT_OUT), span(latent_dim, degree)
+    finding = f"The rows vary above their noise in {seen} directions, and the factors span only {spanned}."
+    advice = "Raise latent_dim or degree, or set nuisance_dim='auto'."
+    return Check(COMPLETE, "directions above the noise", seen, spanned, True, finding, advice, [])
 
 
 def none_to_spare(values: Tensor, latent_dim: int, degree: int, share: float) -> list[Check]:
@@ -57,7 +66,7 @@ def none_to_spare(values: Tensor, latent_dim: int, degree: int, share: float) ->
     finding = f"{latent_dim - 1} factors explain the data as well as {latent_dim} do, so at least one is spare."
     advice, limit = "Lower latent_dim, or set it to 'auto'.", SPARE_RATIO * share + SPARE_MARGIN
     smaller = min(1.0, unexplained(values, latent_dim - 1, degree))
-    return [Check("No factor is spare", "lack of fit with one factor fewer", smaller, limit, False, finding, advice)]
+    return [Check(SPARE, "lack of fit with one factor fewer", smaller, limit, False, finding, advice)]
 
 
 def among(mask: Tensor, count: int) -> Tensor:

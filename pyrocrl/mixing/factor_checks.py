@@ -1,7 +1,7 @@
-"""Whether a decoder's lack of fit could have moved each factor.
+"""Whether noise, or a decoder's lack of fit, could have moved each factor.
 
-No decoder explains real rows whole. A factor that labels move can stand all the same, if it is strong beside what is
-left, and if the labels would not have chosen another direction had the code held the residuals too.
+No decoder explains real rows whole. A factor can stand all the same, if it is strong beside what is left, and if the
+labels would not have chosen another direction had the code held the residuals too.
 """
 
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ import torch
 from scipy.stats import chi2
 from torch import Tensor
 
-from pyrocrl.diagnostics.checks import Check
-from pyrocrl.diagnostics.tolerances import MIN_FIDELITY, MIN_KEPT_WIDENED, SIGNIFICANCE
+from pyrocrl.diagnostics.checks import SPARE, Check
+from pyrocrl.diagnostics.tolerances import MIN_FIDELITY, MIN_KEPT_WIDENED, MIN_SIGNAL, SIGNIFICANCE
 from pyrocrl.geometry.components import principal_components
 from pyrocrl.geometry.linear import affine_regression, group_means
 from pyrocrl.inference.residuals import Decoded
@@ -27,36 +27,44 @@ _OUTWEIGHS, _KEPT = "The factor outweighs noise and lack of fit", "A wider code 
 
 @torch.no_grad()
 def each_factor(
-    general: Sequence[Check], rows: Decoded, frame: Frame, env: Tensor, names: Sequence[str]
+    general: Sequence[Check], rows: Decoded, frame: Frame, env: Tensor | None, names: Sequence[str]
 ) -> list[Check]:
-    """Give the factors that labels move checks of their own, and leave the rest to the ``general`` ones.
+    """Turn the ``general`` checks of a polynomial decoder, of which the first is its lack of fit, into each factor's.
 
-    The first of those is the one that found lack of fit.
+    A spare direction is put down to the factor with the least signal of its own.
     """
-    z, env = frame(rows.codes[rows.usual]).double(), env[rows.usual].unique(return_inverse=True)[1]
-    means = _others_means(z, env)
-    shared = ((means - means.mean(0)) * (z - z.mean(0))).mean(0) / z.var(0)
-    moved = shared > (chi2.isf(SIGNIFICANCE, int(env.max())) - env.max()) / len(z)
-    if not moved.any():
-        return list(general)
+    z, misfit = frame(rows.codes[rows.usual]).double(), general[0]
     signal, spread = rows.signal[rows.usual].double(), frame.weight.T.double() @ rows.scale_tril[rows.usual].double()
-    loadings, misfit = affine_regression(z, signal)[0], general[0]
+    loadings, variance = affine_regression(z, signal)[0], z.var(0).clamp_min(1e-20)
     # The part of a factor's signal that no other factor could mimic.
-    own = z.var(0) / torch.linalg.pinv(loadings @ loadings.T).diagonal() / signal.var(0).sum()
-    clear = z.var(0) / (z.var(0) + spread.square().sum(2).median(0).values)
-    kept = _kept_when_widened(z, rows.residuals[rows.usual].double(), means)
-    checks = [replace(check, factors=(~moved).nonzero()[:, 0].tolist()) for check in general]
-    for j in moved.nonzero()[:, 0].tolist():
-        name, noise, ratio = names[j], 1 - float(clear[j]), misfit.value / max(float(own[j]), 1e-12)
+    own = variance / torch.linalg.pinv(loadings @ loadings.T).diagonal().clamp_min(1e-20) / signal.var(0).sum()
+    clear = variance / (variance + spread.square().sum(2).median(0).values)
+    spare = [int(own.where(clear >= MIN_SIGNAL, clear - 1).argmin())]
+    checks = [replace(check, factors=spare if check.assumption == SPARE else []) for check in general]
+    for j, name in enumerate(names):
+        noise, ratio = 1 - float(clear[j]), 0.0 if misfit.passed else misfit.value / max(float(own[j]), 1e-12)
         fidelity = ((1 - noise) / (1 + _ABSORBED * ratio)) ** 0.5
-        rough = (
-            f"Labels move {name}, but a single row may read it at a correlation of only {fidelity:.2f}: noise is "
-            f"{noise:.0%} of its variance, and the lack of fit {ratio:.0%} of the signal that is its alone."
+        rough = f"A single row may read {name} at a correlation of only {fidelity:.2f}: "
+        rough += f"noise is {noise:.0%} of its variance"
+        rough += f", and the decoder's lack of fit {ratio:.0%} of the signal that is its alone." if ratio else "."
+        advice = "Measure more columns, or average rows." if noise > ratio else misfit.advice
+        checks.append(
+            Check(_OUTWEIGHS, f"1 - correlation of {name}", 1 - fidelity, 1 - MIN_FIDELITY, True, rough, advice, [j])
         )
-        advice = "Compare the labels' means, or measure more columns." if noise > ratio else misfit.advice
-        checks.append(Check(_OUTWEIGHS, name, fidelity, MIN_FIDELITY, False, rough, advice, [j]))
-        partial = f"Part of what the labels do to {name} lies in the decoder's residuals."
-        checks.append(Check(_KEPT, name, float(kept[j]), MIN_KEPT_WIDENED, False, partial, misfit.advice, [j]))
+    if misfit.passed or env is None:
+        return checks
+    return checks + _widened(z, rows.residuals[rows.usual].double(), env[rows.usual], names, misfit.advice)
+
+
+def _widened(z: Tensor, residuals: Tensor, env: Tensor, names: Sequence[str], advice: str) -> list[Check]:
+    """For the factors whose mean the labels move."""
+    env = env.unique(return_inverse=True)[1]
+    means, checks = _others_means(z, env), []
+    shared = ((means - means.mean(0)) * (z - z.mean(0))).mean(0) / z.var(0)
+    moved, kept = shared > (chi2.isf(SIGNIFICANCE, int(env.max())) - env.max()) / len(z), _kept(z, residuals, means)
+    for j in moved.nonzero()[:, 0].tolist():
+        partial = f"Part of what the labels do to {names[j]} lies in the decoder's residuals."
+        checks.append(Check(_KEPT, names[j], float(kept[j]), MIN_KEPT_WIDENED, False, partial, advice, [j]))
     return checks
 
 
@@ -66,7 +74,7 @@ def _others_means(z: Tensor, env: Tensor) -> Tensor:
     return torch.where(counts > 1, (group_means(z, env)[env] * counts - z) / (counts - 1).clamp_min(1), z.mean(0))
 
 
-def _kept_when_widened(z: Tensor, residuals: Tensor, means: Tensor) -> Tensor:
+def _kept(z: Tensor, residuals: Tensor, means: Tensor) -> Tensor:
     """The correlation of two predictions of each column of ``means``: from ``z``, and from the residuals as well."""
     components = principal_components(residuals, min(_WIDENING, len(z) // 20))
 

@@ -114,12 +114,13 @@ class MarkovSwitching(nn.Module):
         return Paths(*(part[:, :num_steps] for part in whole))
 
     @torch.no_grad()
-    def extend(self, past: Tensor, regime: Tensor, num_steps: int) -> Paths:
-        """Simulate onwards from each row's ``past``, whose last step was in ``regime``."""
-        matrix, scale, rows = self.chain()[0], self.transitions.scale_tril, torch.arange(len(past))
+    def extend(self, past: Tensor, regime: Tensor, num_steps: int, matrices: Tensor | None = None) -> Paths:
+        """Simulate onwards from each row's ``past``, whose last step was in ``regime``, perhaps by its own chain."""
+        scale, rows = self.transitions.scale_tril, torch.arange(len(past))
+        matrices = self.chain()[0].expand(len(past), -1, -1) if matrices is None else matrices
         states, regimes = [], []
         for _ in range(num_steps):
-            regime = torch.multinomial(matrix[regime], 1)[:, 0]
+            regime = torch.multinomial(matrices[rows, regime], 1)[:, 0]
             noise = torch.randn(len(past), self.transitions.dim).to(scale) @ scale.mT
             state = (self.transitions(past) + noise)[regime, rows].nan_to_num().clamp(-_LIMIT, _LIMIT)
             past = torch.cat([state, past], 1)[:, : past.shape[1]]

@@ -5,8 +5,9 @@ Matplotlib and seaborn are imported on first use, which keeps them out of ``impo
 
 from pyrocrl.plots.diagnostics import pareto_k, predictive_checks, top_columns
 from pyrocrl.plots.doses import dose_response
-from pyrocrl.plots.environments import domain_ranges, environment_shifts, graph
+from pyrocrl.plots.environments import domain_ranges, environment_shifts
 from pyrocrl.plots.factors import recovery, support_pairs, training_curves
+from pyrocrl.plots.graphs import edges, graph, shifts
 from pyrocrl.plots.images import counterfactuals, reconstructions, traversals
 from pyrocrl.plots.regimes import regime_graphs, regime_probabilities
 
@@ -14,6 +15,7 @@ __all__ = [
     "counterfactuals",
     "domain_ranges",
     "dose_response",
+    "edges",
     "environment_shifts",
     "graph",
     "pareto_k",
@@ -22,6 +24,7 @@ __all__ = [
     "recovery",
     "regime_graphs",
     "regime_probabilities",
+    "shifts",
     "support_pairs",
     "top_columns",
     "training_curves",

@@ -1,6 +1,6 @@
 """What all pictures share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,8 @@ import pandas as pd
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+
+RISES, FALLS, NEITHER = "#b8433b", "#3a6ea8", "#8b949e"
 
 _detached = ContextVar("detached", default=False)
 
@@ -42,6 +44,18 @@ def canvas(ax: "Axes | None", size: tuple[float, float]) -> tuple[Any, "Axes"]:
     import seaborn as sns
 
     return sns, axes(ax, size)
+
+
+def intervals(ax: "Axes", names: Sequence[str], centres: Any, lows: Any, highs: Any, solid: Any) -> None:
+    """A row for each name, coloured by its sign where its interval leaves out 0."""
+    places = np.arange(len(names))
+    colours = np.where(np.asarray(lows) > 0, RISES, np.where(np.asarray(highs) < 0, FALLS, NEITHER))
+    ax.axvline(0, color="black", linewidth=0.6)
+    ax.hlines(places, lows, highs, list(colours))
+    ax.scatter(centres, places, 22, list(np.where(solid, colours, "white")), edgecolors=list(colours), zorder=3)
+    ax.set_yticks(places, names, fontsize=8, parse_math=False)
+    ax.set_ylim(max(1, len(names)) - 0.4, -0.6)
+    ax.spines[["top", "right"]].set_visible(False)
 
 
 def names_of(Z: Any, prefix: str) -> list[str]:

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-import networkx as nx
 import numpy as np
 import pandas as pd
 
@@ -12,28 +11,6 @@ from pyrocrl.plots.canvas import axes, canvas, names_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-
-def graph(model: Any, *, ax: "Axes | None" = None) -> "Axes":
-    """Draw a fitted estimator's ``graph_``, or any acyclic graph, from causes on the left to effects on the right.
-
-    Edges show their probability where it is below 0.995. Factors identified only within a block are grey.
-    """
-    drawn = getattr(model, "graph_", model)
-    if not isinstance(drawn, nx.DiGraph) or not nx.is_directed_acyclic_graph(drawn):
-        raise ValueError("graph needs a fitted Interventional or an acyclic networkx.DiGraph.")
-    layers = list(nx.topological_generations(drawn))
-    ax = axes(ax, (1.6 * len(layers) + 2, 0.8 * max(map(len, layers)) + 2))
-    place = {node: (x, (len(layer) - 1) / 2 - y) for x, layer in enumerate(layers) for y, node in enumerate(layer)}
-    colours = ["#a8cbe8" if identified else "#d9d9d9" for _, identified in drawn.nodes(data="identified", default=True)]
-    # Curved edges stay clear of the factors that lie between their ends.
-    shape = {"node_size": 1500, "connectionstyle": "arc3,rad=0.4", "ax": ax}
-    nx.draw_networkx(drawn, place, node_color=colours, font_size=9, arrowsize=16, edge_color="#555555", **shape)
-    doubtful = {(a, b): f"{p:.2f}" for a, b, p in drawn.edges(data="probability", default=1) if p < 0.995}
-    nx.draw_networkx_edge_labels(drawn, place, doubtful, font_size=8, rotate=False, **shape)
-    ax.margins(0.15, 0.2)
-    ax.set_axis_off()
-    return ax
 
 
 def environment_shifts(

@@ -26,6 +26,7 @@ from pyrocrl.models.frame import Frame
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.models.priors import MixturePrior
 from pyrocrl.signatures.canonical import canonical_form
+from pyrocrl.signatures.refits import refit_errors
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,6 +194,18 @@ class Signature(BaseEstimator):
     def assess(self, factors: Factors) -> Assessment:
         """Test the assumptions. Return a claim for each factor, and the checks on which the claims rest."""
         raise NotImplementedError(f"{type(self).__name__} must define assess(factors).")
+
+    def frame_errors(self, rows: Rows) -> Tensor:
+        """Draws of how much of factor i the true factor j holds, ``(12, i, j)``. By default `identify` is repeated.
+
+        A fit keeps no cells, so here ``rows.x`` are the standardised factors.
+        """
+
+        def solve(codes: Tensor, part: Rows, start: Tensor) -> list[Tensor]:
+            found = copy(self).identify(codes, part, Identification(start[:, :0]))
+            return [] if found.directions is None else [found.directions[:, block] for block in found.groups]
+
+        return refit_errors(solve, rows, self.found.groups)
 
     def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
         """Among nuisance, return up to ``count`` directions of the wide code for which there is evidence, best first.

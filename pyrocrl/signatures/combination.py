@@ -27,6 +27,7 @@ from pyrocrl.signatures.base import Factors, Identification, Setting, Signature
 from pyrocrl.signatures.canonical import canonical_form
 from pyrocrl.signatures.inputs import rows_for, search_together
 from pyrocrl.signatures.merging import completed, merged, places
+from pyrocrl.signatures.refits import NUM_REFITS
 from pyrocrl.signatures.verdicts import Part, combined
 
 _BENT = Claim(
@@ -150,6 +151,18 @@ class Combination:
                 found.claims = [_BENT] * len(columns)
             parts.append(Part(type(each).__name__, found, each.found.groups, columns))
         return parts[0].assessment if len(parts) == 1 else combined(parts, self.names)
+
+    def frame_errors(self, sample: Rows) -> Tensor:
+        """Each of the standardised factors ``x`` takes those of the signature that puts it in the smallest block."""
+        dim = self.mixing.latent_dim
+        errors, sizes = torch.zeros(NUM_REFITS, dim, dim), [dim + 1] * dim
+        for each, columns in self._pairs():
+            rows = sample.having(x=sample.get("x")[..., columns], **({} if each.anchors else {"measured": None}))
+            drawn = each.frame_errors(rows_for(each, rows))
+            for j, size in ((j, len(block)) for block in each.found.groups for j in block):
+                if size < sizes[columns[j]]:
+                    errors[:, columns, columns[j]], sizes[columns[j]] = drawn[:, :, j], size
+        return errors
 
     def pictures(self, fit: Fit, sample: pd.DataFrame, labels: Mapping[str, np.ndarray]) -> list[Picture]:
         return [

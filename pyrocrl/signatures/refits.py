@@ -1,6 +1,6 @@
 """Factors found again from scratch, so that no row judges a direction that it helped to choose."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from scipy.optimize import linear_sum_assignment
@@ -8,6 +8,15 @@ from torch import Tensor
 
 from pyrocrl.diagnostics.checks import Check
 from pyrocrl.diagnostics.tolerances import MAX_REFIT_ERROR
+from pyrocrl.geometry.linear import covariance, inverse_root
+from pyrocrl.io.rows import Rows
+
+NUM_REFITS = 12
+_MAX_REFIT_ROWS = 1500
+
+Blocks = Sequence[Sequence[int]]
+# From white codes, their rows and the fitted directions, to the directions of each block that it finds.
+Solver = Callable[[Tensor, Rows, Tensor], Sequence[Tensor]]
 
 
 def standardize(z: Tensor) -> Tensor:
@@ -41,3 +50,37 @@ def too_few_rows(z: Tensor) -> list[Check]:
     finding, everyone = f"{len(z)} rows are too few to show the shape of the factors' law.", range(z.shape[1])
     check = Check("There are enough rows", "rows", len(z), needed, False, finding, "Add rows.", everyone)
     return [] if check.passed else [check]
+
+
+def refit_errors(solve: Solver, rows: Rows, blocks: Blocks, rate: float = 0.5) -> Tensor:
+    """Draws of the error in the shears of standardised factors ``rows.x``, from refits on random parts of the rows.
+
+    That error falls as the number of rows to the power of ``rate``, so a part's deviation is scaled to the whole's.
+    """
+    errors = []
+    for _ in range(NUM_REFITS):
+        order, size = torch.randperm(len(rows)), min(len(rows) // 2, _MAX_REFIT_ROWS)
+        if "measured" in rows.tensors:
+            order = order[rows.get("measured")[order].isnan().all(1).int().argsort(stable=True)][::2]
+        elif "env" in rows.tensors:  # every label keeps its share
+            order = order[rows.env[order].argsort(stable=True)][torch.linspace(0, len(rows) - 1, size).long()]
+        part = rows[order if "measured" in rows.tensors else order[:size]]
+        errors.append(shear_of(solve, rows, part, blocks) / ((len(rows) / len(part)) ** (2 * rate) - 1) ** 0.5)
+    return torch.stack(errors)
+
+
+def shear_of(solve: Solver, rows: Rows, part: Rows, blocks: Blocks) -> Tensor:
+    """How much of the others each factor takes in when it is solved for in a ``part`` of the rows.
+
+    It is matched to the nearest block of the same size as its own, since turning within a block is no error.
+    """
+    correlation = covariance(rows.get("x").flatten(0, -2))
+    whitener, shear = inverse_root(correlation), torch.zeros_like(correlation)
+    spans = [whitener @ span.float() for span in solve(part.get("x") @ whitener, part, whitener.inverse())]
+    for block in map(list, blocks if spans else ()):
+        gap, own = min(abs(span.shape[1] - len(block)) for span in spans), correlation[:, block]
+        alike = [span for span in spans if abs(span.shape[1] - len(block)) == gap]
+        options = [span @ torch.linalg.pinv(span.T @ correlation @ span) @ span.T @ own for span in alike]
+        best = options[int(torch.stack([(each * own).sum() for each in options]).argmax())]
+        shear[:, block] = best / best[block].diagonal().clamp_min(0.3)
+    return shear.fill_diagonal_(0)

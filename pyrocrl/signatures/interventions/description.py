@@ -102,6 +102,9 @@ def describe(
         "target_probability": probability.numpy(),
         "edge_probability": graph.probability.numpy(),
         "shear_covariance": (graph.shear_covariance * units * units[:, None]).numpy(),
+        "shear_precision": (study.precision * units.reshape(study.precision.shape).pow(-2)).numpy(),
+        "required": study.required,
+        "forbidden": study.forbidden,
         "partial": prior.efficacy is not None,
         "shared": prior.parts,
     }

@@ -1,7 +1,7 @@
 """A factor's effect on a measured outcome, by back-door adjustment."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import networkx as nx
@@ -11,7 +11,7 @@ from scipy.stats import norm
 from torch import Tensor
 
 from pyrocrl.geometry.glm import BERNOULLI, GLM, NORMAL, POISSON, Family, fit_glm
-from pyrocrl.geometry.linear import least_squares
+from pyrocrl.geometry.linear import affine_regression, least_squares
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.arrays import as_matrix, as_tensor, listing
@@ -56,8 +56,8 @@ class _Study(NamedTuple):
     weights: Tensor
     population: Tensor
 
-    def sheared(self, shear: Tensor) -> "_Study":
-        return self._replace(z=self.z + self.z @ shear, population=self.population + self.population @ shear)
+    def turned(self, frame: Tensor) -> "_Study":
+        return self._replace(z=self.z @ frame, population=self.population @ frame)
 
     def some(self, count: int) -> "_Study":
         rows, others = torch.randperm(len(self.z))[:count], self.population[:: 1 + len(self.population) // count]
@@ -69,11 +69,19 @@ _Estimator = Callable[[_Study], tuple[Tensor, Tensor]]
 
 
 def effect(
-    fit: Fit, summary: Summary, rows: Rows, outcome: Any, index: int, level: float, family: str, contrast: Any
+    fit: Fit,
+    summary: Summary,
+    drawn: Mapping[str, Tensor] | None,
+    rows: Rows,
+    outcome: Any,
+    index: int,
+    level: float,
+    family: str,
+    contrast: Any,
 ) -> Effect:
     """The total effect of the factor at ``index``. Rows whose experiment hit a descendant of it are left out.
 
-    The interval adds the regression's robust variance and the variance over draws of the frame.
+    The interval adds the regression's robust variance and the error over the posterior's ``drawn`` frames and weights.
     """
     check_level(level)
     scm, levels = summary.scm_, _read_contrast(contrast)
@@ -97,7 +105,8 @@ def effect(
         estimator = _standardization(study, columns, law, None if levels is None else (levels - centre) / scale)
     estimate, variance = estimator(study)
     with isolated():
-        variance = variance + _frame_variance(estimator, study, torch.from_numpy(summary.evidence["shear_covariance"]))
+        step = 1.0 if levels is None else float(levels[1] - levels[0]) / scale
+        variance = variance + _structural_error(estimator, study, drawn or _given_graph(summary), columns, step)
     unit = scale if levels is None else 1.0  # a slope is for one of the units that transform returns
     value, error = float(estimate) / unit, float(variance.sqrt()) / abs(unit)
     margin = error * float(norm.ppf((1 + level) / 2))
@@ -212,10 +221,26 @@ def _standardization(study: _Study, columns: list[int], law: Family, levels: Ten
     return estimator
 
 
-def _frame_variance(estimator: _Estimator, study: _Study, shear_covariance: Tensor) -> float:
-    if not shear_covariance.any():
-        return 0.0
-    dim, (variances, axes) = study.z.shape[1], torch.linalg.eigh(shear_covariance)
-    shears = torch.randn(_NUM_FRAMES, dim * dim).double() * variances.clamp_min(0).sqrt() @ axes.T
-    some = study.some(_FRAME_ROWS)
-    return float(torch.stack([estimator(some.sheared(shear))[0] for shear in shears.reshape(-1, dim, dim)]).var())
+def _given_graph(summary: Summary) -> dict[str, Tensor]:
+    """Draws of the frame alone, for a fit of an earlier release."""
+    dim, (variances, axes) = (
+        len(summary.identified),
+        torch.linalg.eigh(torch.from_numpy(summary.evidence["shear_covariance"])),
+    )
+    shears = (torch.randn(_NUM_FRAMES, dim * dim).double() * variances.clamp_min(0).sqrt() @ axes.T).reshape(
+        -1, dim, dim
+    )
+    return {"frame": torch.eye(dim) + shears, "edge_weight": torch.zeros_like(shears)}
+
+
+def _structural_error(
+    estimator: _Estimator, study: _Study, drawn: Mapping[str, Tensor], columns: list[int], step: float
+) -> float:
+    """The mean square of what other frames change, and of what would pass through the factors that are adjusted for."""
+    (factor, *adjusted), some, errors = columns, study.some(_FRAME_ROWS), []
+    usual = estimator(some)[0]
+    for frame, weights in zip(drawn["frame"][:_NUM_FRAMES], drawn["edge_weight"], strict=False):
+        turned, paths = some.turned(frame), (torch.eye(len(frame)) - weights).inverse()[factor]
+        blocked = paths[adjusted] @ affine_regression(turned.z[:, columns], turned.y[:, None])[0][1:, 0]
+        errors.append(estimator(turned)[0] + step * blocked - usual)
+    return float(torch.stack(errors).square().mean())

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from pyrocrl.io.arrays import listing
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import chunk_rows, chunks, read
 from pyrocrl.models.interventions import Kind
+from pyrocrl.signatures.interventions.posterior import World
 from pyrocrl.signatures.interventions.summary import Summary
 
 
@@ -66,20 +68,38 @@ def responded(fit: Fit, rows: Rows) -> np.ndarray:
 
 
 def counterfactual(
-    fit: Fit, rows: Rows, values: Callable[[], np.ndarray], held: Mapping[int, float], under: dict[str, Tensor] | None
-) -> np.ndarray:
-    """The ``rows``, whose cells ``values`` returns, with their own noise under other equations."""
-    prior, scaling, z = fit.model.prior, fit.spec.scaling, fit.transform(rows)
-    with torch.no_grad():
-        env = rows.env if "env" in rows.tensors else torch.zeros(len(rows), dtype=torch.long)
-        codes, strength = prior.acting(env, **rows.conditions)
-        before = prior.equations(codes * (prior.responded(z, env, **rows.conditions) > 0.5), strength)
-        after = prior.holding(before if under is None else prior.equations(*prior.acting(**under)), held)
-        # A factor that was pinned shows nothing of the noise that it would have had.
-        noise = before.noise(prior.scm, prior.scm.standardize(z)) * (
-            (before.kinds != Kind.HARD) | (after.kinds == Kind.HARD)
-        )
-        changed = prior.scm.loc + prior.scm.scale * after.solve(prior.scm, noise)
+    fit: Fit,
+    rows: Rows,
+    values: Callable[[], np.ndarray],
+    held: Mapping[int, float],
+    under: dict[str, Tensor] | None,
+    worlds: Iterable[World | None],
+) -> list[np.ndarray]:
+    """The ``rows``, whose cells ``values`` returns, with their own noise in each world. ``None`` is as fitted."""
+    z, fitted, values = fit.transform(rows), World(fit.model.prior, torch.eye(fit.latent_dim)), cache(values)
+    return [_observed(fit, rows, values, z, _changed(world or fitted, z, rows, held, under)) for world in worlds]
+
+
+@torch.no_grad()
+def _changed(world: World, z: Tensor, rows: Rows, held: Mapping[int, float], under: dict[str, Tensor] | None) -> Tensor:
+    (prior, frame), scm = world, world.prior.scm
+    env, standard = (
+        rows.env if "env" in rows.tensors else torch.zeros(len(rows), dtype=torch.long),
+        scm.standardize(z) @ frame,
+    )
+    codes, strength = prior.acting(env, **rows.conditions)
+    responded = prior.responded(scm.loc + scm.scale * standard, env, **rows.conditions) > 0.5
+    before = prior.equations(codes * responded, strength)
+    after = prior.holding(before if under is None else prior.equations(*prior.acting(**under)), held)
+    # A factor that was pinned shows nothing of the noise that it would have had.
+    noise = before.noise(scm, standard) * ((before.kinds != Kind.HARD) | (after.kinds == Kind.HARD))
+    # Drawn weights may form weak cycles, which `solve` cuts short. Its error is then taken off again.
+    changed = after.solve(scm, noise) + standard - before.solve(scm, before.noise(scm, standard))
+    return scm.loc + scm.scale * (changed @ frame.inverse())
+
+
+def _observed(fit: Fit, rows: Rows, values: Callable[[], np.ndarray], z: Tensor, changed: Tensor) -> np.ndarray:
+    scaling = fit.spec.scaling
     if scaling.image_shape or scaling.bounded:
         size = chunk_rows(fit.spec.num_columns)
         parts = zip(chunks(rows.x), z.split(size), changed.split(size), strict=True)

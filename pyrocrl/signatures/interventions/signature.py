@@ -81,6 +81,11 @@ class Interventions(Signature):
     graph_
         The acyclic graph. Nodes carry ``identified``. Edges carry ``probability``, ``weight`` if linear, and
         ``direct``, which is false where a factor that holds a share of its ancestors could feign the edge.
+    edges_
+        Every ordered pair of factors, as ``cause`` and ``effect``: the ``probability`` of an edge, and the slope's
+        posterior median ``weight`` with a 90% interval from ``low`` to ``high``. It is worked out on first use.
+    shifts_
+        Likewise how far each ``experiment`` moves the mean of each ``factor``, and whether that is a ``target``.
     targets_, target_probabilities_
         The factors that each experiment hit, and the probability of each as a table of labels by factors. For an
         imperfect one, the block that holds its target.
@@ -221,7 +226,6 @@ class Interventions(Signature):
         table = summary.experiments_
         curves = [("Each experiment's dose curve, dotted beyond the doses tried.", "dose_response", {"model": table})]
         return [
-            ("The graph, from causes on the left. Grey factors are mixtures.", "graph", {"model": summary.graph_}),
             ("How far each experiment moves each factor. Its targets are outlined.", "environment_shifts", shifts),
             *(curves if "half_dose" in table and table["half_dose"].notna().any() else []),
         ]

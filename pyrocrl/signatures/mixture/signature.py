@@ -18,6 +18,7 @@ from pyrocrl.signatures.mixture.checks import assess_mixture
 from pyrocrl.signatures.mixture.em import row_products
 from pyrocrl.signatures.mixture.search import diagonal_mixture
 from pyrocrl.signatures.non_gaussian.search import shaped_directions
+from pyrocrl.signatures.refits import refit_errors
 
 # What "auto" means when `init` skips the search.
 _DEFAULT_COMPONENTS = 8
@@ -69,6 +70,12 @@ class Mixture(Signature):
         directions = mixture.frame.float()
         return Identification(
             directions / (codes @ directions).std(0), evidence={"num_components_": len(mixture.weights)}
+        )
+
+    def frame_errors(self, rows: Rows) -> Tensor:
+        count = self.found.evidence["num_components_"]
+        return refit_errors(
+            lambda codes, *_: diagonal_mixture(codes, count, 2).frame.split(1, 1), rows, self.found.groups
         )
 
     def prior(self, frame: Frame) -> nn.Module:

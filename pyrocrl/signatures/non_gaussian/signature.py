@@ -16,6 +16,7 @@ from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.non_gaussian.checks import assess_independence
 from pyrocrl.signatures.non_gaussian.ica import independent_frame
 from pyrocrl.signatures.non_gaussian.search import shaped_directions
+from pyrocrl.signatures.refits import refit_errors
 
 
 class NonGaussian(Signature):
@@ -42,6 +43,9 @@ class NonGaussian(Signature):
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
         return Identification(independent_frame(codes))
+
+    def frame_errors(self, rows: Rows) -> Tensor:
+        return refit_errors(lambda codes, *_: independent_frame(codes, 1).split(1, 1), rows, self.found.groups)
 
     def prior(self, frame: Frame) -> nn.Module:
         return IndependentPrior(self.setting.latent_dim)

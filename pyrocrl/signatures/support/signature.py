@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.nn.functional import normalize
 from pyrocrl.diagnostics.checks import Assessment
 from pyrocrl.diagnostics.report import Picture
 from pyrocrl.diagnostics.tolerances import MIN_FLATNESS
-from pyrocrl.geometry.box import smallest_box
+from pyrocrl.geometry.box import nearest_box, smallest_box
 from pyrocrl.geometry.linear import least_squares
 from pyrocrl.geometry.outliers import remote_rows
 from pyrocrl.io.rows import Rows
@@ -22,6 +23,7 @@ from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.penalties import Penalty, SupportPenalty
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.canonical import canonical_form
+from pyrocrl.signatures.refits import refit_errors, shear_of
 from pyrocrl.signatures.support.charts import box_chart
 from pyrocrl.signatures.support.checks import assess_support
 from pyrocrl.signatures.support.pursuit import flat_directions, flatness_of, smooth_directions
@@ -63,6 +65,20 @@ class Support(Signature):
         if ((faces.T @ directions[:, flat]).abs().amax(0) < 0.98).any():
             faces = directions[:, flat]
         return Identification(torch.cat([faces, directions[:, ~flat]], 1), [[j] for j in range(faces.shape[1])])
+
+    def frame_errors(self, rows: Rows) -> Tensor:
+        """Edges are found at the rate 1 / rows. A soft one is biased, which twice the softness shows."""
+        faces = [j for (j,) in self.found.groups]
+
+        def solve(codes: Tensor, part: Rows, start: Tensor, levels: tuple[float, ...] = (5, 15, 50)) -> list[Tensor]:
+            basis = torch.linalg.qr(start[:, faces]).Q
+            return list((basis @ nearest_box(codes @ basis, basis.T @ start[:, faces], levels)).split(1, 1))
+
+        if not faces:
+            return super().frame_errors(rows)
+        errors = refit_errors(solve, rows, self.found.groups, rate=1)
+        lean = shear_of(partial(solve, levels=(25,)), rows, rows[:: 1 + len(rows) // 10_000], self.found.groups)
+        return errors + torch.randn(len(errors), 1, 1).sign() * lean
 
     def straighten(self, charts: Sequence[Chart], targets: Tensor) -> Tensor:
         factors, description = box_chart(charts, targets)

@@ -1,0 +1,51 @@
+"""A representation's draws for some rows, in ArviZ's container."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrocrl.diagnostics import export
+from pyrocrl.diagnostics.posterior import Parameters, pair_groups, row_groups
+from pyrocrl.fitting.representation import Representation
+from pyrocrl.fitting.study import fingerprint
+from pyrocrl.geometry.linear import inverse_root, whiten
+from pyrocrl.geometry.polynomial import monomials
+from pyrocrl.inference.isolation import isolated
+from pyrocrl.io.rows import Rows
+from pyrocrl.io.spec import Examined
+
+
+def to_arviz(representation: Representation, data: Examined, method: str, num_draws: int | None, seed: int) -> Any:
+    fit, names, rows = representation.fit, representation.signatures.names, data.rows
+    plan = export.sampling(method, num_draws, len(rows), len(names), fit.spec.decoding_work)
+    if method == "nuts" and representation.own is not None:
+        raise ValueError(
+            "method='nuts' is for the built-in model's parameters. Your own model's come from its guide: leave method "
+            "out, or run Pyro's NUTS on model_."
+        )
+    uncertainty = representation.uncertainty(method == "nuts") if representation.own is None else None
+    with isolated(seed):
+        groups = row_groups if len(rows.x.shape) == 2 else pair_groups
+        found = groups(fit, data, names, plan, _optimism(representation, rows))
+        drawn = Parameters()
+        if uncertainty is not None and (uncertainty.causal or len(names) > 1):
+            drawn = uncertainty.parameters(plan.num_draws, method, plan.num_chains)
+    return export.container(drawn.add_to(found), plan.num_chains)
+
+
+def _optimism(representation: Representation, rows: Rows) -> Tensor:
+    """What each row's log-likelihood owes to its having trained a polynomial decoder, the noise and the prior.
+
+    To first order that is the row's leverage on each column's coefficients, and its share of the other parameters.
+    """
+    fit, mixing, record = representation.fit, representation.signatures.mixing, representation.builtin.record
+    trained = torch.full((len(rows),), record.fingerprint == fingerprint(fit.plain(rows)))
+    if not trained.any() or mixing.decoder != "polynomial" or representation.own is not None:
+        return torch.zeros(len(rows))
+    trained[record.held_out] = trained[record.outliers] = False
+    features = monomials(whiten(fit.transform(rows.first_view()).double()), mixing.degree)
+    leverage = (features @ inverse_root(features[trained].T @ features[trained])).square().sum(1)
+    leverage = (leverage + mixing.nuisance_dim / trained.sum()).clamp_max(0.5)
+    columns, shared = fit.spec.num_columns, sum(int(each.count_nonzero()) for each in fit.model.prior.parameters())
+    return trained * (leverage / (1 - leverage) * (columns - mixing.latent_dim) + (columns + shared) / trained.sum())
