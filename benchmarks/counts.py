@@ -45,11 +45,13 @@ def papalexi(seed: int) -> dict:
     shared = set.intersection(*(set(targets[gene]) for gene in PATHWAY))
     visible = report.checks.query("assumption == 'The experiment is visible'")["passed"]
     interferon = model.experiments_.loc[PATHWAY, "targets"].explode().mode()[0]
-    own = report.checks.query("subject == @interferon").set_index("assumption")["value"]
+    own = report.checks.query("subject.str.split().str[-1] == @interferon", engine="python").set_index("assumption")[
+        "value"
+    ]
     return {
         **{f"efficacy_{gene}": model.efficacy_[gene] for gene in PATHWAY},
         "interferon_identified": report.factors.loc[interferon, "verdict"] == "identified",
-        "interferon_fidelity": own.get("The factor outweighs noise and lack of fit", np.nan),
+        "interferon_fidelity": 1 - own.get("The factor outweighs noise and lack of fit", np.nan),
         "interferon_kept": own.get("A wider code keeps the factor", np.nan),
         "pathway_shares_a_factor": len(shared) > 0,
         "smad4_has_another": bool(targets["SMAD4"]) and not shared & set(targets["SMAD4"]),

@@ -281,16 +281,15 @@ def test_a_screen_with_doses_plates_controls_and_combinations(tmp_path):
 
 
 @pytest.mark.usefixtures("no_report")
-def test_edges_are_those_of_the_graph(tmp_path):
+def test_edges_has_every_pair_and_marks_those_of_the_graph(tmp_path):
     data = crl.datasets.make_interventions(300, 2, degree=1, num_columns=6, random_state=0)
     np.savez(tmp_path / "data.npz", X=data.X, env=data.env)
     assert (
         run("fit", tmp_path / "data.npz", "--method", "interventions", "--env", "env", "--out", tmp_path, *QUICK) == 0
     )
-    ((cause, effect, edge),) = crl.load(tmp_path / "model.pt").graph_.edges(data=True)
-    assert written(tmp_path / "edges.csv").iloc[0].to_dict() == pytest.approx(
-        {"cause": cause, "effect": effect, **edge}
-    )
+    model, edges = crl.load(tmp_path / "model.pt"), written(tmp_path / "edges.csv")
+    pd.testing.assert_frame_equal(edges.drop(columns="in_graph"), model.edges_, atol=1e-6)
+    assert edges.query("in_graph")[["cause", "effect"]].to_numpy().tolist() == [list(*model.graph_.edges)]
 
 
 @pytest.mark.usefixtures("no_training")

@@ -35,7 +35,7 @@ def test_training_curves_keep_elbo_and_penalty_apart(fitted, ax):
 
 def test_graph_labels_doubtful_edges(ax):
     graph = nx.DiGraph([("a", "b", {"probability": 0.7}), ("b", "c", {"probability": 1.0})])
-    assert {text.get_text() for text in crl.plots.graph(graph, ax=ax).texts} == {"a", "b", "c", "0.70"}
+    assert {text.get_text() for text in crl.plots.graph(graph, ax=ax).texts} == {"a", "b", "c", "(0.70)", ""}
 
 
 def test_environment_shifts_are_in_control_deviations(ax):
@@ -54,6 +54,7 @@ def test_domain_ranges_mark_medians_and_the_stable_block(ax):
 
 def test_top_columns_draws_the_strongest_by_name(ax):
     table = pd.DataFrame({"factor": "z0", "column": ["a$", "$b", "c"], "effect": [0.8, 0.4, 0.1], "slope": 0.4})
-    crl.plots.top_columns(table, top=2, ax=ax)
-    assert [bar.get_width() for bar in ax.patches] == [1, 0.5]
-    assert {text.get_text() for text in ax.texts} == {"z0", "a$", "$b", "0.80", "0.40"}
+    (panel,) = crl.plots.top_columns(table.assign(low=0.3, high=0.5), top=2, ax=ax).child_axes
+    assert [text.get_text() for text in panel.get_yticklabels()] == ["a$", "$b"]
+    assert [line[:, 0].tolist() for line in panel.collections[0].get_segments()] == [[0.3, 0.5]] * 2
+    assert panel.get_title() == "z0"

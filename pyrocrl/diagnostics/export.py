@@ -15,7 +15,7 @@ from pyrocrl.io.options import check_choice, check_count
 
 DEFAULT_DRAWS = 200
 PRIOR_DRAWS = 20
-_NUTS_CHAINS, _NUTS_DRAWS = 4, 500
+_NUTS_CHAINS, _NUTS_DRAWS = 4, 750
 _MIN_DRAWS = 10
 # The bytes that one variable may take, unless the user asks for more draws.
 _BUDGET = 100e6

@@ -296,7 +296,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         method
             ``"laplace"`` gives one chain of independent draws, and ``"nuts"`` four chains.
         num_draws
-            Those of each chain: by default 200, or 500 under NUTS, and down to 10 for large data.
+            Those of each chain: by default 200, or 750 under NUTS, and down to 10 for large data.
         side
             As in `fit`. The variables of ``X_other`` end in ``_other``.
         """

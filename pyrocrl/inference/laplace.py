@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 import pyro
@@ -18,6 +19,8 @@ from pyrocrl.models.parameters import ParameterModel
 _MIN_CURVATURE = 0.01
 _ROUNDS = 4
 _HESSIAN_BATCH = 32
+_MAX_LOOSE, _MAX_DENSE = 20, 500
+_STEP = 0.05
 
 
 class Potential:
@@ -85,6 +88,41 @@ def laplace(potential: Potential) -> Normal:
                 return replace(normal, mode=normal(step))
             normal = _curvature(potential, normal(step))
     return normal
+
+
+def straightened(potential: Potential, normal: Normal) -> Callable[[Tensor], Tensor]:
+    """A map from white coordinates to the sites that follows the posterior's curved ridges. Its Jacobian is constant.
+
+    Each of the tight coordinates gains the quadratic of the loose ones that keeps it at its best, to second order.
+    """
+    shared, size = (normal.owner < 0).nonzero()[:, 0], len(normal.mode)
+    axes = torch.linalg.eigh(normal.root).eigenvectors.flip(1)[:, : min(_MAX_LOOSE, len(shared) // 3)]
+    loose = torch.zeros(size, axes.shape[1]).to(axes).index_copy(0, shared, axes)
+    loss = _whitened(potential, normal)
+
+    def slope(white: Tensor) -> Tensor:
+        return torch.autograd.grad(loss(point := white.clone().requires_grad_()), point)[0]
+
+    level = slope(torch.zeros_like(normal.mode))
+
+    def bend(direction: Tensor) -> Tensor:
+        return (slope(_STEP * direction) + slope(-_STEP * direction) - 2 * level) / (2 * _STEP**2)
+
+    bends = torch.zeros(loose.shape[1], *loose.T.shape).to(loose)
+    for i, direction in enumerate(loose.T):
+        bends[i, i] = bend(direction)
+    for i, j in combinations(range(len(bends)), 2):
+        bends[i, j] = bend(loose[:, i] + loose[:, j]) - bends[i, i] - bends[j, j]
+    bends = bends.flatten(0, 1)
+    bends = bends - bends @ loose @ loose.T
+    dense = normal(torch.eye(size).to(loose)) - normal.mode if size <= _MAX_DENSE else None
+
+    def to_sites(white: Tensor) -> Tensor:
+        along = white @ loose
+        white = white - (along[..., None] * along[..., None, :]).flatten(-2) @ bends
+        return normal(white) if dense is None else normal.mode + white @ dense
+
+    return to_sites
 
 
 def _whitened(potential: Potential, normal: Normal) -> Callable[[Tensor], Tensor]:

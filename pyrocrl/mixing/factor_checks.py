@@ -46,7 +46,7 @@ def each_factor(
         fidelity = ((1 - noise) / (1 + _ABSORBED * ratio)) ** 0.5
         rough = f"A single row may read {name} at a correlation of only {fidelity:.2f}: "
         rough += f"noise is {noise:.0%} of its variance"
-        rough += f", and the decoder's lack of fit {ratio:.0%} of the signal that is its alone." if ratio else "."
+        rough += f", and the structure in the decoder's residuals {ratio:.0%} of its own signal." if ratio else "."
         advice = "Measure more columns, or average rows." if noise > ratio else misfit.advice
         checks.append(
             Check(_OUTWEIGHS, f"1 - correlation of {name}", 1 - fidelity, 1 - MIN_FIDELITY, True, rough, advice, [j])

@@ -26,7 +26,7 @@ from pyrocrl.models.frame import Frame
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.models.priors import MixturePrior
 from pyrocrl.signatures.canonical import canonical_form
-from pyrocrl.signatures.refits import refit_errors
+from pyrocrl.signatures.refits import NUM_REFITS, refit_errors
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,6 +148,9 @@ class Signature(BaseEstimator):
         Whether it accepts labels with too few rows for a covariance of their own.
     reads_dose
         Whether it takes a ``dose`` in its rows. Its prior then gets that as a keyword.
+    refittable
+        Whether `identify` works with factors in place of the cells ``rows.x``, which a fit does not keep. Refits then
+        give its directions a posterior.
     needs_errors
         Whether `identify` finds a simulated draw of the encoder's ``"error"`` in its rows, under polynomial mixing.
 
@@ -179,6 +182,7 @@ class Signature(BaseEstimator):
     anchors: ClassVar[bool] = False
     pools_labels: ClassVar[bool] = False
     reads_dose: ClassVar[bool] = False
+    refittable: ClassVar[bool] = False
 
     setting: Setting
     found: Identification
@@ -196,10 +200,12 @@ class Signature(BaseEstimator):
         raise NotImplementedError(f"{type(self).__name__} must define assess(factors).")
 
     def frame_errors(self, rows: Rows) -> Tensor:
-        """Draws of how much of factor i the true factor j holds, ``(12, i, j)``. By default `identify` is repeated.
+        """Draws of how much of factor i the true factor j holds, ``(12, i, j)``, given standardised factors ``rows.x``.
 
-        A fit keeps no cells, so here ``rows.x`` are the standardised factors.
+        By default `identify` is repeated on parts of the rows if the signature is ``refittable``, and else they are 0.
         """
+        if not self.refittable:
+            return torch.zeros(NUM_REFITS, self.setting.latent_dim, self.setting.latent_dim)
 
         def solve(codes: Tensor, part: Rows, start: Tensor) -> list[Tensor]:
             found = copy(self).identify(codes, part, Identification(start[:, :0]))

@@ -13,6 +13,7 @@ from pyrocrl.io.rows import Rows
 
 NUM_REFITS = 12
 _MAX_REFIT_ROWS = 1500
+_MIN_LABEL_ROWS = 50
 
 Blocks = Sequence[Sequence[int]]
 # From white codes, their rows and the fitted directions, to the directions of each block that it finds.
@@ -57,16 +58,30 @@ def refit_errors(solve: Solver, rows: Rows, blocks: Blocks, rate: float = 0.5) -
 
     That error falls as the number of rows to the power of ``rate``, so a part's deviation is scaled to the whole's.
     """
-    errors = []
+    errors, dim = [], rows.x.shape[-1]
     for _ in range(NUM_REFITS):
-        order, size = torch.randperm(len(rows)), min(len(rows) // 2, _MAX_REFIT_ROWS)
-        if "measured" in rows.tensors:
-            order = order[rows.get("measured")[order].isnan().all(1).int().argsort(stable=True)][::2]
-        elif "env" in rows.tensors:  # every label keeps its share
-            order = order[rows.env[order].argsort(stable=True)][torch.linspace(0, len(rows) - 1, size).long()]
-        part = rows[order if "measured" in rows.tensors else order[:size]]
-        errors.append(shear_of(solve, rows, part, blocks) / ((len(rows) / len(part)) ** (2 * rate) - 1) ** 0.5)
+        part = _part(rows)
+        try:
+            errors.append(shear_of(solve, rows, part, blocks) / ((len(rows) / len(part)) ** (2 * rate) - 1) ** 0.5)
+        except (ValueError, torch.linalg.LinAlgError):  # so few rows fix nothing
+            errors.append(torch.randn(dim, dim).fill_diagonal_(0))
     return torch.stack(errors)
+
+
+def _part(rows: Rows) -> Rows:
+    """Half of the rows at most, with its share of the measured ones and of each label. Tiny labels go whole."""
+    order, size = torch.randperm(len(rows)), min(len(rows) // 2, _MAX_REFIT_ROWS)
+    if "measured" in rows.tensors:
+        return rows[order[rows.get("measured")[order].isnan().all(1).int().argsort(stable=True)][::2]]
+    if "env" not in rows.tensors:
+        return rows[order[:size]]
+    counts = rows.env.bincount()
+    if len(counts) > _MAX_REFIT_ROWS // _MIN_LABEL_ROWS and counts.median() < 2 * _MIN_LABEL_ROWS:
+        part = rows[torch.randperm(len(counts))[rows.env].argsort()[: min(len(rows) // 2, 4 * size)]]
+    else:
+        size = min(len(rows) // 2, max(size, _MIN_LABEL_ROWS * len(counts)))
+        part = rows[order[rows.env[order].argsort(stable=True)][torch.linspace(0, len(rows) - 1, size).long()]]
+    return part.having(env=part.env.unique(return_inverse=True)[1])
 
 
 def shear_of(solve: Solver, rows: Rows, part: Rows, blocks: Blocks) -> Tensor:

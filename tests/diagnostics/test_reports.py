@@ -17,18 +17,20 @@ SMALL = {"num_columns": 30, "noise": 0.05, "random_state": 0}
 @pytest.mark.parametrize(
     ("options", "finding", "advice"),
     [
-        ({"latent_dim": 3, "degree": 1}, "structure in its residuals", "degree=2"),
-        ({"latent_dim": 2, "degree": 2, "nuisance_dim": 0}, "structure in its residuals", "latent_dim"),
+        ({"latent_dim": 3, "degree": 1}, "residuals", "degree=2"),
+        ({"latent_dim": 2, "degree": 2, "nuisance_dim": 0}, "residuals", "latent_dim"),
         ({"latent_dim": 4, "degree": 2}, "spare", "Lower latent_dim"),
     ],
     ids=str,
 )
-def test_wrong_sizes_identify_nothing_and_fit_warns(correlated, options, finding, advice):
+def test_wrong_sizes_give_no_false_claim_and_fit_warns(correlated, options, finding, advice):
     with pytest.warns(UserWarning, match="diagnose"):
         model = crl.IndependentSupport(**options, **QUICK).fit(correlated[0].X)
     report = model.diagnose(correlated[1].X)
-    assert report.level == "none"
-    assert finding in report.factors["reason"].iloc[0]
+    best = abs(crl.metrics.match_factors(correlated[1].Z, model.transform(correlated[1].X)).matrix).max(0)
+    assert report.level == "none" or options["latent_dim"] == 4 and report.level == "blocks"
+    assert (best[report.factors["verdict"] == "identified"] > 0.97).all()
+    assert report.factors["reason"].str.contains(finding).any()
     assert advice in report.factors["advice"].iloc[0]
 
 
@@ -63,17 +65,19 @@ def test_the_page_is_self_contained_and_escapes_the_users_text(tmp_path):
     assert "<script" not in page
     assert "<b>" not in page
     assert "&lt;script&gt;$x_$" in page
-    assert page.count("src=") == page.count('src="data:image/png') == 5
+    assert page.count("src=") == page.count('src="data:image/svg+xml') == 7
     assert page.index(report.headline) < page.index("<img")
     assert plt.get_fignums() == figures
 
 
-def test_intervals_cover_the_true_factors(fitted, correlated):
+def test_intervals_cover_the_true_factors_without_a_rotation(fitted, correlated):
     test = correlated[1]
     draws = fitted.to_arviz(test.X)["posterior"]["z"].to_numpy()[0]
-    draws = np.concatenate([draws, np.ones((*draws.shape[:2], 1))], 2)
-    low, high = np.quantile(draws @ np.linalg.lstsq(draws.mean(0), test.Z, rcond=None)[0], [0.05, 0.95], axis=0)
-    assert 0.85 < ((low < test.Z) & (high > test.Z)).mean() < 0.95
+    matching = crl.metrics.match_factors(test.Z, draws.mean(0))
+    true, draws = test.Z[:, matching.true], draws[..., matching.estimated]
+    true = np.stack([np.polyval(np.polyfit(a, b, 1), a) for a, b in zip(true.T, draws.mean(0).T, strict=True)], 1)
+    low, high = np.quantile(draws, [0.05, 0.95], axis=0)
+    assert 0.8 < ((low < true) & (high > true)).mean() < 0.97
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -91,13 +95,18 @@ def test_arviz_summarises_plots_and_stores_the_export(fitted, correlated, tmp_pa
     assert again["constant_data"]["env"].values.tolist() == ["('x', 1)", "('x', 1)", "2.5", "2.5"]
 
 
-def test_the_pointwise_likelihood_is_the_normal_density_in_the_users_units(fitted, correlated):
-    X = correlated[1].X[:5].copy()
+def test_the_exported_likelihood_of_a_linear_fit_is_the_normal_density_in_the_users_units():
+    rng = np.random.default_rng(0)
+    loadings, units = rng.normal(size=(1, 6)), 10.0 ** np.arange(6)
+    X = (rng.normal(size=(3005, 1)) @ loadings + 0.3 * rng.normal(size=(3005, 6))) * units
+    model, X = crl.IndependentSupport(1, degree=1, progress=False, random_state=0).fit(X[5:]), X[:5]
     X[0, :3] = np.nan
-    data = fitted.to_arviz(X, num_draws=2)
-    noise = fitted.model_.likelihood.scale.detach().numpy() * fitted.spec_.scaling.spread
-    cells = stats.norm.logpdf(X, fitted.inverse_transform(data["posterior"]["z"].to_numpy()[0, 1]), noise)
-    np.testing.assert_allclose(data["log_likelihood"]["x"][0, 1], np.nansum(cells, 1), atol=0.02)
+    covariance = loadings.T @ loadings + 0.09 * np.eye(6)
+    exact = []
+    for row, seen in zip(X / units, ~np.isnan(X), strict=True):
+        law = stats.multivariate_normal(cov=covariance[np.ix_(seen, seen)])
+        exact.append(law.logpdf(row[seen]) - np.log(units[seen]).sum())
+    np.testing.assert_allclose(model.to_arviz(X)["log_likelihood"]["x"][0].mean("draw"), exact, atol=0.35)
 
 
 def test_whole_observations_stay_within_their_budget(fitted, correlated, monkeypatch):

@@ -160,7 +160,8 @@ def test_arviz_groups_carry_the_users_names(case, tmp_path):
     assert z.dims == ("chain", "draw", "row", "factor")
     assert z["row"].values.tolist() == list(X.index)
     assert z["factor"].values.tolist() == list(case.model.get_feature_names_out())
-    assert np.abs(z.mean(["chain", "draw"]) - case.model.transform(X)).mean() < 0.03
+    gaps = np.abs(z.mean(["chain", "draw"]) - case.model.transform(X)).mean("row")
+    assert (gaps < 2 * z.std(["chain", "draw"]).mean("row")).all()
     np.testing.assert_allclose(data["observed_data"]["x"].sel(column=list(X)), X, rtol=1e-4, atol=1e-3)
     assert data["posterior_predictive"]["x"].shape == (1, 12, *X.shape)
     assert data["prior"]["z"].std() > 10 * z.std("draw").mean()

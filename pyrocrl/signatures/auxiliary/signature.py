@@ -46,6 +46,7 @@ class Auxiliary(Signature):
     label = "env"
     precedence = 3
     holds_encoder = True
+    refittable = True
     pools_labels = True
 
     def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:

@@ -68,6 +68,7 @@ class Domains(Signature):
     batch_size = 1024
     precedence = 2
     holds_encoder = True
+    refittable = True
     pools_labels = True
 
     def __init__(

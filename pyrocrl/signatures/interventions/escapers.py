@@ -9,8 +9,10 @@ import torch
 from scipy.stats import chi2
 from torch import Tensor
 
+from pyrocrl.diagnostics.tolerances import MAX_PINNED
 from pyrocrl.geometry.linear import covariance, inverse_root
 from pyrocrl.models.responses import DoseCurves
+from pyrocrl.signatures.interventions.blocks import support_blocks
 from pyrocrl.signatures.interventions.doses import fit_curves
 
 _MIN_ROWS, _MAX_ROWS = 60, 3000
@@ -69,7 +71,9 @@ def responses(z: Tensor, env: Tensor, dose: Tensor | None, num_labels: int) -> R
     bend, efficacy = _bend(white[some[0]]) if found else 0.0, torch.ones(num_labels)
     odds = {code: gain - 2 * bend * len(some[code]) for code, (gain, _) in found.items()}
     for code in (code for code, (gain, _) in found.items() if odds[code] <= _DOUBT < gain):
-        odds[code] = max(odds[code], _odds_along(white[some[code]], strength[some[code]].double(), white[some[0]]))
+        along = _odds_along(white[some[code]], strength[some[code]].double(), white[some[0]])
+        if along > odds[code] and not _reweighs_support(found[code][1], white[some[code]], white[some[0]]):
+            odds[code] = along
     common = (
         len(odds) >= max(2, len(large) / 3)
         and sum(min(value, _DOUBT) for value in odds.values()) > max(2, len(odds) / 4) * _DOUBT - 1
@@ -117,6 +121,11 @@ def _odds_along(rows: Tensor, strength: Tensor, control: Tensor) -> float:
     axis = torch.nn.functional.normalize(rows.mean(0), dim=0)[:, None]
     best = _best(rows @ axis, strength, control @ axis)
     return -torch.inf if best is None else best[0] - 2 * _bend(control @ axis) * len(rows)
+
+
+def _reweighs_support(fit: _Mixture, rows: Tensor, control: Tensor) -> bool:
+    """An imperfect experiment on bounded factors also looks like a mixture along its move. It pins nothing."""
+    return bool(torch.linalg.eigvalsh(fit.spread)[0] > MAX_PINNED / 10) and support_blocks(rows, control) is not None
 
 
 def _em(rows: Tensor, strength: Tensor, chance: Tensor, steps: int, spread: Tensor | None = None) -> _Mixture:

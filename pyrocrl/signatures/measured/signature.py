@@ -58,6 +58,7 @@ class Measured(Signature):
 
     precedence = -2
     holds_encoder = True
+    refittable = True
     anchors = True
 
     def declare(self) -> Identification:

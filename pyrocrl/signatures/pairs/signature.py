@@ -60,6 +60,7 @@ class Pairs(Signature):
     batch_size = 256
     precedence = 0
     holds_encoder = True
+    refittable = True
 
     def __init__(self, shared_dim: int | str = "auto", kind: str = "auto") -> None:
         self.shared_dim, self.kind = shared_dim, kind

@@ -74,7 +74,7 @@ class Support(Signature):
             basis = torch.linalg.qr(start[:, faces]).Q
             return list((basis @ nearest_box(codes @ basis, basis.T @ start[:, faces], levels)).split(1, 1))
 
-        if not faces:
+        if not faces:  # it was not solved for
             return super().frame_errors(rows)
         errors = refit_errors(solve, rows, self.found.groups, rate=1)
         lean = shear_of(partial(solve, levels=(25,)), rows, rows[:: 1 + len(rows) // 10_000], self.found.groups)
