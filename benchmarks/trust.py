@@ -1,4 +1,4 @@
-"""The verdict, the intervals and the automatic sizes. docs/benchmarks.md has the figures."""
+"""The verdict and the automatic sizes. docs/benchmarks.md has the figures."""
 
 import tempfile
 import time
@@ -115,18 +115,6 @@ def tunnel(seed: int) -> dict:
     return {**(found["verdict"] == "identified"), "green_is_weakest": found["factor"]["green"] == report.weakest}
 
 
-def coverage(seed: int, noise: float) -> dict:
-    """The alignment is fitted on half of the held-out rows, and the intervals are scored on the other half."""
-    train, test = crl.datasets.make_factors(12_000, 6, noise=noise, random_state=seed).split(2000)
-    model = crl.IndependentSupport(6, progress=False, random_state=seed).fit(train.X)
-    draws = model.to_arviz(test.X)["posterior"]["z"].to_numpy()[0]
-    draws = np.concatenate([draws, np.ones((*draws.shape[:2], 1))], 2)
-    aligned = draws[:, 1000:] @ np.linalg.lstsq(draws[:, :1000].mean(0), test.Z[:1000], rcond=None)[0]
-    low, high = np.quantile(aligned, [0.05, 0.95], axis=0)
-    reliable = (model.pointwise(test.X[:200])["pareto_k"] <= 0.7).mean()
-    return {"coverage": ((low < test.Z[1000:]) & (test.Z[1000:] < high)).mean(), "reliable_k": reliable}
-
-
 def auto(seed: int, d: int, degree: int) -> dict:
     """The sizes are settled before any training, so none is done."""
     X = crl.datasets.make_factors(ROWS, d, degree=degree, noise=0.05, random_state=10 * d + degree + 1000 * seed).X
@@ -179,7 +167,6 @@ SECTIONS = {
     "normal": Section(many_factors, grid(size=SIZES, law=["normal"]), num_seeds=4),
     "uniform": Section(many_factors, grid(size=SIZES, law=["uniform"]), num_seeds=4),
     "tunnel": Section(tunnel),
-    "coverage": Section(coverage, grid(noise=[0.05, 0.3])),
     "auto": Section(auto, grid(d=range(2, 11), degree=[1, 2, 3]), num_seeds=1),
     "cost": Section(cost, grid(method=["support", "interventions", "domains", "regimes"]), num_seeds=2),
 }

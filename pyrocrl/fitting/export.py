@@ -1,7 +1,9 @@
 """A representation's draws for some rows, in ArviZ's container."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,10 +30,23 @@ def to_arviz(representation: Representation, data: Examined, method: str, num_dr
     with isolated(seed):
         groups = row_groups if len(rows.x.shape) == 2 else pair_groups
         found = groups(fit, data, names, plan, _optimism(representation, rows))
+        for name in {"z", "z_other"} & {*found["posterior"][0]}:
+            _widen(representation, found["posterior"][0][name][1])
         drawn = Parameters()
         if uncertainty is not None and (uncertainty.causal or len(names) > 1):
             drawn = uncertainty.parameters(plan.num_draws, method, plan.num_chains)
     return export.container(drawn.add_to(found), plan.num_chains)
+
+
+def _widen(representation: Representation, z: np.ndarray) -> None:
+    """Add a polynomial decoder's own error to draws, and the noise that it absorbed, as in a prediction interval."""
+    mixing, sample = representation.signatures.mixing, representation.builtin.record.sample
+    if mixing.decoder != "polynomial" or representation.own is not None or sample is None:
+        return
+    absorbed = min(
+        0.5, (math.comb(mixing.latent_dim + mixing.degree, mixing.degree) + mixing.nuisance_dim) / len(sample["x"])
+    )
+    z += (math.sqrt((1 + absorbed) / (1 - absorbed)) - 1) * (z - z.mean(0))
 
 
 def _optimism(representation: Representation, rows: Rows) -> Tensor:

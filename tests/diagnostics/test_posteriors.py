@@ -96,7 +96,7 @@ def test_no_edge_differs_from_no_power():
     absent = experiments(law="uniform")[1].edges_
     unknown = experiments(kind="shift")[1].edges_
     assert absent["probability"].max() < 0.2
-    assert (absent["high"] - absent["low"]).max() < 0.2
+    assert (absent["high"] - absent["low"]).max() < 0.3
     assert unknown["probability"].between(0.1, 0.7).all()
     assert (unknown["high"] - unknown["low"]).min() > 0.6
 

@@ -99,7 +99,6 @@ def effect(
     study = _Study(z[seen], y[seen], _weights(z, seen, columns)[seen], population)
     estimator = _slope(study, columns)
     if law is not NORMAL or levels is not None:
-        estimator(study)  # refuses a factor that does not vary
         if levels is not None:
             _warn_if_beyond(levels, centre + scale * study.z[:, index], scm.names[index])
         estimator = _standardization(study, columns, law, None if levels is None else (levels - centre) / scale)
@@ -179,23 +178,27 @@ def _weights(z: Tensor, seen: Tensor, columns: list[int]) -> Tensor:
 
 
 def _slope(study: _Study, columns: list[int]) -> _Estimator:
-    """Least squares on the first of ``columns``, adjusting flexibly for the others."""
+    """Least squares on the first of ``columns``, adjusting flexibly for the others. It must vary apart from them."""
     factor, *adjust = columns
     curved = len(study.z) >= _ROWS_PER_TERM * features(study.z[:1, adjust], nonlinear=True).shape[1]
 
-    def estimator(study: _Study) -> tuple[Tensor, Tensor]:
+    def residuals(study: _Study) -> tuple[Tensor, Tensor, int]:
         z, root = study.z, study.weights.sqrt()[:, None]
         controls, both = features(z[:, adjust], curved) * root, torch.stack([z[:, factor], study.y], 1) * root
         cause, response = (both - controls @ least_squares(controls, both)).T
-        if cause.var() < 1e-3 * z[:, factor].var() or cause.var() < 1e-4:
-            raise ValueError(
-                "In these rows the factor barely varies apart from its causes, so its effect cannot be estimated. "
-                "Pass rows in which it varies, such as the control's."
-            )
+        return cause, response, len(z) - controls.shape[1] - 1
+
+    def estimator(study: _Study) -> tuple[Tensor, Tensor]:
+        cause, response, freedom = residuals(study)
         estimate = cause @ response / (cause @ cause)
         variance = (cause * (response - estimate * cause)).square().sum() / (cause @ cause) ** 2
-        return estimate, variance * len(z) / (len(z) - controls.shape[1] - 1)
+        return estimate, variance * len(cause) / freedom
 
+    if residuals(study)[0].var() < (1e-3 * study.z[:, factor].var()).clamp_min(1e-4):
+        raise ValueError(
+            "In these rows the factor barely varies apart from its causes, so its effect cannot be estimated. "
+            "Pass rows in which it varies, such as the control's."
+        )
     return estimator
 
 
