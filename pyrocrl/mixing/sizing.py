@@ -77,6 +77,11 @@ def choose_size(
             shares[dim, power] = unexplained(x, dim, power)
         return shares[dim, power] <= tolerance
 
+    def lacks_factor(dim: int, power: int) -> bool:
+        """A loose ``tolerance`` can hide a faint factor. Unlike the error that it allows for, one more removes that."""
+        left = shares[dim, power]
+        return left > EXPLAINED and explains(dim + 1, power) and shares[dim + 1, power] < left / 4
+
     def for_dim(dim: int) -> int:
         powers = [power for power in range(1, MAX_AUTO_DEGREE + 1) if usable(dim, power)]
         for power in powers[1:] if clear else ():
@@ -108,6 +113,8 @@ def choose_size(
             # Where the rank is in doubt, more factors are tried for as long as each one helps much.
             hopeful = len(tried) < 2 or (not clear and tried[-1] < 0.75 * tried[-2])
             if (hopeful or power == 1) and explains(dim, power):
+                while (dim + 1, power) in candidates and lacks_factor(dim, power):
+                    dim += 1
                 # Columns with a little noise in common add a direction or two that is no factor's.
                 lower = power - 1 in powers and rank <= span(dim, power - 1) + 2 and explains(dim, power - 1)
                 return dim, power - lower

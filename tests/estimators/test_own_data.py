@@ -137,3 +137,10 @@ CANNOT_APPLY = {
 @parametrize_with_checks([crl.IndependentSupport(1, degree=1, **QUICK)], expected_failed_checks=lambda _: CANNOT_APPLY)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
+
+
+def test_a_faint_factor_is_counted_in_counts():
+    data = crl.datasets.make_interventions(1000, 4, degree=1, num_columns=150, noise=0.05, random_state=101)
+    model = crl.IndependentSupport(likelihood="negative_binomial", init="random", max_steps=0, progress=False)
+    model.fit(data.as_counts(5, random_state=101).X)
+    assert (model.latent_dim_, model.degree_) == (4, 1)
