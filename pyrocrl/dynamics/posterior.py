@@ -13,6 +13,7 @@ from pyrocrl.dynamics.chain import chain_draws
 from pyrocrl.dynamics.fit import Loaded, SequenceFit
 from pyrocrl.dynamics.steps import Steps, positions
 from pyrocrl.geometry.chains import draw_paths
+from pyrocrl.geometry.linear import least_squares
 from pyrocrl.inference.importance import log_mean_weight, pareto_k
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import chunk_rows
@@ -46,7 +47,9 @@ def step_groups(fit: SequenceFit, data: Loaded, method: str, num_draws: int | No
     matrices = drawn["transition"] if drawn else prior.chain()[0].expand(plan.total, -1, -1)
     likelihood = torch.stack([(_expected(fit, states, filtered, each) + evidence).logsumexp(1) for each in matrices])
     is_training = fit.record.fingerprint == Rows(x=data.x).fingerprint()
-    likelihood = less_optimism(likelihood, torch.tensor(is_training * _num_parameters(fit) / len(states)))
+    likelihood = less_optimism(
+        likelihood, torch.tensor(_effective_parameters(fit, states) / len(states) if is_training else 0.0)
+    )
     cells, columns = export.cell_axes(spec.image_shape, spec.column_names)
     every = {"row": np.arange(len(states)), "factor": np.array(names, object)}
     thinned, ids = {**every, **columns, "row": kept}, export.storable(data.names).repeat(states.lengths.numpy())
@@ -134,9 +137,27 @@ def _state_evidence(fit: SequenceFit, data: Loaded, states: Steps, num_draws: in
     return evidence
 
 
-def _num_parameters(fit: SequenceFit) -> int:
-    """Those of the dynamics, all counted as free. A decoder's are left out."""
-    return sum(each.numel() for each in fit.prior.transitions.parameters())
+def _effective_parameters(fit: SequenceFit, states: Steps) -> float:
+    """Those of the dynamics. A decoder's are left out.
+
+    Early stopping leaves most of a network unused. Each direction of its hidden units counts for as much as it moves
+    the regime's steps, up to the one standard error that fitting noise would move them by.
+    """
+    transitions, usable = fit.prior.transitions, states.complete(fit.plan.lags)
+    scales = transitions.scale_tril[: len(transitions.raw_scale)]
+    count = float(transitions.correction.numel() + scales.count_nonzero())
+    if not transitions.hidden_dim or not usable.any():
+        return count
+    past, smoothed = lagged(states.values, transitions.lags)[usable], states.posterior(fit.prior).smoothed[usable]
+    features = transitions.features(past).double()
+    for regime, root in enumerate(smoothed.sqrt().T[..., None]):
+        hidden = (
+            past @ transitions.whitener @ transitions.hidden_weight[regime] + transitions.hidden_bias[regime]
+        ).tanh()
+        curved = root * (hidden - features @ least_squares(root * features, root * hidden))
+        _, sizes, axes = torch.linalg.svd(curved, full_matrices=False)
+        count += float((sizes[:, None] * axes @ transitions.output_weight[regime].double()).square().clamp_max(1).sum())
+    return count
 
 
 def _log_volumes(fit: SequenceFit, states: Steps) -> Tensor:

@@ -213,3 +213,10 @@ def test_the_report_has_the_edges_and_vector_pictures(hard, tmp_path):
     labels = [text.get_text() for text in crl.plots.edges(model).get_yticklabels()]
     assert {label.split("  ")[0] for label in labels} == {f"{a} → {b}" for a, b in data.graph.edges}
     assert len(crl.plots.shifts(model, top=3).get_yticklabels()) == 3
+
+
+def test_unused_weights_of_neural_regimes_cost_no_likelihood():
+    X = crl.datasets.make_switching(5, 200, 2, num_regimes=2, random_state=0).X
+    model = crl.SwitchingDynamics(2, progress=False, random_state=0).fit(X)
+    # The polynomials and noises have 18 parameters, and the networks 640.
+    assert 18 < model.log_likelihood(X) - az.loo(model.to_arviz(X), pointwise=True).iloc[0] < 100
