@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from harness import SENSORS, TUNNEL_FACTORS, Section, data_file, fast_ica, grid, main
-from sklearn.cluster import KMeans
 from sklearn.cross_decomposition import CCA
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
+from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import RidgeCV
 from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.pipeline import Pipeline, make_pipeline
@@ -186,35 +185,6 @@ def overlap(sets: np.ndarray, groups: np.ndarray, seed: int) -> dict:
     return {"shared": means[0], "chance": means[1:].mean(), "p": (means >= means[0]).mean()}
 
 
-def regimes(seed: int, count: int, X: list[np.ndarray], labels: list[np.ndarray], scored: np.ndarray) -> dict:
-    """Fit the first recording, and score the accuracy after matching on the ``scored`` steps of the second."""
-    model, figures = fitted(crl.SwitchingDynamics(count), seed, X[:1])
-    found = {
-        "ours": model.predict(X[1:])[0],
-        "kmeans": scaled(KMeans(count, n_init=5, random_state=seed)).fit(X[0]).predict(X[1]),
-        "ceiling": ExtraTreesClassifier(random_state=seed).fit(X[0], labels[0]).predict(X[1]),
-    }
-    return figures | {
-        name: crl.metrics.match_regimes(labels[1][scored], path[scored]).accuracy for name, path in found.items()
-    }
-
-
-def office(seed: int) -> dict:
-    table = pd.read_csv(data_file("occupancy.csv"))
-    parts = [table[table["sequence"] == each] for each in (1, 2)]
-    X, labels = [part.iloc[:, :5].to_numpy() for part in parts], [part["occupied"].to_numpy() for part in parts]
-    return regimes(seed, 2, X, labels, labels[1] >= 0)
-
-
-def phone(seed: int) -> dict:
-    """Each seed is another person."""
-    data = dict(np.load(data_file("activities.npz")))
-    own = data["user"] == np.unique(data["user"])[seed]
-    parts = [own & (data["sequence"] == each) for each in np.unique(data["sequence"][own])]
-    X, labels = [data["X"][part] for part in parts], [data["label"][part] for part in parts]
-    return regimes(seed, 6, X, labels, (labels[1] >= 1) & (labels[1] <= 6))
-
-
 def faint(seed: int, evidence: str, rows: int = 5000, law: str = "uniform", **troubles: Any) -> dict:
     """The factor ``faint`` holds 0.3% of the variance, beside a dominant one and 20 directions of nuisance."""
     settings = {"degree": 1, "random_state": seed}
@@ -285,8 +255,6 @@ SECTIONS = {
     "ears": Section(ears, num_seeds=3),
     "listeners": Section(listeners, num_seeds=3),
     "cells": Section(cells, num_seeds=3),
-    "office": Section(office, num_seeds=3),
-    "phone": Section(phone, num_seeds=3),
     "faint": Section(faint, grid(evidence=["support", "hard", "perfect"]), 3),
     "troubles": Section(faint, [{"evidence": "support", **each} for each in TROUBLES], 3),
     "levels": Section(levels, [*grid(each=[1, 2]), {"each": 2, "shuffled": True}], 3),

@@ -200,3 +200,15 @@ MIN_REGIME_SHARE = 0.005
 MIN_REGIME_GAIN = 0.03
 # The largest share of the surprise in a switch, beyond chance, that the state may foretell.
 MAX_FORESEEN = 0.1
+# The least evidence, in nats for each cell, for which more lags, heavy tails or subjects are added.
+MIN_FORM_GAIN = 0.01
+# The most that a residual, and its size, may correlate with those before, beyond chance.
+MAX_MEMORY, MAX_BURSTS = 0.1, 0.03
+# The bursts that cost regimes their verdict. A network's own errors leave weaker ones.
+MAX_BURSTS_LEFT = 0.15
+# The most of the residuals' variance that may lie between subjects.
+MAX_OFFSETS = 0.05
+# The most that regimes may explain of whether a reading repeats the last.
+MAX_TIES = 0.2
+# The segmenter overlooks differences below this many of a column's standard deviations.
+RESOLUTION = 0.2

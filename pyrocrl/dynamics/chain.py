@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from pyrocrl.dynamics.steps import Steps, positions
-from pyrocrl.geometry.chains import draw_paths
 from pyrocrl.inference.fit import Record
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.parameters import NO_SAMPLE, ParameterDraws, ParameterPosterior
@@ -23,7 +22,7 @@ def effective_moves(prior: MarkovSwitching, some: Steps, use: Tensor) -> Tensor:
     """
     matrix, later = prior.chain()[0], positions(some.lengths)[1:] > 0
     with isolated():
-        paths = draw_paths(some.posterior(prior).filtered, some.lengths, matrix, _NUM_PATHS)
+        paths = some.chain(prior).draw_paths(some.evidence(prior), _NUM_PATHS)
     moves = (paths[:, :-1] * len(matrix) + paths[:, 1:])[:, later]
     counts = torch.stack([each.bincount(minlength=matrix.numel()) for each in moves]).unflatten(1, matrix.shape)
     stay, visits = matrix.diagonal(), counts.sum(2).double()

@@ -9,16 +9,31 @@ from scipy.stats import chi2
 from torch import Tensor
 
 from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim
-from pyrocrl.diagnostics.tolerances import MAX_FORESEEN, MIN_REGIME_GAIN, MIN_REGIME_SHARE, SIGNIFICANCE
+from pyrocrl.diagnostics.tolerances import (
+    MAX_BURSTS_LEFT,
+    MAX_FORESEEN,
+    MAX_MEMORY,
+    MAX_OFFSETS,
+    MAX_TIES,
+    MIN_AGREEMENT,
+    MIN_REGIME_GAIN,
+    MIN_REGIME_SHARE,
+    SIGNIFICANCE,
+)
+from pyrocrl.dynamics.residuals import residuals
 from pyrocrl.dynamics.steps import Steps
-from pyrocrl.geometry.chains import smooth
 from pyrocrl.geometry.linear import covariance, inverse_root, least_squares
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.models.switching import MarkovSwitching
-from pyrocrl.models.transitions import lagged
+from pyrocrl.models.transitions import log_kernel
 
 _CANDIDATES = 3
 DISTINCT = "The regime is distinct"
+_WHITE = "The residuals are noise"
+COARSE = (
+    "No model explains these recordings step by step, so the regimes are lasting patterns of level and rhythm, and no "
+    "theorem vouches for them. One may hold two states that look alike, and one state may be split, say by posture."
+)
 CAVEAT = (
     "A regime that these sequences never visit cannot be seen, and causes that act within a step look like correlated "
     "noise, not like edges."
@@ -40,26 +55,36 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
         finding, advice = f"Only {count} steps are complete, too few to compare the regimes on.", "Add steps."
         check = Check("There are enough steps", "complete steps", count, needed, False, finding, advice)
         return Assessment(claims, [check], [CAVEAT])
-    evidence = steps.evidence(prior)
-    posterior = smooth(evidence, steps.lengths, *prior.chain())
-    past, weights = lagged(steps.values, transitions.lags), posterior.smoothed.float()
-    residuals, checks = steps.values - transitions(past), []
+    evidence, chain = steps.evidence(prior), steps.chain(prior)
+    posterior = chain.smooth(evidence)
+    past, weights = steps.past(transitions.lags), posterior.smoothed.float()
+    errors, checks = steps.values - transitions(past), []
     features = _curves(past, whole, len(steps) // size) if transitions.hidden_dim else transitions.features(past)
     terms = transitions.base.shape[1] * (2 if transitions.hidden_dim else 1)
     parameters = transitions.dim * (terms + (transitions.dim + 1) / 2)
 
+    blurs = transitions.errors().mT @ transitions.errors()
+
     def merging_loss(a: int, b: int) -> float:
         """The likelihood lost for each of their steps if two regimes become one, beyond what overfitting earns."""
         use = weights[whole][:, [a, b]].sum(0) + 1e-6
-        merged = torch.tensordot(use / use.sum(), residuals[[a, b]], 1)
+        merged = torch.tensordot(use / use.sum(), errors[[a, b]], 1)
         weight = weights[:, [a, b]].sum(1, keepdim=True) * whole[:, None]
-        # Two regimes can share out a misfit that one, trained for longer, would remove.
-        merged = merged - features @ least_squares(features * weight.sqrt(), merged * weight.sqrt(), ridge=1e-4)
-        spread = ((merged * weight).T @ merged / use.sum()).double() + 1e-8 * torch.eye(transitions.dim)
-        density = -((merged.double() @ spread.inverse() * merged).sum(1) + (2 * math.pi * spread).logdet()) / 2
+        blur, trust = torch.tensordot(use / use.sum(), blurs[[a, b]], 1), torch.ones_like(weight)
+        for _ in range(1 if transitions.df is None else 5):
+            # Two regimes can share out a misfit that one, trained for longer, would remove.
+            root = (weight * trust).sqrt()
+            if not transitions.resolution:
+                merged = merged - features @ least_squares(features * root, merged * root, ridge=1e-4)
+            spread = ((merged * root).T @ (merged * root) + root.square().sum() * blur).double() / use.sum()
+            spread = spread + 1e-8 * torch.eye(transitions.dim)
+            squares = (merged.double() @ spread.inverse() * merged).sum(1) + (spread.inverse() * blur).sum()
+            if transitions.df is not None:
+                trust = ((transitions.df + transitions.dim) / (transitions.df + squares[:, None])).float()
+        density = log_kernel(squares, transitions.dim, transitions.df) - (2 * math.pi * spread).logdet() / 2
         changed = evidence.double().clone()
         changed[:, [a, b]] = torch.where(whole[:, None], density[:, None], changed[:, [a, b]])
-        loss = posterior.log_likelihood.sum() - smooth(changed, steps.lengths, *prior.chain()).log_likelihood.sum()
+        loss = posterior.log_likelihood.sum() - chain.smooth(changed).log_likelihood.sum()
         return float((loss - parameters) / use.sum())
 
     # A regime's likeliest twins are those that explain its steps best.
@@ -74,9 +99,49 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
         finding = f"{names[a]} and {names[b]} have the same dynamics: one regime explains their steps as well."
         subject = f"{name} against {names[a + b - k]}"
         checks.append(Check(DISTINCT, subject, losses[a, b], MIN_REGIME_GAIN, False, finding, advice, [k]))
-    if transitions.lags and whole.sum() > 50:
-        checks.append(_markov(prior, posterior.filtered, past, whole))
+    if transitions.lags and whole.sum() > 50 and not transitions.resolution:
+        checks.append(_markov(posterior.filtered - chain.expected(evidence), past, whole))
     return Assessment(claims, checks, [CAVEAT])
+
+
+def residual_checks(prior: MarkovSwitching, steps: Steps, columns: Sequence[str], segmenter: bool) -> list[Check]:
+    """Whether regimes stand in for something else. A ``segmenter`` expects no white noise, and cannot flicker."""
+    found, checks = residuals(prior, steps), []
+    if not segmenter:
+        advice = "Leave lags='auto' and shrinkage='auto', which look for regimes that last, or set expected_duration."
+        finding = "Each residual resembles the one before, so the regimes may flicker to mimic dynamics that they lack."
+        checks.append(Check(_WHITE, "memory", found.memory, MAX_MEMORY + found.chance, True, finding, advice))
+        finding = (
+            f"The regimes track whether {columns[found.column]} changed at all, which is only rounding or sticking."
+        )
+        checks.append(
+            Check(
+                "Regimes do not track rounding",
+                str(columns[found.column]),
+                max(0, found.ties),
+                MAX_TIES,
+                True,
+                finding,
+                advice,
+            )
+        )
+        finding = "Large residuals come in bursts, so a regime is missing, or the regimes flicker."
+        advice = f"Try more regimes. {advice}"
+        checks.append(
+            Check(_WHITE, "bursts", max(0, found.bursts), MAX_BURSTS_LEFT + found.chance, True, finding, advice)
+        )
+    finding = "Subjects differ in ways that the regimes do not explain, so a regime may stand for a subject."
+    advice = "Name the subjects in domain=, leave shrinkage='auto', or standardise each subject's columns."
+    return [*checks, Check("Subjects are alike", "offsets", max(0, found.offsets), MAX_OFFSETS, True, finding, advice)]
+
+
+def agreement_checks(agreement: Tensor, names: Sequence[str]) -> list[Check]:
+    advice = "Try fewer regimes, pick a time scale with expected_duration, or label a stretch of it."
+    finding = "Other starts and time scales divide the steps of {} otherwise."
+    return [
+        Check("Other segmenters agree", name, max(0, value), MIN_AGREEMENT, False, finding.format(name), advice, [k])
+        for k, (name, value) in enumerate(zip(names, agreement.tolist(), strict=True))
+    ]
 
 
 def _curves(past: Tensor, whole: Tensor, num_rows: int) -> Tensor:
@@ -86,12 +151,12 @@ def _curves(past: Tensor, whole: Tensor, num_rows: int) -> Tensor:
     return monomials(white, max(degrees, default=1))
 
 
-def _markov(prior: MarkovSwitching, filtered: Tensor, past: Tensor, whole: Tensor) -> Check:
+def _markov(surprise: Tensor, past: Tensor, whole: Tensor) -> Check:
     """Under the model, the past state foretells nothing of the surprise in a step's regime.
 
     It does if the regimes are only pieces of one curved law, each serving its own part of the space.
     """
-    surprise = (filtered - filtered.roll(1, 0) @ prior.chain()[0])[whole].double()
+    surprise = surprise[whole].double()
     features = _curves(past, whole, len(surprise))[whole].double()
     explained = (features @ least_squares(features, surprise)).square().sum() / surprise.square().sum().clamp_min(1e-12)
     limit = MAX_FORESEEN + chi2.isf(SIGNIFICANCE, features.shape[1]) / len(surprise)

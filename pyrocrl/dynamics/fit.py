@@ -1,7 +1,7 @@
 """A switching model and its guide, and the way from a user's sequences to the states that follow its regimes."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,39 +11,59 @@ from torch import Tensor, nn
 
 from pyrocrl.dynamics.em import Priors
 from pyrocrl.dynamics.fitting import Plan
+from pyrocrl.dynamics.forms import STUDENT_DF
 from pyrocrl.dynamics.gaps import GapFiller
+from pyrocrl.dynamics.options import least_lags
 from pyrocrl.dynamics.steps import Steps
+from pyrocrl.dynamics.subjects import Population
 from pyrocrl.inference.encoders import Flow
 from pyrocrl.inference.fit import Fit, Record
 from pyrocrl.inference.guides import EmptyGuide, SequenceGuide
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.inference.training import evaluate
+from pyrocrl.io.recordings import Layout, Recordings
 from pyrocrl.io.rows import Rows
-from pyrocrl.io.sequences import SequenceData, read_sequences
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import Observations, read
 from pyrocrl.mixing.selection import make_mixing
 from pyrocrl.models.switching import LatentSwitchingModel, MarkovSwitching, SwitchingModel
+from pyrocrl.models.transitions import Transitions
 from pyrocrl.signatures import Factors, Identification, Signature
 from pyrocrl.signatures.canonical import canonical_blocks
 from pyrocrl.signatures.combination import Combination
 
+_FORM = ("lags", "degree", "hidden_dim", "covariance", "covariate_dim", "df", "resolution")
+
 
 class Loaded(NamedTuple):
-    """Standardised steps, NaN where missing. ``observed`` masks their cells or, for frames, has one column."""
+    """Standardised steps, NaN where missing. ``observed`` masks their cells or, for frames, has one column.
+
+    ``known`` is what else `Steps` hold of each step.
+    """
 
     x: Observations
     observed: Tensor
     lengths: Tensor
-    names: list[Hashable]
+    known: dict[str, Any]
+    source: Recordings
+
+    @property
+    def names(self) -> list[Hashable]:
+        return self.source.steps.names[: len(self.lengths)]
 
     def first(self, count: int, lags: int) -> "Loaded":
         """About the first ``count`` steps, in sequences that are longer than ``lags``."""
         lengths = torch.minimum(self.lengths, count - self.lengths.cumsum(0) + self.lengths)
-        lengths = lengths[lengths > lags]
+        lengths = lengths[: max(1, int((lengths > 0).sum()) - int(lengths[lengths > 0][-1] <= lags))]
         total = int(lengths.sum())
-        return Loaded(self.x[:total], self.observed[:total], lengths, self.names[: len(lengths)])
+        known = {name: part[:total] for name, part in self.known.items()}
+        return Loaded(self.x[:total], self.observed[:total], lengths, known, self.source)
+
+    def apart(self, values: Tensor | np.ndarray) -> list[np.ndarray]:
+        """For each sequence, the values at the steps that the user gave."""
+        ends = np.cumsum([len(index) for index in self.source.indexes])
+        return np.split(np.asarray(values)[self.source.rows], ends[:-1])
 
     def cells(self, rows: Tensor) -> Tensor:
         return read(self.x[rows]).masked_fill(~self.observed[rows], torch.nan)
@@ -73,25 +93,47 @@ class _Regimes(Signature):
 
 @dataclass
 class Regimes:
-    """The ``evidence`` for their number, and the ``strengths`` of their edges, (regimes, lags, causes, effects)."""
+    """What fitting found, beside the weights.
+
+    Attributes
+    ----------
+    evidence, time_scales
+        The candidates for their number, and for the segmenter.
+    strengths
+        Those of their edges, (regimes, lags, causes, effects).
+    names
+        The labels that name the first of them.
+    agreement
+        How well other segmenters found each.
+    offsets, gains
+        The calibration of the subjects in training.
+    """
 
     count: int = 0
     evidence: pd.DataFrame | None = None
     strengths: np.ndarray | None = None
+    names: list[Hashable] = field(default_factory=list)
+    time_scales: pd.DataFrame | None = None
+    agreement: Tensor | None = None
+    offsets: pd.DataFrame | None = None
+    gains: pd.DataFrame | None = None
 
 
 class SequenceFit:
     """The programs of `pyrocrl.SwitchingDynamics`. Under a latent state, ``coder`` is the `Fit` of single steps.
 
-    ``sequence`` is the column that told the sequences apart in fitting, if any did.
+    A ``segmenter``, if there is one, says which regime a step is in, and the model what happens there.
     """
 
     model: Any
     guide: Any
     coder: Fit
+    segmenter: SwitchingModel | None = None
+    population: Population | None = None
 
-    def __init__(self, spec: DataSpec, options: Mapping[str, Any], sequence: Hashable | None) -> None:
-        self.spec, self.sequence, self.latent_dim = spec, sequence, options["latent_dim"]
+    def __init__(self, spec: DataSpec, options: Mapping[str, Any], layout: Layout) -> None:
+        self.spec, self.layout, self.latent_dim = spec, layout, options["latent_dim"]
+        self.least_lags = least_lags(options)
         self.record, self.regimes = Record(), Regimes()
         self.plan = Plan(
             dim=self.latent_dim or spec.num_columns,
@@ -99,19 +141,24 @@ class SequenceFit:
                 None if options["shrinkage"] == "auto" else options["shrinkage"], options["expected_duration"]
             ),
             batch_size=options["batch_size"] or 1024,
-            **{name: options[name] for name in ("lags", "dynamics", "degree", "covariance", "num_restarts")},
+            lags=self.least_lags,
+            covariate_dim=len(layout.covariates),
+            df=STUDENT_DF if options["likelihood"] == "student_t" and not self.latent_dim else None,
+            **{name: options[name] for name in ("dynamics", "degree", "covariance", "num_restarts")},
             **{name: options[name] for name in ("max_steps", "device", "progress", "n_jobs")},
         )
         self.fillers: Any = nn.ModuleDict({"states": GapFiller(self.plan.dim)})
         if self.latent_dim:
             self.mixing = make_mixing(spec, options, self.latent_dim, options["degree"], steps=True)
-            if not spec.image_shape:
+            if not (spec.image_shape or spec.scaling.counts):
                 self.fillers["columns"] = GapFiller(spec.num_columns)
 
     def step_signature(self, options: Mapping[str, Any], train_flow: Any = None) -> Combination:
         return Combination([_Regimes(train_flow)], self.mixing, options)
 
-    def assemble(self, prior: MarkovSwitching) -> None:
+    def assemble(self, prior: MarkovSwitching, segmenter: MarkovSwitching | None = None) -> None:
+        self.plan = replace(self.plan, lags=prior.transitions.lags, df=prior.transitions.df)
+        self.segmenter = None if segmenter is None else SwitchingModel(segmenter)
         self.model, self.guide = SwitchingModel(prior), EmptyGuide()
         if self.latent_dim:
             steps = self.coder.model
@@ -123,8 +170,14 @@ class SequenceFit:
         return self.model.prior
 
     @property
+    def finder(self) -> MarkovSwitching:
+        """The law under which regimes are inferred."""
+        return self.prior if self.segmenter is None else self.segmenter.prior
+
+    @property
     def weights(self) -> nn.Module:
-        return nn.ModuleDict({"model": self.model, "guide": self.guide, "fillers": self.fillers})
+        parts = {"model": self.model, "guide": self.guide, "fillers": self.fillers, "segmenter": self.segmenter}
+        return nn.ModuleDict({name: part for name, part in parts.items() if part is not None})
 
     @property
     def state_names(self) -> list[str]:
@@ -135,41 +188,71 @@ class SequenceFit:
 
     @property
     def regime_names(self) -> list[str]:
-        return [f"regime {k}" for k in range(self.regimes.count)]
+        return [
+            *map(str, self.regimes.names),
+            *(f"regime {k}" for k in range(len(self.regimes.names), self.regimes.count)),
+        ]
 
     def get_state(self) -> dict[str, Any]:
-        parts = {"record": vars(self.record), "regimes": vars(self.regimes), "sequence": self.sequence}
-        return {"spec": self.spec.get_state(), **parts}
+        programs = [self.prior] + [self.finder] * (self.segmenter is not None)
+        return {
+            "spec": self.spec.get_state(),
+            "record": vars(self.record),
+            "regimes": vars(self.regimes),
+            "layout": vars(self.layout),
+            "latent_dim": self.latent_dim,
+            "forms": [
+                {"stages": each.stages, **{name: getattr(each.transitions, name) for name in _FORM}}
+                for each in programs
+            ],
+            "population": None if self.population is None else vars(self.population),
+        }
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any], options: Mapping[str, Any]) -> "SequenceFit":
-        """With untrained weights."""
-        fit = cls(DataSpec.from_state(state["spec"]), options, state["sequence"])
+        """With untrained weights. Formats 1 and 2 hold the options' own form, and only the column ``sequence``."""
+        layout = Layout(**state["layout"]) if "layout" in state else Layout(state["sequence"])
+        options = {**options, "latent_dim": state.get("latent_dim", options["latent_dim"])}
+        fit = cls(DataSpec.from_state(state["spec"]), options, layout)
         fit.record, fit.regimes = Record(**state["record"]), Regimes(**state["regimes"])
+        fit.population = Population(**state["population"]) if state.get("population") else None
         if fit.latent_dim:
             fit.coder = fit.step_signature(options).build()
-        fit.assemble(fit.plan.untrained(fit.regimes.count))
+        sizes, programs = (fit.regimes.count, fit.plan.dim), []
+        for form in state.get("forms", ()):
+            programs.append(
+                MarkovSwitching(Transitions(*sizes, **{name: form[name] for name in _FORM}), form["stages"])
+            )
+        fit.assemble(*programs or [fit.plan.untrained(fit.regimes.count)])
         return fit
 
     def load(self, sequences: Any, sequence: Hashable | None) -> Loaded:
-        if sequence is None and isinstance(sequences, pd.DataFrame) and self.sequence in sequences.columns:
-            sequence = self.sequence
         shape = self.spec.image_shape or (self.spec.num_columns,)
-        return self.standardize(read_sequences(sequences, sequence, self.plan.lags, self.spec.columns, shape))
+        return self.standardize(self.layout.read(sequences, sequence, self.least_lags, self.spec.columns, shape))
 
-    def standardize(self, data: SequenceData) -> Loaded:
-        present, lengths, scaling = torch.from_numpy(data.present), torch.tensor(data.lengths), self.spec.scaling
+    def standardize(self, given: Recordings) -> Loaded:
+        data, scaling = given.steps, self.spec.scaling
+        present, lengths = torch.from_numpy(data.present), torch.tensor(data.lengths)
+        known = {
+            "subjects": torch.from_numpy(pd.factorize(pd.Series(given.subjects, dtype=object))[0]).repeat_interleave(
+                lengths
+            )
+        }
+        if given.covariates is not None:
+            known["covariates"] = torch.from_numpy(given.covariates).float()
+        if given.labels is not None:
+            known["labels"] = torch.from_numpy(pd.Index(self.regimes.names, object).get_indexer(given.labels))
         if scaling.image_shape:  # a missing frame points at a neighbour, which is masked
             x = scaling.observations(data.values, "sequences")[(present.cumsum(0) - 1).clamp_min(0)]
-            return Loaded(x, present[:, None], lengths, data.names)
+            return Loaded(x, present[:, None], lengths, known, given)
         missing, cells = np.isnan(data.values), torch.full((len(present), self.spec.num_columns), torch.nan).float()
         if len(data.values):
-            known = read(scaling.observations(np.where(missing, scaling.centre, data.values), "sequences"))
-            cells[present] = known.masked_fill(torch.from_numpy(missing), torch.nan)
-        return Loaded(cells, ~cells.isnan(), lengths, data.names)
+            values = read(scaling.observations(np.where(missing, scaling.centre, data.values), "sequences"))
+            cells[present] = values.masked_fill(torch.from_numpy(missing), torch.nan)
+        return Loaded(cells, ~cells.isnan(), lengths, known, given)
 
     def encoder_input(self, data: Loaded) -> Observations:
-        return data.x if self.spec.image_shape else self.fillers["columns"](data.x, data.lengths).values
+        return self.fillers["columns"](data.x, data.lengths).values if "columns" in self.fillers else data.x
 
     def raw_states(self, data: Loaded) -> Tensor:
         """The data or, for a latent state, each step's own estimate of it. NaN marks what is missing."""
@@ -179,8 +262,9 @@ class SequenceFit:
         return states.masked_fill(~data.observed.any(1, keepdim=True), torch.nan)
 
     def codes(self, data: Loaded) -> Steps:
-        """`raw_states` with the gaps filled."""
-        return self.fillers["states"](self.raw_states(data), data.lengths)
+        """`raw_states` with the gaps filled, and the subjects calibrated."""
+        steps = replace(self.fillers["states"](self.raw_states(data), data.lengths), **data.known)
+        return steps if self.population is None else self.population.calibrate(steps, self.finder)
 
     @torch.no_grad()
     def states(self, data: Loaded, look_ahead: bool = True) -> Steps:
@@ -202,9 +286,8 @@ class SequenceFit:
             return steps.rows(index)
         code, doubt = (part.unflatten(0, index.shape) for part in self._in_code_units(steps.select(index)))
         x = data.x[index]
-        return Rows(
-            x=x.nan_to_num() if isinstance(x, Tensor) else x, observed=data.observed[index], doubt=doubt, code=code
-        )
+        x = x.nan_to_num() if isinstance(x, Tensor) else x
+        return steps.rows(index).having(x=x, observed=data.observed[index], doubt=doubt, code=code)
 
     def emit(self, states: Tensor) -> np.ndarray:
         """Draw an observation of each state, in the data's units."""
@@ -221,6 +304,7 @@ class SequenceFit:
                 total = sum(evaluate(objective, rows, seed)["elbo"] for seed, rows in enumerate(batches))
         else:
             total, scored = float(codes.posterior(self.prior).log_likelihood.sum()), codes.scored(self.plan.lags)
+            total -= float(codes.log_gains(self.plan.lags).sum())
         return total - self.spec.scaling.log_volume_of(scored.sum(0).numpy()), int(scored.any(1).sum())
 
     @torch.no_grad()

@@ -10,7 +10,7 @@ import torch
 from tqdm.auto import tqdm
 
 from pyrocrl.dynamics.em import Assignment, Priors, Regression
-from pyrocrl.dynamics.search import crowded_start, one_start, settle, split_and_merge
+from pyrocrl.dynamics.search import crowded_start, labelled_start, merged_start, one_start, settle, split_and_merge
 from pyrocrl.dynamics.steps import Steps, positions, split_windows, windows
 from pyrocrl.geometry.linear import covariance
 from pyrocrl.geometry.polynomial import num_monomials
@@ -44,11 +44,17 @@ class Plan:
     device: str
     progress: bool
     n_jobs: int | None = None
+    covariate_dim: int = 0
+    df: float | None = None
+    resolution: float = 0.0
 
     def untrained(self, num_regimes: int) -> MarkovSwitching:
         degree = self.degree if self.dynamics == "polynomial" else 1
         hidden_dim = _HIDDEN_DIM if self.dynamics == "neural" else 0
-        return MarkovSwitching(Transitions(num_regimes, self.dim, self.lags, degree, hidden_dim, self.covariance))
+        sizes = num_regimes, self.dim, self.lags, degree, hidden_dim, self.covariance
+        return MarkovSwitching(
+            Transitions(*sizes, covariate_dim=self.covariate_dim, df=self.df, resolution=self.resolution)
+        )
 
 
 class Regimes(NamedTuple):
@@ -58,16 +64,60 @@ class Regimes(NamedTuple):
     run: Run
 
 
+class Found(NamedTuple):
+    """What a search for regimes ended on. ``prior`` suits the ``state``, with a polynomial in place of any network."""
+
+    plan: Plan
+    steps: Steps
+    prior: MarkovSwitching
+    problem: Regression
+    state: Assignment
+    run: Run
+
+    @property
+    def num_regimes(self) -> int:
+        return self.state.weights.shape[1]
+
+    @property
+    def evidence(self) -> float:
+        """The bound on the log-evidence of a step, as it was read."""
+        bound = self.state.bound if self.state.bound > -math.inf else self.problem.iterate(self.state, 1).bound
+        return (bound - float(self.steps.log_gains(self.plan.lags)[self.problem.used].sum())) / self.problem.size
+
+
 def fit_regimes(steps: Steps, num_regimes: int, plan: Plan) -> Regimes:
     """Ctrl-C ends the fit with the best model so far, once there is one."""
     prior = plan.untrained(num_regimes)
+    return finish(search_regimes(steps, num_regimes, plan), prior)
+
+
+def search_regimes(steps: Steps, num_regimes: int, plan: Plan) -> Found:
+    prior = _stand_in(steps, num_regimes, plan)
+    problem, state, run = _search(steps, prior, plan)
+    problem.apply(state, prior)
+    return Found(plan, steps, prior, problem, state, run)
+
+
+def continued(found: Found, plan: Plan, steps: Steps | None = None) -> Found:
+    """Go on from the same regimes, under another plan or with recalibrated ``steps``."""
+    steps = found.steps if steps is None else steps
+    problem = Regression(steps, (prior := _stand_in(steps, found.num_regimes, plan)).transitions, plan.priors)
+    problem.toll = found.problem.toll
+    state = problem.iterate(found.state._replace(bound=-math.inf, trace=()), 8, 1e-3)
+    problem.apply(state, prior)
+    return Found(plan, steps, prior, problem, state, found.run)
+
+
+def finish(found: Found, prior: MarkovSwitching | None = None) -> Regimes:
+    """Put the plan's own dynamics, perhaps an untrained ``prior``, in place of the stand-in, and train any network."""
+    plan, steps, _, problem, state, run = found
+    prior = plan.untrained(found.num_regimes) if prior is None else prior
     describe_start(prior, steps)
-    stand_in = _stand_in(prior, steps, plan)
-    problem, state, run = _search(steps, stand_in, plan)
-    if stand_in is not prior:
+    if prior.transitions.degree != found.prior.transitions.degree:
         problem = Regression(steps, prior.transitions, plan.priors)
     problem.apply(state, prior)
-    if run.status != "interrupted" and plan.max_steps and (prior.transitions.hidden_dim or problem.completeness < 0.9):
+    gappy = problem.completeness < 0.9
+    if run.status != "interrupted" and plan.max_steps and (prior.transitions.hidden_dim or gappy):
         run = _descend(prior, steps, problem, state, plan)
     return Regimes(prior, run)
 
@@ -76,7 +126,9 @@ def refit_linear_part(prior: MarkovSwitching, steps: Steps, priors: Priors) -> N
     """Solve the polynomial, the noise and the chain on all steps, which removes the jitter of gradient steps."""
     problem, posterior = Regression(steps, prior.transitions, priors), steps.posterior(prior)
     if problem.completeness >= 0.9:
-        problem.apply(problem.iterate(Assignment(posterior.smoothed, posterior.counts), 3), prior)
+        problem.apply(
+            problem.iterate(Assignment(posterior.smoothed, posterior.counts), 3 if problem.df is None else 8), prior
+        )
 
 
 @torch.no_grad()
@@ -88,7 +140,7 @@ def describe_start(prior: MarkovSwitching, steps: Steps) -> None:
         prior.start_loc.copy_(past.mean(0))
         prior.start_scale.copy_(torch.linalg.cholesky(spread))
         values, axes = torch.linalg.eigh(spread)
-        prior.transitions.whitener.copy_(axes * (values + 0.01).rsqrt() @ axes.T)
+        prior.transitions.whitener[: len(axes), : len(axes)] = axes * (values + 0.01).rsqrt() @ axes.T
 
 
 def per_step(run: Run, size: int) -> Run:
@@ -99,22 +151,25 @@ def per_step(run: Run, size: int) -> Run:
     return replace(run, best_loss=run.best_loss / size, history=table.to_dict("records"))
 
 
-def _stand_in(prior: MarkovSwitching, steps: Steps, plan: Plan) -> MarkovSwitching:
+def _stand_in(steps: Steps, num_regimes: int, plan: Plan) -> MarkovSwitching:
     """For a network, the richest polynomial that is cheap and well determined. Lines would split a curved regime."""
-    num_regimes = prior.transitions.num_regimes
-    limit = min(70, len(steps) / (50 * num_regimes)) if prior.transitions.hidden_dim else 0
-    for degree in (3, 2):
-        if num_monomials(plan.lags * plan.dim, degree) <= limit:
-            return replace(plan, dynamics="polynomial", degree=degree).untrained(num_regimes)
-    return prior
+    if plan.dynamics == "neural":
+        width, limit = plan.lags * plan.dim + plan.covariate_dim, min(70, len(steps) / (50 * num_regimes))
+        degree = max((degree for degree in (2, 3) if num_monomials(width, degree) <= limit), default=1)
+        plan = replace(plan, dynamics="polynomial", degree=degree)
+    return plan.untrained(num_regimes)
 
 
 def _search(steps: Steps, prior: MarkovSwitching, plan: Plan) -> tuple[Regression, Assignment, Run]:
     """Long data are searched on a sample, but the starts are ranked, and the winner finished, on all the steps."""
     num_regimes, terms, _ = prior.transitions.base.shape
     enough, some = max(_SEARCH_STEPS, 30 * num_regimes * terms), steps
-    if len(steps) > 1.5 * enough:
-        index = windows(steps.lengths, max(200, int(4 * (plan.priors.duration or 0))), plan.lags)
+    # Lasting regimes and labels may each be a single stretch, which a sample would miss.
+    enough, anchored = enough * (3 if plan.resolution else 1), steps.labels is not None
+    if len(steps) > 1.5 * enough and not anchored:
+        index = windows(
+            steps.lengths, max(200, int(4 * (plan.priors.duration or 0)), 50 * plan.priors.block), plan.lags
+        )
         some = steps.select(index[torch.randperm(len(index))[: -(-enough // index.shape[1])]])
     problem, run = Regression(some, prior.transitions, plan.priors), Run(status="converged")
 
@@ -133,6 +188,10 @@ def _search(steps: Steps, prior: MarkovSwitching, plan: Plan) -> tuple[Regressio
     for turn in range(plan.num_restarts if num_regimes > 1 else 1):
         start = one_start if turn % 2 or num_regimes == 1 else crowded_start
         starts.append(partial(start, problem, num_regimes, turn, via=lines if turn % 4 < 2 else None))
+    if anchored or (plan.resolution and num_regimes > 1):
+        starts = [partial(labelled_start if anchored else merged_start, problem, num_regimes)] * len(starts)
+    if steps.labels is not None and len(steps.labels[steps.labels >= 0].unique()) == num_regimes:
+        del starts[1:]
     best, best_bound = None, -math.inf
     try:
         states, hidden = each_seeded(starts, plan.n_jobs), not plan.progress or ranks.rank() > 0
@@ -140,9 +199,10 @@ def _search(steps: Steps, prior: MarkovSwitching, plan: Plan) -> tuple[Regressio
             if (bound := on_all_steps(state).bound) > best_bound or best is None:
                 best, best_bound = state, bound
         assert best is not None
-        best = split_and_merge(problem, settle(problem, best, plan.num_restarts))
-        problem.toll *= plan.priors.duration is not None
-        best = problem.iterate(best._replace(bound=-math.inf), 300)
+        if not (anchored or plan.resolution):
+            best = split_and_merge(problem, settle(problem, best, plan.num_restarts))
+            problem.toll *= plan.priors.duration is not None
+        best = problem.iterate(best._replace(bound=-math.inf), 300, 1e-4 if plan.resolution else 1e-5)
     except KeyboardInterrupt:
         if best is None:
             raise

@@ -14,7 +14,7 @@ from pyrocrl.dynamics.steps import Steps
 from pyrocrl.geometry.linear import covariance, least_squares
 from pyrocrl.inference.training import Schedule, train
 from pyrocrl.io.rows import Rows
-from pyrocrl.models.transitions import Transitions, lagged
+from pyrocrl.models.transitions import Transitions
 
 _AFFINE_ONLY = "The state is identified only up to an affine map, which changes these edges. Do not read them causally."
 _SLOPE_ROWS = 2000
@@ -31,15 +31,15 @@ def edge_strengths(transitions: Transitions, steps: Steps, weights: Tensor, max_
     effect's noise. It has no units, and its square times the regime's steps is a likelihood-ratio statistic.
     """
     lags, dim = transitions.lags, transitions.dim
-    strengths = torch.zeros(transitions.num_regimes, lags * dim, dim)
-    past, noise = lagged(steps.values, lags), transitions.scale_tril.detach().norm(dim=2)
+    strengths = torch.zeros(transitions.num_regimes, width := lags * dim + transitions.covariate_dim, dim)
+    past, noise = steps.past(lags), transitions.scale_tril.detach().norm(dim=2)
     usable = steps.complete(lags)
     usable = usable if usable.float().mean() > 0.2 else steps.scored(lags).any(1)
     curved = bool(transitions.output_weight.any()) and max_steps > 0
-    freedom = (transitions.base.shape[1] - 1) * transitions.degree / max(1, lags * dim) + 3 * curved
+    freedom = (transitions.base.shape[1] - 1) * transitions.degree / max(1, width) + 3 * curved
     for regime in range(transitions.num_regimes if lags else 0):
         rows = (usable & (weights[:, regime] > torch.rand(len(steps)))).nonzero().squeeze(1)
-        if len(rows) < 2 * (lags * dim + 10):
+        if len(rows) < 2 * (width + 10):
             continue
         rows = rows[torch.randperm(len(rows))]
         slopes = (
@@ -50,11 +50,11 @@ def edge_strengths(transitions: Transitions, steps: Steps, weights: Tensor, max_
         with torch.no_grad():
             sample = past[rows[:_SLOPE_ROWS]]
             squares = torch.stack([slopes(part).square().sum(0) for part in sample.split(100)]).sum(0) / len(sample)
-        free = (covariance(sample.double()) + 1e-10 * torch.eye(lags * dim)).inverse().diagonal().rsqrt().float()
+        free = (covariance(sample.double()) + 1e-10 * torch.eye(width)).inverse().diagonal().rsqrt().float()
         strength, price = squares.sqrt() * free[:, None] / noise[regime], math.log(len(rows))
         clear = len(rows) * strength.square() > freedom + (2 * freedom * price) ** 0.5 + price / 2
         strengths[regime] = strength * (clear & (strength > curved * _NETWORK_ERROR * (1 + strength.norm(dim=0))))
-    return strengths.unflatten(1, (lags, dim))
+    return strengths[:, : lags * dim].unflatten(1, (lags, dim))
 
 
 def regime_graphs(strengths: Any, names: Sequence[str], latent: bool) -> list[nx.DiGraph]:

@@ -12,12 +12,10 @@ from pyrocrl.diagnostics.posterior import Parameters, less_optimism
 from pyrocrl.dynamics.chain import chain_draws
 from pyrocrl.dynamics.fit import Loaded, SequenceFit
 from pyrocrl.dynamics.steps import Steps, positions
-from pyrocrl.geometry.chains import draw_paths
 from pyrocrl.geometry.linear import least_squares
 from pyrocrl.inference.importance import log_mean_weight, pareto_k
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import chunk_rows
-from pyrocrl.models.transitions import lagged
 
 _PRIOR_STEPS = 500
 
@@ -34,7 +32,7 @@ def step_groups(fit: SequenceFit, data: Loaded, method: str, num_draws: int | No
     count, kept = export.predictive_plan(plan.num_scored, len(states), spec.num_columns)
     drawn, stats = chain_draws(fit.record, plan.num_draws, method, plan.num_chains)
     filtered, predicted = states.posterior(prior).filtered, plan.spread_out(count)
-    paths = draw_paths(filtered, states.lengths, prior.chain()[0], plan.total)
+    paths = states.chain(fit.finder).draw_paths(states.evidence(fit.finder), plan.total)
     new = prior.draw(min(plan.total, export.PRIOR_DRAWS), min(_PRIOR_STEPS, len(states)))
     if fit.latent_dim:
         z = fit.model.frame(torch.cat([law.sample((plan.total,)) for law in fit.code_dists(data)], 1))
@@ -45,7 +43,10 @@ def step_groups(fit: SequenceFit, data: Loaded, method: str, num_draws: int | No
         evidence = states.evidence(prior) - _log_volumes(fit, states)[:, None]
         after = np.stack([fit.emit(ahead(fit, states, path, kept)).astype(np.float32) for path in paths[predicted]])
     matrices = drawn["transition"] if drawn else prior.chain()[0].expand(plan.total, -1, -1)
-    likelihood = torch.stack([(_expected(fit, states, filtered, each) + evidence).logsumexp(1) for each in matrices])
+    # Stages and covariates change a drawn chain's expectation by as much as they change the fitted one's.
+    ratio = _expected(fit, states) - _plainly_expected(fit, states, filtered, prior.chain()[0])
+    expectations = ((ratio + _plainly_expected(fit, states, filtered, each)).log_softmax(1) for each in matrices)
+    likelihood = torch.stack([(each + evidence).logsumexp(1) for each in expectations])
     is_training = fit.record.fingerprint == Rows(x=data.x).fingerprint()
     likelihood = less_optimism(
         likelihood, torch.tensor(_effective_parameters(fit, states) / len(states) if is_training else 0.0)
@@ -75,7 +76,7 @@ def step_groups(fit: SequenceFit, data: Loaded, method: str, num_draws: int | No
 def pointwise(fit: SequenceFit, data: Loaded, states: Steps, count: int | None, num_draws: int) -> pd.DataFrame:
     """For every step that has a past, or for at most ``count`` of them."""
     place, lags = positions(states.lengths), fit.plan.lags
-    expected = _expected(fit, states, states.posterior(fit.prior).filtered, fit.prior.chain()[0])
+    expected = _expected(fit, states)
     rows = ((place >= lags) & data.observed.any(1)).nonzero()[:, 0]
     if count is not None:
         count = min(count, 20 + 10 * chunk_rows(num_draws * fit.spec.decoding_work))
@@ -96,22 +97,28 @@ def top_columns(fit: SequenceFit, states: Steps, top: int) -> pd.DataFrame:
     if fit.latent_dim:
         spread = torch.from_numpy(fit.spec.scaling.spread > 0).float()
         return effects.top_columns(fit.coder.decode, spread, states.values, names, columns, top)
-    return effects.regime_effects(states.values, states.posterior(fit.prior).smoothed.float(), names, columns, top)
+    return effects.regime_effects(states.values, states.posterior(fit.finder).smoothed.float(), names, columns, top)
 
 
 def ahead(fit: SequenceFit, states: Steps, path: Tensor, rows: np.ndarray) -> Tensor:
     """Draw some steps anew from their real past, in the regimes of ``path``. A step without a past stays."""
     transitions, regime = fit.prior.transitions, path[rows]
-    noise = torch.randn(len(rows), transitions.dim) @ transitions.scale_tril.mT
-    drawn = (transitions(lagged(states.values, transitions.lags)[rows]) + noise)[regime, torch.arange(len(rows))]
-    return torch.where((positions(states.lengths)[rows] >= transitions.lags)[:, None], drawn, states.values[rows])
+    drawn = (transitions(states.past(transitions.lags)[rows]) + transitions.noise(len(rows)))[
+        regime, torch.arange(len(rows))
+    ]
+    drawn = torch.where((positions(states.lengths)[rows] >= transitions.lags)[:, None], drawn, states.values[rows])
+    return states.as_read(drawn, rows)
 
 
-def _expected(fit: SequenceFit, states: Steps, filtered: Tensor, matrix: Tensor) -> Tensor:
+def _expected(fit: SequenceFit, states: Steps) -> Tensor:
     """The log-probability of each step's regime, given the steps before."""
-    return torch.where(
-        positions(states.lengths)[:, None] == 0, fit.prior.chain()[1], filtered.roll(1, 0) @ matrix
-    ).log()
+    return states.chain(fit.prior).expected(states.evidence(fit.prior)).clamp_min(1e-300).log()
+
+
+def _plainly_expected(fit: SequenceFit, states: Steps, filtered: Tensor, matrix: Tensor) -> Tensor:
+    """The same under a Markov chain with this ``matrix``."""
+    first = positions(states.lengths)[:, None] == 0
+    return torch.where(first, fit.prior.chain()[1], filtered.roll(1, 0) @ matrix).clamp_min(1e-300).log()
 
 
 def _log_weights(
@@ -119,7 +126,7 @@ def _log_weights(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield some of the steps with the importance weights of their states, ``(draws, steps, regimes)``."""
     laws, transitions = fit.code_dists(data), fit.prior.transitions
-    past = lagged(states.values, transitions.lags)
+    past = states.past(transitions.lags)
     mean, scale = (torch.cat([getattr(each, name) for each in laws]) for name in ("mean", "scale_tril"))
     for some in rows.split(1 + 2**15 // num_draws):
         guide = fit.model.frame.push(torch.distributions.MultivariateNormal(mean[some], scale_tril=scale[some]))
@@ -148,7 +155,7 @@ def _effective_parameters(fit: SequenceFit, states: Steps) -> float:
     count = float(transitions.correction.numel() + scales.count_nonzero())
     if not transitions.hidden_dim or not usable.any():
         return count
-    past, smoothed = lagged(states.values, transitions.lags)[usable], states.posterior(fit.prior).smoothed[usable]
+    past, smoothed = states.past(transitions.lags)[usable], states.posterior(fit.prior).smoothed[usable]
     features = transitions.features(past).double()
     for regime, root in enumerate(smoothed.sqrt().T[..., None]):
         hidden = (
@@ -161,7 +168,8 @@ def _effective_parameters(fit: SequenceFit, states: Steps) -> float:
 
 
 def _log_volumes(fit: SequenceFit, states: Steps) -> Tensor:
-    return fit.spec.scaling.log_volumes(states.values.masked_fill(~states.scored(fit.plan.lags), torch.nan))
+    scored = states.values.masked_fill(~states.scored(fit.plan.lags), torch.nan)
+    return fit.spec.scaling.log_volumes(scored) + states.log_gains(fit.plan.lags)
 
 
 def _emission(fit: SequenceFit, data: Loaded, rows: Tensor, z: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
 """The fit sequence for sequences: a coder of single steps, the regimes, joint SVI, and the graphs."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -12,13 +13,14 @@ from torch import Tensor, nn
 from pyrocrl.diagnostics.checks import Assessment
 from pyrocrl.dynamics.chain import effective_moves
 from pyrocrl.dynamics.checks import DISTINCT, assess_regimes
+from pyrocrl.dynamics.choices import choose_regimes
+from pyrocrl.dynamics.durations import fit_durations, fit_switches
 from pyrocrl.dynamics.fit import Loaded, SequenceFit
 from pyrocrl.dynamics.fitting import WINDOW, fit_regimes, per_step
 from pyrocrl.dynamics.flows import fit_flow
 from pyrocrl.dynamics.graphs import edge_strengths
-from pyrocrl.dynamics.options import check_switching_data, check_switching_options
-from pyrocrl.dynamics.selection import choose_num_regimes
-from pyrocrl.dynamics.steps import Steps, split_windows, windows
+from pyrocrl.dynamics.options import check_known, check_switching_data, check_switching_options, least_lags
+from pyrocrl.dynamics.steps import Steps, split_windows
 from pyrocrl.fitting.run import fit_rows
 from pyrocrl.fitting.session import Outcome, run_fit
 from pyrocrl.inference.encoders import Flow
@@ -26,49 +28,82 @@ from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.inference.options import FitOptions
 from pyrocrl.inference.training import Run, Schedule, train
 from pyrocrl.io.arrays import listing
+from pyrocrl.io.labels import ordered
 from pyrocrl.io.options import is_auto
+from pyrocrl.io.recordings import Layout
 from pyrocrl.io.rows import Rows
-from pyrocrl.io.sequences import check_columns, read_sequences
+from pyrocrl.io.sequences import check_columns
 from pyrocrl.io.spec import DataSpec
-from pyrocrl.mixing.selection import check_suited
+from pyrocrl.io.stretches import sampled
+from pyrocrl.mixing.selection import check_suited, select_size
+from pyrocrl.models.likelihoods import COUNTS
 
 _MAX_CHECKED_STEPS = 20_000
 
 
-def fit_sequences(title: str, options: Mapping[str, Any], sequences: Any, sequence: Hashable | None) -> Outcome:
+def fit_sequences(title: str, options: Mapping[str, Any], sequences: Any, **columns: Any) -> Outcome:
+    """``columns`` are the ``sequence``, ``time``, ``domain`` and ``labels``."""
     check_switching_options(options)
-    given = read_sequences(sequences, sequence, options["lags"])
-    check_columns(given)
-    spec = DataSpec.of(title, given.values, given.columns, options["likelihood"] == "bernoulli", counts=False)
-    fit = SequenceFit(spec, options, sequence)
+    has_domain = columns["domain"] is not None
+    sequences, columns["domain"] = sampled(sequences, columns["domain"], columns["labels"])
+    layout, given = Layout.learn(sequences, least_lags(options), options["covariates"], **columns)
+    check_columns(table := given.steps)
+    names = None if given.labels is None else ordered(list(pd.Series(given.labels).dropna().unique()))
+    check_known(options, names, has_domain)
+    kind = options["likelihood"]
+    spec = DataSpec.of(title, table.values, table.columns, kind == "bernoulli", kind in COUNTS)
+    sized = {**options, "latent_dim": _latent_dim(spec, options, table.values)}
+    fit = SequenceFit(spec, sized, layout)
+    fit.regimes.names = names or []
     data = fit.standardize(given)
-    check_switching_data(options, given.values.shape[1:], data.observed, data.lengths)
+    check_switching_data(sized, table.values.shape[1:], data.observed, data.lengths)
     fit.record.fingerprint = Rows(x=data.x).fingerprint()
-    return run_fit(options, fit.record.fingerprint, partial(_fit, fit, data, options))
+    # Labels and the like change a fit, so a checkpoint of the same steps without them must not be resumed.
+    known = torch.cat([part.reshape(len(part), -1).float() for part in data.known.values()], 1)
+    return run_fit(options, fit.record.fingerprint + Rows(x=known).fingerprint(), partial(_fit, fit, data, sized))
+
+
+def _latent_dim(spec: DataSpec, options: Mapping[str, Any], values: np.ndarray) -> int | None:
+    """An automatic size is that of the steps as rows."""
+    if not is_auto(options["latent_dim"]):
+        return options["latent_dim"]
+    rows = Rows(x=spec.scaling.observations(values[:: 1 + len(values) // 10_000]))
+    return select_size(spec, {**options, "degree": "auto", "nuisance_dim": "auto"}, rows).latent_dim
 
 
 def _fit(fit: SequenceFit, data: Loaded, options: Mapping[str, Any]) -> Outcome:
     interrupted = bool(fit.latent_dim) and _fit_coder(fit, data, options)
     plan, states = replace(fit.plan, max_steps=0) if interrupted else fit.plan, _fill(fit, fit.raw_states(data), data)
-    if is_auto(options["num_regimes"]):
-        fit.regimes.count, fit.regimes.evidence = choose_num_regimes(states, plan)
-    else:
-        fit.regimes.count = int(options["num_regimes"])
-    prior, run = fit_regimes(states, fit.regimes.count, plan)
-    fit.assemble(prior)
+    free = not fit.latent_dim and is_auto(options["shrinkage"])
+    count = None if is_auto(options["num_regimes"]) else int(options["num_regimes"])
+    chosen = choose_regimes(states, count, plan, form=free and is_auto(options["lags"]), subjects=free)
+    fit.assemble(chosen.prior, chosen.segmenter)
+    regimes, fit.population, run = fit.regimes, chosen.population, chosen.run
+    regimes.count, regimes.evidence = chosen.prior.transitions.num_regimes, chosen.count_evidence
+    regimes.time_scales, regimes.agreement = chosen.time_scales, chosen.agreement
     if interrupted:
         run.status = "interrupted"
     elif fit.latent_dim and run.status != "interrupted":
         run = _train_jointly(fit, data, states, _step_options(fit, options))
     history = pd.DataFrame(run.history)
     fit.record.history = history.assign(restart=0, kept=history.index == history["loss"].idxmin())
-    findings = _describe(fit, fit.states(data), run)
+    _record_subjects(fit, states := fit.states(data), data)
+    findings = _describe(fit, states, run)
     return Outcome(fit, run.status, findings)
 
 
 def _fill(fit: SequenceFit, values: Tensor, data: Loaded) -> Steps:
     fit.fillers["states"].start_from(values, data.lengths)
-    return fit.fillers["states"](values, data.lengths)
+    return replace(fit.fillers["states"](values, data.lengths), **data.known)
+
+
+def _record_subjects(fit: SequenceFit, states: Steps, data: Loaded) -> None:
+    """In the data's units, in which a reading is the gain times the usual subject's, plus the offset."""
+    if states.gain is not None and states.offset is not None:
+        axes = pd.Index(list(dict.fromkeys(data.source.subjects)), name="subject", tupleize_cols=False), fit.state_names
+        scaling, gains = fit.spec.scaling, states.gain.double().numpy()
+        fit.regimes.gains = pd.DataFrame(gains, *axes)
+        fit.regimes.offsets = pd.DataFrame(scaling.restore(states.offset) - gains * scaling.centre, *axes)
 
 
 def _step_options(fit: SequenceFit, options: Mapping[str, Any]) -> FitOptions:
@@ -86,7 +121,8 @@ def _fit_coder(fit: SequenceFit, data: Loaded, options: Mapping[str, Any]) -> bo
 
     def train_flow(flow: Flow, codes: Tensor) -> None:
         values = torch.full((len(present), codes.shape[1]), torch.nan).index_put((present,), codes)
-        steps, count = _fill(fit, values, data), 5 if is_auto(options["num_regimes"]) else int(options["num_regimes"])
+        steps, count = _fill(fit, values, data), options["num_regimes"]
+        count = max(5, len(fit.regimes.names)) if is_auto(count) else int(count)
         prior, run = fit_regimes(steps, count, replace(fit.plan, max_steps=0))
         run.raise_if_interrupted()
         fit_flow(flow, prior, steps, fit.plan.max_steps, fit.plan.progress)
@@ -113,23 +149,30 @@ def _train_jointly(fit: SequenceFit, data: Loaded, states: Steps, options: FitOp
 
 
 def _describe(fit: SequenceFit, states: Steps, run: Run) -> list[str]:
-    """Order the regimes by use and find their graphs. Return what the user should be warned of."""
-    weights = states.posterior(fit.prior).smoothed
-    use, order = weights.sum(0).sort(descending=True, stable=True)
+    """Order the unnamed regimes by use, and find the durations and graphs. Return what the user should be warned of."""
+    weights, named = states.posterior(fit.finder).smoothed, len(fit.regimes.names)
+    order = torch.cat([torch.arange(named), named + weights.sum(0)[named:].argsort(descending=True, stable=True)])
+    use, seen = weights.sum(0)[order], replace(states, labels=None)
     fit.prior.reorder(order)
+    if fit.segmenter is not None:
+        fit.finder.reorder(order)
+        states = replace(states, labels=states.path(fit.finder))
+    if fit.regimes.agreement is not None:
+        fit.regimes.agreement = fit.regimes.agreement[order]
+    if run.status != "interrupted":
+        fit_durations(fit.prior, states)
+        fit_switches(fit.prior, states)
     describe = partial(edge_strengths, fit.prior.transitions, states, weights[:, order])
     try:
         fit.regimes.strengths = describe(0 if run.status == "interrupted" else fit.plan.max_steps).numpy()
     except KeyboardInterrupt:
         fit.regimes.strengths, run.status = describe(0).numpy(), "interrupted"
-    if len(states) > _MAX_CHECKED_STEPS:
-        index = windows(states.lengths, 200, fit.plan.lags)
-        states = states.select(index[:: -(-index.numel() // _MAX_CHECKED_STEPS)])
+    states, seen = (each.some(_MAX_CHECKED_STEPS, 1000, fit.plan.lags) for each in (states, seen))
     fit.record.sample = {"moves": effective_moves(fit.prior, states, use)}
     if unused := (use < 2).nonzero().flatten().tolist():
         return [
             f"Regimes {listing(unused)} hold almost no steps. Lower num_regimes or, if they fit a glitch in the data, "
             "mark those cells as NaN."
         ]
-    found = assess_regimes(fit.prior, states, fit.regime_names)
+    found = assess_regimes(fit.finder, seen, fit.regime_names)
     return Assessment([], [check for check in found.checks if check.assumption == DISTINCT]).warnings()

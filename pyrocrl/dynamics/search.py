@@ -41,6 +41,26 @@ def crowded_start(problem: Regression, num_regimes: int, index: int, via: Regres
     return state
 
 
+def merged_start(problem: Regression, num_regimes: int) -> Assignment:
+    """Seed many regimes along the steps, and merge the most similar while the steps move between them."""
+    state = problem.iterate(
+        problem.assign(_seeds(problem, max(num_regimes + 4, min(4 * num_regimes + 4, 40))), _FIRM), 1
+    )
+    while (size := state.weights.shape[1]) > num_regimes:
+        pairs = similar_pairs(*problem.grams(state.weights, state.precisions), problem.floor, state.strengths)
+        merging = _merging(pairs, size, max(1, (size - num_regimes) // 3))
+        state = problem.iterate(problem.assign(state.weights @ merging, state.strengths), 1)
+    return problem.iterate(state, 20, _COARSE)
+
+
+def labelled_start(problem: Regression, num_regimes: int) -> Assignment:
+    """A regime begins from its labelled steps or, if it has none, from a random stretch."""
+    assert problem.labels is not None
+    known = (problem.labels[:, None] == torch.arange(num_regimes)).double()
+    weights = known.where(known.any(0), _seeds(problem, num_regimes)[:, torch.randperm(num_regimes)])
+    return problem.iterate(problem.assign(weights, _FIRM), 40, _COARSE)
+
+
 def settle(problem: Regression, state: Assignment, num_starts: int) -> Assignment:
     """Set the toll on changing regime, and look again for regimes that last under it.
 
@@ -83,6 +103,22 @@ def split_and_merge(problem: Regression, state: Assignment) -> Assignment:
     return state
 
 
+def _seeds(problem: Regression, count: int) -> Tensor:
+    """The weights of ``count`` stretches, one from each of as many equal parts of the steps."""
+    place = problem.used.cumsum(0)[:, None] * count / problem.size - torch.arange(count) - torch.rand(count) * 2 / 3
+    return ((place >= 0) & (place < 1 / 3)).double()
+
+
+def _merging(pairs: Tensor, size: int, count: int) -> Tensor:
+    """The matrix, ``(size, size - count)``, that joins the first ``count`` pairs which share no member."""
+    target, free = torch.arange(size), set(range(size))
+    for kept, merged in pairs.tolist():
+        if {kept, merged} <= free and len(free) > size - 2 * count:
+            free -= {kept, merged}
+            target[merged] = kept
+    return nn.functional.one_hot(target.unique(return_inverse=True)[1]).double()
+
+
 def _divide(problem: Regression, weights: Tensor, count: int, index: int) -> Tensor:
     """Share each step's weight out to one of ``count`` regimes."""
     starts = [_from_merging] if problem.toll else [_from_clusters, _from_merging, _from_stretches]
@@ -107,21 +143,15 @@ def _from_merging(problem: Regression, weights: Tensor, count: int) -> Tensor:
     stretches = rows.tensor_split(max(count, len(rows) // length))
     chosen = torch.randperm(len(stretches))[: max(2 * count, min(100, 3000 // problem.table.shape[1]))]
     tables = [problem.table[stretches[index]] for index in chosen]
-    grams, counts = torch.stack([table.T @ table for table in tables]), weights.new_tensor([*map(len, tables)]) + 1e-9
+    grams, counts = (
+        torch.stack([table.T @ table + len(table) * problem.error for table in tables]),
+        weights.new_tensor([*map(len, tables)]) + 1e-9,
+    )
     while len(grams) > count:
-        alive, free = torch.ones(len(grams), dtype=torch.bool), set(range(len(grams)))
-        target = len(grams) - max(1, (len(grams) - count) // 4)
-        for kept, merged in similar_pairs(grams, counts, problem.floor, _FIRM).tolist():
-            if {kept, merged} <= free:
-                free -= {kept, merged}
-                grams[kept], counts[kept], alive[merged] = (
-                    grams[kept] + grams[merged],
-                    counts[kept] + counts[merged],
-                    False,
-                )
-                if alive.sum() == target:
-                    break
-        grams, counts = grams[alive], counts[alive]
+        merging = _merging(
+            similar_pairs(grams, counts, problem.floor, _FIRM), len(grams), max(1, (len(grams) - count) // 4)
+        )
+        grams, counts = torch.tensordot(merging.T, grams, 1), counts @ merging
     return _local_fit(problem, weights, grams, counts).argmax(1)
 
 

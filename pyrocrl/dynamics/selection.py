@@ -16,11 +16,12 @@ _MIN_GAIN = 0.005
 
 def choose_num_regimes(steps: Steps, plan: Plan) -> tuple[int, pd.DataFrame]:
     """Add regimes until two in a row bring no clear gain on held-out windows. Return the choice and its evidence."""
-    training, held = split_windows(steps.lengths, 100, plan.lags, 0.25, _MAX_STEPS // 2)
+    training, held = split_windows(steps.lengths, max(100, 50 * plan.priors.block), plan.lags, 0.25, _MAX_STEPS // 2)
     fitting, scoring = steps.select(training[: _MAX_STEPS // training.shape[1]]), steps.select(held)
     size, plan = held.shape[1] - plan.lags, replace(plan, num_restarts=min(3, plan.num_restarts))
-    scores, evidence, chosen = {}, {}, 1
-    for count in range(1, max(1, min(MAX_REGIMES, len(fitting) // 20)) + 1):
+    scores, evidence = {}, {}
+    chosen = least = 1 if steps.labels is None else int(steps.labels.max()) + 1
+    for count in range(least, max(least, min(MAX_REGIMES, len(fitting) // 20)) + 1):
         prior, run = fit_regimes(fitting, count, plan)
         run.raise_if_interrupted()
         scores[count] = scoring.posterior(prior).log_likelihood / size

@@ -1,38 +1,77 @@
 """Sequences laid end to end, and the windows cut from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyrocrl.geometry.chains import RegimePosterior, smooth
+from pyrocrl.geometry.chains import RegimePosterior
+from pyrocrl.geometry.semi_markov import Chain
 from pyrocrl.io.rows import Rows
-from pyrocrl.models.switching import MarkovSwitching
-from pyrocrl.models.transitions import lagged
+from pyrocrl.models.switching import MarkovSwitching, given_labels
+from pyrocrl.models.transitions import lagged, past_of
 
 _CHUNK_STEPS = 16_384
 
 
 @dataclass(frozen=True)
 class Steps:
-    """``values`` is ``(steps, dim)``. Cells that were not ``observed`` are filled in, with the variance ``doubt``."""
+    """``values`` is ``(steps, dim)``. Cells that were not ``observed`` are filled in, with the variance ``doubt``.
+
+    Attributes
+    ----------
+    labels
+        Each step's regime, or -1.
+    subjects
+        Each step's subject, counted from 0.
+    offset, gain
+        If the subjects were calibrated, a row for each. What was read is ``values * gain + offset``.
+    """
 
     values: Tensor
     observed: Tensor
     doubt: Tensor
     lengths: Tensor
+    covariates: Tensor | None = None
+    labels: Tensor | None = None
+    subjects: Tensor | None = None
+    offset: Tensor | None = None
+    gain: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.values)
 
     def select(self, index: Tensor) -> "Steps":
         """The windows in ``index``, ``(windows, steps)``, as sequences of their own."""
-        rows, lengths = index.flatten(), torch.full((len(index),), index.shape[1])
-        return Steps(self.values[rows], self.observed[rows], self.doubt[rows], lengths)
+        parts = self._taken(index.flatten(), "values", "observed", "doubt", "covariates", "labels", "subjects")
+        return replace(self, lengths=torch.full((len(index),), index.shape[1]), **parts)
+
+    def some(self, count: int, size: int, lags: int) -> "Steps":
+        """About ``count`` steps, in evenly spaced windows of at most ``size``."""
+        if len(self) <= 1.5 * count:
+            return self
+        index = windows(self.lengths, size, lags)
+        return self.select(index[:: max(1, round(index.numel() / count))])
 
     def rows(self, index: Tensor) -> Rows:
         """The windows in ``index``, as a switching model takes them."""
-        return Rows(x=self.values[index], observed=self.observed[index], doubt=self.doubt[index])
+        return Rows(x=self.values[index], **self._taken(index, "observed", "doubt", "covariates", "labels"))
+
+    def past(self, lags: int) -> Tensor:
+        return past_of(self.values, lags, self.covariates)
+
+    def as_read(self, values: Tensor, rows: Any = slice(None)) -> Tensor:
+        """Undo the calibration of ``values`` that stand for some of the steps."""
+        if self.gain is None or self.offset is None or self.subjects is None:
+            return values
+        return values * self.gain[self.subjects[rows]] + self.offset[self.subjects[rows]]
+
+    def log_gains(self, lags: int) -> Tensor:
+        """What to subtract from each step's log-density to have that of what was read."""
+        if self.gain is None or self.subjects is None:
+            return torch.zeros(len(self))
+        return (self.gain.log()[self.subjects] * self.scored(lags)).sum(1)
 
     def scored(self, lags: int) -> Tensor:
         """Mask the observed cells of the steps that have a past."""
@@ -45,18 +84,34 @@ class Steps:
     @torch.no_grad()
     def evidence(self, prior: MarkovSwitching) -> Tensor:
         lags = prior.transitions.lags
-        parts = (lagged(self.values, lags), self.values, self.scored(lags), lagged(self.doubt, lags))
+        parts = (self.past(lags), self.values, self.scored(lags), lagged(self.doubt, lags))
         chunks = zip(*(part.split(_CHUNK_STEPS) for part in parts), strict=True)
-        return torch.cat([prior.transitions.log_prob(*chunk) for chunk in chunks])
+        return given_labels(torch.cat([prior.transitions.log_prob(*chunk) for chunk in chunks]), self.labels)
 
     @torch.no_grad()
     def posterior(self, prior: MarkovSwitching) -> RegimePosterior:
-        return smooth(self.evidence(prior), self.lengths, *prior.chain())
+        return self.chain(prior).smooth(self.evidence(prior))
+
+    @torch.no_grad()
+    def path(self, prior: MarkovSwitching) -> Tensor:
+        return self.chain(prior).viterbi(self.evidence(prior))
+
+    def chain(self, prior: MarkovSwitching) -> Chain:
+        return prior.over(self.lengths, self.covariates)
+
+    def _taken(self, index: Tensor, *names: str) -> dict[str, Any]:
+        return {name: part[index] for name in names if (part := getattr(self, name)) is not None}
 
 
 def positions(lengths: Tensor) -> Tensor:
     """Each step's place in its sequence."""
     return torch.arange(int(lengths.sum())) - (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+
+
+def usual_length(lengths: Tensor) -> int:
+    """Sequences of at least this length hold 95% of the steps."""
+    ordered = lengths.sort().values
+    return int(ordered[ordered.cumsum(0) > 0.05 * ordered.sum()][0])
 
 
 def windows(lengths: Tensor, size: int, lags: int) -> Tensor:
@@ -65,9 +120,7 @@ def windows(lengths: Tensor, size: int, lags: int) -> Tensor:
     Neighbours share the ``lags`` steps that are only conditioned on. The windows are short enough for the sequences
     that hold 95% of the steps, and for there to be ten of them; shorter sequences are left out.
     """
-    ordered = lengths.sort().values
-    usual = int(ordered[ordered.cumsum(0) > 0.05 * ordered.sum()][0])
-    size = max(1, min(size, usual - lags, int((lengths - lags).sum()) // 10))
+    size = max(1, min(size, usual_length(lengths) - lags, int((lengths - lags).sum()) // 10))
     starts = []
     for start, length in zip((lengths.cumsum(0) - lengths).tolist(), lengths.tolist(), strict=True):
         if length >= size + lags:
@@ -93,3 +146,9 @@ def split_windows(lengths: Tensor, size: int, lags: int, share: float, limit: in
         total += len(groups[-1])
     training, held = torch.cat(groups).split([len(index) - total, total])
     return training[torch.randperm(len(training))], held[torch.randperm(total)[: max(1, limit // index.shape[1])]]
+
+
+def visits(path: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """The first step of each stay in one regime, and its length."""
+    starts = ((path != path.roll(1)) | (positions(lengths) == 0)).nonzero()[:, 0]
+    return starts, starts.diff(append=torch.tensor([len(path)]))

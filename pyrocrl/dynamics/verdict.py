@@ -6,7 +6,7 @@ import torch
 from pyrocrl.diagnostics.checks import BLOCK, Check, Claim
 from pyrocrl.diagnostics.predictive import predictive_table
 from pyrocrl.diagnostics.report import Report
-from pyrocrl.dynamics.checks import assess_regimes
+from pyrocrl.dynamics.checks import COARSE, agreement_checks, assess_regimes, residual_checks
 from pyrocrl.dynamics.fit import Loaded, SequenceFit
 from pyrocrl.dynamics.posterior import ahead, pointwise, top_columns
 from pyrocrl.dynamics.steps import Steps, positions
@@ -20,11 +20,16 @@ _MAX_STEPS = 30_000
 
 @torch.no_grad()
 def diagnose(fit: SequenceFit, whole: Loaded) -> Report:
-    prior, spec, regimes = fit.prior, fit.spec, fit.regime_names
+    prior, spec, regimes = fit.finder, fit.spec, fit.regime_names
     data = whole.first(_MAX_STEPS // (10 if spec.image_shape else 1), fit.plan.lags)
     states = fit.states(data)
     with isolated():
         found, names = assess_regimes(prior, states, regimes), regimes
+        if not fit.latent_dim:
+            found.checks += residual_checks(prior, states, fit.state_names, bool(prior.transitions.resolution))
+        if fit.regimes.agreement is not None:
+            found.checks += agreement_checks(fit.regimes.agreement, regimes)
+            found.caveats.append(COARSE)
         if fit.latent_dim:
             names, sound = regimes + fit.state_names, all(check.passed for check in found.checks)
             finding, state = (
@@ -45,14 +50,18 @@ def diagnose(fit: SequenceFit, whole: Loaded) -> Report:
             spec.title,
             found,
             names,
-            best if all(check.passed for check in found.checks) else "none",
+            best
+            if all(check.passed for check in found.checks)
+            else "none"
+            if fit.regimes.agreement is None
+            else found.level(False),
             basis=f"Based on {len(states):,} of {len(whole.observed):,} steps, with an allowance for overfitting.",
             num_draws=(num_draws := 100 if spec.image_shape else 250),
             pointwise=pointwise(fit, data, states, 200, num_draws),
             predictive=predictive_table(*pair, smoothed.argmax(1)[some].numpy(), regimes, spec.column_names),
             columns=top_columns(fit, states, 10),
             sample=sample,
-            sizes=None if fit.regimes.evidence is None else fit.regimes.evidence.reset_index(),
+            sizes=fit.regimes.time_scales if fit.regimes.evidence is None else fit.regimes.evidence.reset_index(),
             noun="regime",
             pictures=[
                 ("The regimes at the start of the first sequence.", "regime_probabilities", {"probabilities": first})

@@ -14,15 +14,16 @@ from pyrocrl.diagnostics import export
 from pyrocrl.diagnostics.report import Report
 from pyrocrl.docstrings import documented
 from pyrocrl.dynamics import posterior
+from pyrocrl.dynamics.durations import duration_law
 from pyrocrl.dynamics.fit import SequenceFit
 from pyrocrl.dynamics.forecast import Forecast, forecasts
 from pyrocrl.dynamics.graphs import regime_graphs
 from pyrocrl.dynamics.run import fit_sequences
+from pyrocrl.dynamics.segments import each_step, segment_table
 from pyrocrl.dynamics.steps import Steps
 from pyrocrl.dynamics.verdict import diagnose
 from pyrocrl.estimators.estimator import Estimator
 from pyrocrl.estimators.representation import CausalRepresentation
-from pyrocrl.geometry.chains import viterbi
 from pyrocrl.inference.importance import MIN_DRAWS
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.arrays import as_matrix, as_tensor
@@ -33,25 +34,29 @@ from pyrocrl.io.options import as_seed, check_choice, check_count, check_level
 class SwitchingDynamics(Estimator):
     """Find the regimes that sequences switch between, and each regime's dynamics and graph.
 
-    Assumes that the regimes follow a Markov chain, that no two have the same dynamics, and that each adds normal noise
+    Assumes that the regimes follow a semi-Markov chain, that no two have the same dynamics, and that each adds noise
     of its own constant covariance. They are then identified up to order, and are numbered from the most used to the
-    least. A latent state is identified only up to an affine map. Results for sequences are lists, with a row for each
-    step.
+    least. Where no such model explains the single steps, a coarser one finds regimes that last. A latent state is
+    identified only up to an affine map. Results for sequences are lists, with a row for each step.
 
     Parameters
     ----------
     num_regimes
         A number, or ``"auto"`` to choose by held-out likelihood.
     lags
-        How many earlier steps drive a step. 0 gives a hidden Markov model.
+        How many earlier steps drive a step. 0 gives a hidden Markov model. ``"auto"`` also chooses the noise's tails
+        and the time scale, which a number leaves alone.
     dynamics
         ``"linear"``, ``"polynomial"`` or ``"neural"``.
     latent_dim
-        ``None`` if the columns themselves follow the regimes, or the size of a hidden state that a decoder shows.
+        ``None`` if the columns themselves follow the regimes, or the size of a hidden state that a decoder shows,
+        which may be ``"auto"``.
     covariance
         The noise: ``"full"`` or ``"diagonal"`` in each regime, or one full covariance ``"shared"`` by all.
     expected_duration
         The steps that a visit to a regime should last, on average. Switching is charged for until visits are that long.
+    covariates
+        The columns, by name or position, that may drive the dynamics and the switches, and are not modelled themselves.
     shrinkage
         How many steps' worth of the pooled data each regime borrows. ``"auto"`` learns that; 0 is maximum likelihood.
     degree
@@ -63,7 +68,8 @@ class SwitchingDynamics(Estimator):
     decoder
         For a latent state: ``"mlp"``, ``"polynomial"``, ``"conv"`` for sequences of images, or a module.
     likelihood
-        For a latent state: ``"normal"``, ``"student_t"`` or ``"bernoulli"``.
+        ``"normal"`` or ``"student_t"``. For a latent state also ``"bernoulli"``, or for counts ``"poisson"`` or
+        ``"negative_binomial"``.
     init
         For a latent state: ``"geometric"`` solves for it before SVI, and ``"random"`` starts from random weights.
 
@@ -72,12 +78,22 @@ class SwitchingDynamics(Estimator):
     num_regimes_, num_regimes_evidence_
         The number of regimes and, under ``"auto"``, each number's held-out ``log_likelihood`` for a step, with its
         ``gain`` over the best smaller one and that gain's standard ``error``.
+    lags_, latent_dim_
+        Those sizes, as given or chosen.
+    regime_names_
+        Any labels, which name the first regimes, and then ``"regime 3"`` and so on.
+    segmenter_, time_scale_evidence_
+        Where the regimes were made to last, the Pyro program that finds them, and the candidates for it.
+    offsets_, gains_
+        Where subjects differ, a row for each that fitting saw.
     model_, guide_
         The Pyro programs, called as ``model_(**estimator.prepare(sequences))``.
     history_
         The last stage of training, per step of a sequence.
-    transition_matrix_, expected_durations_, graphs_
-        The chain of regimes, the mean length of a visit to each, and each one's graph.
+    transition_matrix_, expected_durations_, duration_laws_, graphs_
+        The chain of regimes, the mean and the law of the length of a visit to each, and each one's graph.
+    switch_weights_
+        With covariates, what a unit of each adds to the log-odds of being in each regime.
     sequence_
         The column that told the sequences apart in fitting, if one did.
     n_features_in_, feature_names_in_, spec_
@@ -96,12 +112,13 @@ class SwitchingDynamics(Estimator):
     def __init__(
         self,
         num_regimes: int | str = "auto",
-        lags: int = 1,
+        lags: int | str = "auto",
         dynamics: str = "neural",
-        latent_dim: int | None = None,
+        latent_dim: int | str | None = None,
         *,
         covariance: str = "full",
         expected_duration: float | None = None,
+        covariates: Any = None,
         shrinkage: float | str = "auto",
         decoder: str | nn.Module = "mlp",
         encoder: nn.Module | None = None,
@@ -119,7 +136,16 @@ class SwitchingDynamics(Estimator):
     ) -> None:
         self._keep_options(locals())
 
-    def fit(self, sequences: Any, y: Any = None, *, sequence: Hashable | None = None) -> Self:
+    def fit(
+        self,
+        sequences: Any,
+        y: Any = None,
+        *,
+        sequence: Hashable | None = None,
+        time: Hashable | None = None,
+        domain: Any = None,
+        labels: Any = None,
+    ) -> Self:
         """Fit to sequences of any lengths. NaN marks a missing cell, step or whole frame. ``y`` is ignored.
 
         Parameters
@@ -129,10 +155,27 @@ class SwitchingDynamics(Estimator):
             on its first axis. A video is ``(steps, height, width[, channels])``.
         sequence
             The column of a long DataFrame that says which sequence each row belongs to. Rows must be in time order,
-            and sequences count in order of first appearance. Later calls remember it.
+            and sequences count in order of first appearance. Later calls remember it, as they do the columns below.
+        time
+            The column of times or dates. Where it skips steps, those are missing.
+        domain
+            Each sequence's subject, as a column or a list. By default each sequence is a subject of its own.
+        labels
+            The regime of some steps, as a column or an array for each sequence, with NaN, None or -1 elsewhere.
         """
-        options = self._options()
-        self._conclude(fit_sequences(type(self).__name__, options, sequences, sequence), options)
+        options, columns = self._options(), {"sequence": sequence, "time": time, "domain": domain, "labels": labels}
+        self._conclude(fit_sequences(type(self).__name__, options, sequences, **columns), options)
+        return self
+
+    def fit_transform(self, sequences: Any, y: Any = None, **columns: Any) -> list[Any]:
+        """`fit`, and then `transform` the same sequences."""
+        return self.fit(sequences, y, **columns).transform(sequences)
+
+    def set_output(self, *, transform: str | None = None) -> Self:
+        """With ``"pandas"``, `transform` returns a DataFrame for each sequence, indexed as that was or by its time."""
+        if transform is not None:
+            check_choice("transform", transform, ("default", "pandas"))
+            self._sklearn_output_config = {"transform": transform}
         return self
 
     @property
@@ -145,6 +188,12 @@ class SwitchingDynamics(Estimator):
         """The mean number of steps in a visit to each regime."""
         leaving = (self.transition_matrix_ * (1 - np.eye(self._fitted.regimes.count))).sum(1)
         return np.divide(1, leaving, out=np.full_like(leaving, np.inf), where=leaving > 0)
+
+    @property
+    def duration_laws_(self) -> list[Any]:
+        """For each regime, SciPy's frozen law of the number of steps in a visit."""
+        means = self.expected_durations_
+        return list(map(duration_law, means, self._fitted.prior.stages or [1] * len(means)))
 
     @property
     def graphs_(self) -> list[nx.DiGraph]:
@@ -161,21 +210,38 @@ class SwitchingDynamics(Estimator):
 
     def predict(self, sequences: Any, *, sequence: Hashable | None = None) -> list[np.ndarray]:
         """Return each sequence's most probable path of regimes, the Viterbi path."""
-        states, prior = self._states(sequences, sequence), self._fitted.prior
-        return _apart(viterbi(states.evidence(prior), states.lengths, *prior.chain()), states)
+        return each_step(self._fitted, sequences, sequence, lambda states: states.path(self._fitted.finder))[1]
+
+    def segments(self, sequences: Any, *, sequence: Hashable | None = None) -> pd.DataFrame:
+        """Tabulate each stay in one regime along the path of `predict`.
+
+        The columns are ``sequence``, ``start``, ``end``, ``regime``, its ``name``, and its mean ``probability`` there.
+        ``start`` and ``end`` count a sequence's rows, as a slice does. With a time column, ``start_time`` and
+        ``end_time`` are those of the first and the last row.
+        """
+        return segment_table(self._fitted, sequences, sequence)
 
     def predict_proba(
         self, sequences: Any, *, sequence: Hashable | None = None, kind: str = "smoothed"
     ) -> list[np.ndarray]:
         """Return each step's regime probabilities, given its whole sequence or, if ``kind="filtered"``, only so far."""
         check_choice("kind", kind, ("smoothed", "filtered"))
-        states = self._states(sequences, sequence, look_ahead=kind == "smoothed")
-        return _apart(getattr(states.posterior(self._fitted.prior), kind), states)
+        fit = self._fitted
+        return each_step(
+            fit, sequences, sequence, lambda states: getattr(states.posterior(fit.finder), kind), kind == "smoothed"
+        )[1]
 
-    def transform(self, sequences: Any, *, sequence: Hashable | None = None) -> list[np.ndarray]:
+    def transform(self, sequences: Any, *, sequence: Hashable | None = None) -> list[Any]:
         """Return the posterior mean of the latent state. Without one, return the data with its gaps filled."""
-        states, fit = self._states(sequences, sequence), self._fitted
-        return _apart(states.values.double() if fit.latent_dim else fit.spec.scaling.restore(states.values), states)
+        fit = self._fitted
+
+        def values(states: Steps) -> Any:
+            return states.values.double() if fit.latent_dim else fit.spec.scaling.restore(states.as_read(states.values))
+
+        index, parts = each_step(fit, sequences, sequence, values)
+        if getattr(self, "_sklearn_output_config", {}).get("transform") != "pandas":
+            return parts
+        return [pd.DataFrame(part, rows, fit.state_names) for part, rows in zip(parts, index.values(), strict=True)]
 
     def inverse_transform(self, Z: Any) -> Any:
         """Return the noise-free observations for states ``Z``, one sequence or a list, in the data's units."""
@@ -206,17 +272,19 @@ class SwitchingDynamics(Estimator):
         sequence: Hashable | None = None,
         level: float = 0.9,
         num_samples: int = 1000,
+        covariates: Any = None,
         random_state: int | None = 0,
     ) -> list[Forecast]:
         """Simulate each sequence onwards. The interval holds ``level`` of the draws.
 
         Each draw has its own transition matrix from the posterior. The dynamics within a regime are as fitted.
+        ``covariates`` are those of the coming steps, in one table or one for each sequence. By default the last stay.
         """
         check_count("steps", steps)
         check_count("num_samples", num_samples, minimum=2)
         check_level(level)
         with isolated(as_seed(random_state)):
-            return forecasts(self._fitted, self._states(sequences, sequence), steps, level, num_samples)
+            return forecasts(self._fitted, self._states(sequences, sequence), steps, level, num_samples, covariates)
 
     def sample(self, n: int, *, return_regimes: bool = False, random_state: int | None = None) -> Any:
         """Draw one new sequence of ``n`` steps, and its regimes too if asked."""
@@ -280,17 +348,31 @@ class SwitchingDynamics(Estimator):
         """
         return diagnose(self._fitted, self._fitted.load(sequences, sequence))
 
-    def _states(self, sequences: Any, sequence: Hashable | None, look_ahead: bool = True) -> Steps:
-        return self._fitted.states(self._fitted.load(sequences, sequence), look_ahead)
+    def _states(self, sequences: Any, sequence: Hashable | None) -> Steps:
+        return self._fitted.states(self._fitted.load(sequences, sequence))
 
     def _from_state(self, state: Mapping[str, Any], options: Mapping[str, Any]) -> SequenceFit:
         return SequenceFit.from_state(state, options)
 
     def _attributes(self) -> dict[str, Any]:
         fit = self._fitted
-        regimes = {"num_regimes_": fit.regimes.count, "num_regimes_evidence_": fit.regimes.evidence}
-        return {**self._common_attributes(fit), **regimes, "sequence_": fit.sequence}
-
-
-def _apart(rows: Tensor | np.ndarray, steps: Steps) -> list[np.ndarray]:
-    return np.split(rows.numpy() if isinstance(rows, Tensor) else rows, steps.lengths.cumsum(0)[:-1].tolist())
+        found, switch_weights = fit.regimes, None
+        if fit.layout.units is not None:
+            weights = fit.prior.switch_weight.detach().numpy() / fit.layout.units[1][:, None]
+            switch_weights = pd.DataFrame(
+                weights - weights.mean(1, keepdims=True), fit.layout.covariates, fit.regime_names
+            )
+        return {
+            **self._common_attributes(fit),
+            "num_regimes_": found.count,
+            "num_regimes_evidence_": found.evidence,
+            "regime_names_": [*found.names, *fit.regime_names[len(found.names) :]],
+            "lags_": fit.plan.lags,
+            "latent_dim_": fit.latent_dim,
+            "segmenter_": fit.segmenter,
+            "time_scale_evidence_": found.time_scales,
+            "offsets_": found.offsets,
+            "gains_": found.gains,
+            "switch_weights_": switch_weights,
+            "sequence_": fit.layout.sequence,
+        }

@@ -29,7 +29,9 @@ class RegimePosterior(NamedTuple):
 def stationary_law(transition: Tensor) -> Tensor:
     """The law of regimes that the transition matrix leaves as it is."""
     size = len(transition)
-    system = torch.eye(size, device=transition.device) - transition.double().T + 1
+    # The chance of staying may round to 1, so only the chances of moving are used.
+    moves = transition.double().clamp_min(_MIN_TRANSITION) * (1 - torch.eye(size, device=transition.device))
+    system = (moves.sum(1).diag() - moves.T) / moves.detach().max().clamp_min(_MIN_TRANSITION) + 1
     law = torch.linalg.solve(system, system.new_ones(size)).clamp_min(_MIN_TRANSITION)
     return law / law.sum()
 

@@ -55,6 +55,10 @@ class AmortizedGuide(nn.Module):
         code = self.encoder(x) if code is None else code
         return self.frame.push(dist.MultivariateNormal(code, scale_tril=self.scale_tril(code)))
 
+    def guess(self, x: Tensor, given: dict[str, Tensor]) -> Tensor:
+        """The encoder's code. What is ``given`` with the rows is for subclasses."""
+        return self.encoder(x)
+
     def scale_tril(self, code: Tensor) -> Tensor:
         """The Cholesky factor of the posterior covariance of each code."""
         # The squashing keeps the covariance finite for rows far from any seen in training.
@@ -94,10 +98,15 @@ class SequenceGuide(nn.Module):
         self.each_step, self.context = each_step, perceptron((2 * _REACH + 1) * 2 * dim, 64, 2 * dim)
 
     def forward(
-        self, x: Tensor, observed: Tensor | None = None, doubt: Tensor | None = None, code: Tensor | None = None
+        self,
+        x: Tensor,
+        observed: Tensor | None = None,
+        doubt: Tensor | None = None,
+        code: Tensor | None = None,
+        **_: Tensor,
     ) -> Tensor:
         """Draw states. ``doubt`` is the variance of each ``code`` that stands in for a missing step."""
-        code = self.each_step.encoder(x) if code is None else code
+        code = self.each_step.guess(x, {}) if code is None else code
         with pyro.plate("sequences", len(x), dim=-1):
             return pyro.sample("z", self.each_step.frame.push(self.code_dist(code, doubt)).to_event(1))
 

@@ -31,7 +31,7 @@ def read_sequences(
     step_shape: tuple[int, ...] | None = None,
 ) -> SequenceData:
     """Check every sequence, naming any that is refused. ``columns`` and ``step_shape`` are those seen in fitting."""
-    named = _named(sequences, sequence)
+    named = named_sequences(sequences, sequence)
     if not named:
         raise ValueError("sequences is empty. Pass at least one sequence.")
     names = column_names(named[0][1]) if columns is None else list(columns)
@@ -67,17 +67,23 @@ def check_columns(data: SequenceData) -> None:
         return
     check_measured(data.values, data.columns, "step")
     labels = np.array(data.columns or range(data.values.shape[1]), dtype=object)
+    seen = ~np.isnan(data.values[:: 1 + len(data.values) // 20_000])
+    if not seen.all() and len(apart := np.argwhere(np.triu(seen.T.astype(np.float32) @ seen == 0, 1))):
+        warnings.warn(
+            f"Columns {listing([tuple(labels[pair]) for pair in apart], 3)} are never measured in the same step, so "
+            "how they vary together is guessed. If they are sampled at other times, round the times to one grid.",
+            stacklevel=4,
+        )
     changes = np.diff(data.values[: min(data.lengths[0], 200)], axis=0)
     if len(changes) > 5 and (
         clocks := labels[np.isclose(changes, changes[0], 1e-6, 0).all(0) & (changes[0] > 0)].tolist()
     ):
-        message = (
-            f"Columns {listing(clocks)} rise evenly, like a clock, and are modelled as data. Leave out a time index."
-        )
+        message = f"Columns {listing(clocks)} rise evenly, like a clock, and are modelled as data. "
+"Name a time column in time=, or leave it out."
         warnings.warn(message, stacklevel=4)
 
 
-def _named(sequences: Any, sequence: Hashable | None) -> list[tuple[Hashable, Any]]:
+def named_sequences(sequences: Any, sequence: Hashable | None) -> list[tuple[Hashable, Any]]:
     if sequence is not None:
         if not isinstance(sequences, pd.DataFrame) or sequence not in sequences.columns:
             raise ValueError(

@@ -1,6 +1,7 @@
 """Sequences whose dynamics switch between regimes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import pyro
@@ -10,14 +11,18 @@ from torch import Tensor, nn
 from torch.distributions import constraints
 
 from pyrocrl.docstrings import documented
-from pyrocrl.geometry.chains import log_marginal, stationary_law
+from pyrocrl.geometry.chains import stationary_law
+from pyrocrl.geometry.semi_markov import Chain, owners, staged
 from pyrocrl.models.frame import Frame
-from pyrocrl.models.likelihoods import Likelihood
+from pyrocrl.models.likelihoods import Likelihood, PoissonLikelihood
 from pyrocrl.models.priors import over_batch
-from pyrocrl.models.transitions import Transitions, lagged
+from pyrocrl.models.transitions import Transitions, lagged, past_of
 
+# What a step's own label takes from the evidence for every other regime.
+_LABEL_NATS = 300.0
 # A simulated state is held within this range, since a polynomial or an unstable regime can run away.
 _LIMIT = 1e4
+_MAX_TILT = 20.0
 
 
 class Paths(NamedTuple):
@@ -27,18 +32,33 @@ class Paths(NamedTuple):
     regimes: Tensor
 
 
+def given_labels(evidence: Tensor, labels: Tensor | None) -> Tensor:
+    """Rule out the other regimes at each step whose label is not -1."""
+    if labels is None:
+        return evidence
+    labels = labels[..., None].expand(*evidence.shape[:-1], 1)
+    others = (labels >= 0) & (labels != torch.arange(evidence.shape[-1], device=labels.device))
+    return evidence.where(~others, evidence.gather(-1, labels.clamp_min(0)).detach() - _LABEL_NATS)
+
+
 class MarkovSwitching(nn.Module):
-    """A Markov chain of regimes, started from its stationary law, each with its own `Transitions`.
+    """A semi-Markov chain of regimes, started from its stationary law, each with its own `Transitions`.
 
     Parameters
     ----------
     transitions
         The law of a step in each regime. It sets ``num_regimes``, ``dim`` and ``lags``.
+    stages
+        For each regime, the stages that a visit passes through. With 1, the default, its length is geometric. With more
+        it is negative binomial, with the same mean and less spread.
 
     Attributes
     ----------
     logits
-        ``(num_regimes, num_regimes)``. The softmax of row k is the law of the regime that follows k.
+        ``(num_regimes, num_regimes)``. The softmax of row k is the law of the regime that follows k, on average
+        over a visit.
+    switch_weight
+        With covariates, ``(covariate_dim, num_regimes)``: what each adds to the log-odds of being in a regime.
     start_loc, start_scale
         The first ``lags`` steps have no past, and are jointly normal. These are their mean, ``(lags * dim,)`` with the
         latest first, and the Cholesky factor of their covariance.
@@ -50,8 +70,13 @@ class MarkovSwitching(nn.Module):
     (torch.Size([4, 10, 2]), torch.Size([4, 10]))
     """
 
-    def __init__(self, transitions: Transitions) -> None:
+    stages: tuple[int, ...] = ()
+
+    def __init__(self, transitions: Transitions, stages: Sequence[int] = ()) -> None:
         super().__init__()
+        self.stages = tuple(stages)
+        if transitions.covariate_dim:
+            self.switch_weight = nn.Parameter(torch.zeros(transitions.covariate_dim, transitions.num_regimes))
         self.transitions, width = transitions, transitions.lags * transitions.dim
         self.logits = nn.Parameter(3 * torch.eye(transitions.num_regimes))
         self.start_loc: Tensor
@@ -73,20 +98,35 @@ class MarkovSwitching(nn.Module):
         matrix = self.logits.double().softmax(1)
         return matrix, stationary_law(matrix)
 
-    def forward(
-        self, num_steps: int, observed: Tensor | None = None, doubt: Tensor | None = None, given_start: bool = False
-    ) -> "SwitchingLaw":
-        """The law of a sequence, ``(steps, dim)``. The masks are as in `Transitions.log_prob`, and of that shape."""
-        return SwitchingLaw(self, num_steps, observed, doubt, given_start)
+    def over(self, lengths: Tensor, covariates: Tensor | None = None) -> Chain:
+        """The chain over sequences that lie end to end."""
+        tilt = None if covariates is None else (covariates @ self.switch_weight).clamp(-_MAX_TILT, _MAX_TILT)
+        return Chain(self.logits.double().softmax(1), self.stages or (1,) * len(self.logits), lengths, tilt)
 
-    def evidence(self, z: Tensor, observed: Tensor | None = None, doubt: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        num_steps: int,
+        observed: Tensor | None = None,
+        doubt: Tensor | None = None,
+        given_start: bool = False,
+        **known: Tensor,
+    ) -> "SwitchingLaw":
+        """The law of a sequence, ``(steps, dim)``. The masks are as in `Transitions.log_prob`, and of that shape.
+
+        What is ``known`` of each step may be its ``covariates``, and its regime in ``labels``, where -1 is unknown.
+        """
+        return SwitchingLaw(self, num_steps, observed, doubt, given_start, (), **known)
+
+    def evidence(
+        self, z: Tensor, observed: Tensor | None = None, doubt: Tensor | None = None, covariates: Tensor | None = None
+    ) -> Tensor:
         """Each step's log-density in each regime, ``(..., steps, regimes)``, and 0 for the first ``lags`` steps."""
         lags = self.transitions.lags
         scored = (torch.arange(z.shape[-2], device=z.device) >= lags)[:, None].expand_as(z)
         scored = scored if observed is None else scored & observed
         doubt = None if doubt is None else lagged(doubt.expand_as(z), lags).flatten(0, -2)
         result = self.transitions.log_prob(
-            lagged(z, lags).flatten(0, -2), z.flatten(0, -2), scored.flatten(0, -2), doubt
+            past_of(z, lags, covariates).flatten(0, -2), z.flatten(0, -2), scored.flatten(0, -2), doubt
         )
         return result.unflatten(0, z.shape[:-1])
 
@@ -99,30 +139,50 @@ class MarkovSwitching(nn.Module):
         """Renumber the regimes, so that the new regime k is the old ``order[k]``."""
         self.logits.copy_(self.logits[order][:, order])
         self.transitions.reorder(order)
+        self.stages = tuple(self.stages[k] for k in order.tolist()) if self.stages else ()
+        if self.transitions.covariate_dim:
+            self.switch_weight.copy_(self.switch_weight[:, order])
 
     @torch.no_grad()
-    def draw(self, num_sequences: int, num_steps: int) -> Paths:
-        """Simulate new sequences, with their regimes."""
+    def draw(self, num_sequences: int, num_steps: int, covariates: Tensor | None = None) -> Paths:
+        """Simulate new sequences, with their regimes. ``covariates`` are ``([sequences,] steps, covariate_dim)``."""
         lags, (matrix, law) = self.transitions.lags, self.chain()
         past = self.start_loc + torch.randn(num_sequences, len(self.start_loc)).to(self.start_loc) @ self.start_scale.T
         regimes = [torch.multinomial(law, num_sequences, replacement=True)]
         for _ in range(lags):
             regimes.append(torch.multinomial(matrix[regimes[-1]], 1)[:, 0])
-        later = self.extend(past, regimes[-1], max(1, num_steps - lags))
+        covariates = None if covariates is None else covariates[..., min(lags, num_steps - 1) :, :]
+        later = self.extend(past, regimes[-1], max(1, num_steps - lags), covariates=covariates)
         start = past.reshape(num_sequences, lags, self.transitions.dim).flip(1)
         whole = torch.cat([start, later.states], 1), torch.cat([torch.stack(regimes, 1)[:, 1:], later.regimes], 1)
         return Paths(*(part[:, :num_steps] for part in whole))
 
     @torch.no_grad()
-    def extend(self, past: Tensor, regime: Tensor, num_steps: int, matrices: Tensor | None = None) -> Paths:
-        """Simulate onwards from each row's ``past``, whose last step was in ``regime``, perhaps by its own chain."""
-        scale, rows = self.transitions.scale_tril, torch.arange(len(past))
-        matrices = self.chain()[0].expand(len(past), -1, -1) if matrices is None else matrices
-        states, regimes = [], []
-        for _ in range(num_steps):
-            regime = torch.multinomial(matrices[rows, regime], 1)[:, 0]
-            noise = torch.randn(len(past), self.transitions.dim).to(scale) @ scale.mT
-            state = (self.transitions(past) + noise)[regime, rows].nan_to_num().clamp(-_LIMIT, _LIMIT)
+    def extend(
+        self,
+        past: Tensor,
+        regime: Tensor,
+        num_steps: int,
+        matrices: Tensor | None = None,
+        *,
+        stage: Tensor | None = None,
+        covariates: Tensor | None = None,
+    ) -> Paths:
+        """Simulate onwards from each row's ``past``, whose last step was in ``regime``, perhaps by its own chain.
+
+        Its ``stage`` counts over all regimes, and is by default any of that regime's. Covariates are by default 0.
+        """
+        transitions, rows, stages = self.transitions, torch.arange(len(past)), self.stages or (1,) * len(self.logits)
+        moves = staged(self.chain()[0] if matrices is None else matrices, stages).expand(len(past), -1, -1)
+        owner, states, regimes = owners(stages), [], []
+        if stage is None:
+            stage = torch.multinomial((owner == regime[:, None]).float(), 1)[:, 0] if max(stages) > 1 else regime
+        given = past.new_zeros(num_steps, transitions.covariate_dim) if covariates is None else covariates
+        for now in given.expand(len(past), -1, -1).unbind(1):
+            tilt = (now @ self.switch_weight).clamp(-_MAX_TILT, _MAX_TILT).exp()[:, owner] if now.shape[1] else 1
+            regime = owner[stage := torch.multinomial(moves[rows, stage] * tilt, 1)[:, 0]]
+            state = transitions(torch.cat([past, now], 1)) + transitions.noise(len(past))
+            state = state[regime, rows].nan_to_num().clamp(-_LIMIT, _LIMIT)
             past = torch.cat([state, past], 1)[:, : past.shape[1]]
             states.append(state)
             regimes.append(regime)
@@ -143,21 +203,30 @@ class SwitchingLaw(dist.TorchDistribution):
         doubt: Tensor | None,
         given_start: bool,
         batch_shape: tuple[int, ...] = (),
+        covariates: Tensor | None = None,
+        labels: Tensor | None = None,
     ) -> None:
+        self.covariates, self.labels = covariates, labels
         self.prior, self.observed, self.doubt, self.given_start = prior, observed, doubt, given_start
         super().__init__(torch.Size(batch_shape), torch.Size([num_steps, prior.transitions.dim]), validate_args=False)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "SwitchingLaw":
-        return SwitchingLaw(self.prior, self.event_shape[0], self.observed, self.doubt, self.given_start, batch_shape)
+        masks = self.observed, self.doubt, self.given_start
+        return SwitchingLaw(self.prior, self.event_shape[0], *masks, batch_shape, self.covariates, self.labels)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         shape = self._extended_shape(sample_shape)
-        return self.prior.draw(shape[:-2].numel(), shape[-2]).states.reshape(shape)
+        given = None if self.covariates is None else self.covariates.expand(*shape[:-1], -1).flatten(0, -3)
+        return self.prior.draw(shape[:-2].numel(), shape[-2], given).states.reshape(shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        evidence, lags = self.prior.evidence(value, self.observed, self.doubt), self.prior.transitions.lags
+        lags, given = self.prior.transitions.lags, self.covariates
+        if given is None and (width := self.prior.transitions.covariate_dim):
+            given = value.new_zeros(width)
+        evidence = given_labels(self.prior.evidence(value, self.observed, self.doubt, given), self.labels)
         lengths = torch.full((math.prod(value.shape[:-2]),), value.shape[-2])
-        result = log_marginal(evidence.flatten(0, -2), lengths, *self.prior.chain()).reshape(value.shape[:-2])
+        chain = self.prior.over(lengths, None if given is None else given.expand(*value.shape[:-1], -1).flatten(0, -2))
+        result = chain.log_marginal(evidence.flatten(0, -2)).reshape(value.shape[:-2])
         if lags and not self.given_start:
             result = result + self.prior.start_dist().log_prob(value[..., :lags, :].flip(-2).flatten(-2))
         return over_batch(result, self)
@@ -190,14 +259,20 @@ class SwitchingModel(nn.Module):
         *,
         num_sequences: int = 1,
         num_steps: int = 100,
+        **known: Tensor,
     ) -> Tensor:
-        """Score ``x``, of shape ``(sequences, steps, columns)``, or draw new sequences if it is ``None``."""
+        """Score ``x``, of shape ``(sequences, steps, columns)``, or draw new sequences if it is ``None``.
+
+        ``known`` is as for `MarkovSwitching`.
+        """
         num_sequences, num_steps = (num_sequences, num_steps) if x is None else x.shape[:2]
         with pyro.plate("sequences", num_sequences, dim=-1):
-            return self.story(num_steps, x, observed, doubt)
+            return self.story(num_steps, x, observed, doubt, **known)
 
-    def story(self, num_steps: int, x: Tensor | None, observed: Tensor | None, doubt: Tensor | None) -> Tensor:
-        return pyro.sample("x", self.prior(num_steps, observed, doubt, given_start=True), obs=x)
+    def story(
+        self, num_steps: int, x: Tensor | None, observed: Tensor | None, doubt: Tensor | None, **known: Tensor
+    ) -> Tensor:
+        return pyro.sample("x", self.prior(num_steps, observed, doubt, given_start=True, **known), obs=x)
 
 
 @documented(SwitchingModel)
@@ -224,7 +299,14 @@ class LatentSwitchingModel(SwitchingModel):
         super().__init__(prior)
         self.frame, self.decoder, self.likelihood = frame, decoder, likelihood
 
-    def story(self, num_steps: int, x: Tensor | None, observed: Tensor | None, doubt: Tensor | None) -> Tensor:
-        z = pyro.sample("z", self.prior(num_steps))
-        cells = self.likelihood(self.decoder(self.frame.inverse(z))).base_dist
+    def story(
+        self, num_steps: int, x: Tensor | None, observed: Tensor | None, doubt: Tensor | None, **known: Tensor
+    ) -> Tensor:
+        z = pyro.sample("z", self.prior(num_steps, **known))
+        output = self.decoder(self.frame.inverse(z))
+        if isinstance(self.likelihood, PoissonLikelihood):
+            output = self.likelihood.sized(
+                output, x if x is None or observed is None else x.where(observed, torch.nan), None
+            )
+        cells = self.likelihood(output).base_dist
         return pyro.sample("x", cells.mask(True if observed is None else observed).to_event(2), obs=x)

@@ -17,12 +17,22 @@ def lagged(z: Tensor, lags: int) -> Tensor:
     return torch.cat([z[..., :0], *(padded[..., lags - k : lags - k + steps, :] for k in range(1, lags + 1))], -1)
 
 
+def past_of(z: Tensor, lags: int, covariates: Tensor | None) -> Tensor:
+    """`lagged`, followed by each step's own covariates."""
+    return (
+        lagged(z, lags)
+        if covariates is None
+        else torch.cat([lagged(z, lags), covariates.expand(*z.shape[:-1], -1)], -1)
+    )
+
+
 class Transitions(nn.Module):
-    """A normal step whose mean is a polynomial of the past plus, with ``hidden_dim``, a tanh network.
+    """A noisy step whose mean is a polynomial of the past plus, with ``hidden_dim``, a tanh network.
 
     Both are analytic, as identification of the regimes requires (Balsells-Rodas, Wang and Li, ICML 2024). `anchor`
     sets the coefficients and the noise; the parameters are corrections to them in units of that noise, so that one
-    learning rate suits any data. Methods take ``past`` as ``(rows, lags * dim)`` and put regimes on the first axis.
+    learning rate suits any data. Methods take ``past`` as ``(rows, lags * dim + covariate_dim)``, and put regimes on
+    the first axis.
 
     Parameters
     ----------
@@ -34,6 +44,13 @@ class Transitions(nn.Module):
         The polynomial's degree, and the network's width, 0 for no network.
     covariance
         ``"full"`` or ``"diagonal"`` for each regime, or one full matrix that is ``"shared"``.
+    covariate_dim
+        The number of covariates of a step, which end its ``past``.
+    df
+        The degrees of freedom of multivariate Student noise, or ``None`` for normal noise.
+    resolution
+        The deviation of an error in every cell, below which differences do not count. The density is then the lower
+        bound that follows from guessing each true value to be its reading, give or take that error.
 
     Attributes
     ----------
@@ -54,13 +71,30 @@ class Transitions(nn.Module):
     torch.Size([3, 5, 2])
     """
 
+    covariate_dim = 0
+    df: float | None = None
+    resolution = 0.0
+
     def __init__(
-        self, num_regimes: int, dim: int, lags: int = 1, degree: int = 1, hidden_dim: int = 0, covariance: str = "full"
+        self,
+        num_regimes: int,
+        dim: int,
+        lags: int = 1,
+        degree: int = 1,
+        hidden_dim: int = 0,
+        covariance: str = "full",
+        *,
+        covariate_dim: int = 0,
+        df: float | None = None,
+        resolution: float = 0.0,
     ) -> None:
         super().__init__()
         self.num_regimes, self.dim, self.lags, self.covariance = num_regimes, dim, lags, covariance
-        self.degree, self.hidden_dim = (degree, hidden_dim) if lags else (0, 0)
-        terms, width = num_monomials(lags * dim, self.degree), lags * dim
+        self.covariate_dim, self.df, self.resolution, width = covariate_dim, df, resolution, lags * dim + covariate_dim
+        self.degree, self.hidden_dim = (degree, hidden_dim) if width else (0, 0)
+        if resolution and (self.degree > 1 or self.hidden_dim):
+            raise ValueError("A resolution needs linear transitions. Set degree=1 and hidden_dim=0.")
+        terms = num_monomials(width, self.degree)
         self.base: Tensor
         self.unit: Tensor
         self.whitener: Tensor
@@ -86,7 +120,7 @@ class Transitions(nn.Module):
         return self.unit @ triangular(raw)
 
     def features(self, past: Tensor) -> Tensor:
-        return monomials(past, self.degree) if self.lags else past.new_ones(len(past), 1)
+        return monomials(past, self.degree) if past.shape[1] else past.new_ones(len(past), 1)
 
     def network(self, past: Tensor) -> Tensor:
         hidden = torch.baddbmm(
@@ -100,7 +134,7 @@ class Transitions(nn.Module):
         return mean + self.network(past) if self.hidden_dim else mean
 
     def slopes(self, past: Tensor) -> Tensor:
-        """The Jacobian of the mean, ``(regimes, rows, lags * dim, dim)``."""
+        """The Jacobian of the mean, ``(regimes, rows, width of the past, dim)``."""
         from_polynomial = torch.stack([polynomial_jacobian(past, each, self.degree) for each in self.coefficients])
         if not self.hidden_dim:
             return from_polynomial
@@ -117,9 +151,12 @@ class Transitions(nn.Module):
         """
         residual, scale = z - self(past), self.scale_tril
         inverse = torch.linalg.solve_triangular(scale, torch.eye(self.dim).to(scale), upper=False)
-        result = -((residual @ inverse.mT).square().sum(2) / 2 + _log_normalizer(scale).sum(1, keepdim=True)).T
+        squares = (residual @ inverse.mT).square().sum(2)
+        if self.resolution:
+            squares = squares + (self.errors() @ inverse.mT).square().sum((1, 2))[:, None]
+        result = (log_kernel(squares, self.dim, self.df) - _log_normalizer(scale).sum(1, keepdim=True)).T
         observed = torch.ones_like(z, dtype=torch.bool) if observed is None else observed
-        doubt = torch.zeros_like(past) if doubt is None else doubt
+        doubt = torch.zeros_like(past) if doubt is None else nn.functional.pad(doubt, (0, self.covariate_dim))
         partial = (observed.any(1) & (~observed.all(1) | doubt.any(1))).nonzero().squeeze(1)
         result = result * observed.any(1, keepdim=True)
         if not len(partial):
@@ -129,6 +166,13 @@ class Transitions(nn.Module):
             for rows in partial.split(1 + 2**21 // (self.num_regimes * (self.lags + 1) * self.dim**2))
         ]
         return result.index_put((partial,), torch.cat(parts).to(result))
+
+    def noise(self, num_rows: int) -> Tensor:
+        """Draw the noise of each regime, ``(regimes, rows, dim)``."""
+        white = torch.randn(num_rows, self.dim).to(self.unit)
+        if self.df is not None:
+            white = white * (self.df / torch.distributions.Chi2(self.df).sample((num_rows, 1)).to(white)).sqrt()
+        return white @ self.scale_tril.mT
 
     @torch.no_grad()
     def anchor(self, coefficients: Tensor, covariances: Tensor) -> None:
@@ -156,7 +200,24 @@ class Transitions(nn.Module):
         covariance = torch.where(observed[:, None] & observed[..., None], covariance, torch.eye(self.dim).to(scale))
         scale = torch.linalg.cholesky_ex(covariance).L
         white = torch.linalg.solve_triangular(scale, (residual * observed).double()[..., None], upper=False)[..., 0]
-        return -((white.square() / 2 + _log_normalizer(scale)) * observed).sum(2).T
+        squares, count = (white.square() * observed).sum(2), observed.sum(1)
+        if self.resolution:
+            errors = (self.errors().double()[:, None] * observed[:, None]).mT
+            squares = squares + torch.linalg.solve_triangular(scale, errors, upper=False).square().sum((2, 3))
+        return (log_kernel(squares, count, self.df) - (_log_normalizer(scale) * observed).sum(2)).T
+
+    def errors(self) -> Tensor:
+        """What the error of each cell, of the past and then of the step, adds to a residual."""
+        own = torch.eye(self.dim).to(self.unit).expand(self.num_regimes, -1, -1)
+        return self.resolution * torch.cat([self.coefficients[:, 1 : 1 + self.lags * self.dim], own], 1)
+
+
+def log_kernel(squares: Tensor, dim: Tensor | int, df: float | None) -> Tensor:
+    """The log-density of white noise with this sum of ``squares``, less the constant of the normal's."""
+    if df is None:
+        return -squares / 2
+    half = torch.as_tensor((df + dim) / 2).to(squares)
+    return half.lgamma() - math.lgamma(df / 2) - (half - df / 2) * math.log(df / 2) - half * (squares / df).log1p()
 
 
 def _log_normalizer(scale: Tensor) -> Tensor:
