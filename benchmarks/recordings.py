@@ -120,7 +120,7 @@ def rare(seed: int, share: float) -> dict:
 
 
 def durations(seed: int, law: str) -> dict:
-    """Regimes that are hard to tell apart. The error is the Kolmogorov distance from the true law of a visit's length."""
+    """Regimes that are hard to tell apart. The error is the Kolmogorov distance from a visit's true law."""
     rng, means = np.random.default_rng(seed), np.array([15, 25, 40])
 
     def draw(mean: np.ndarray) -> np.ndarray:

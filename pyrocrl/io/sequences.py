@@ -78,9 +78,8 @@ def check_columns(data: SequenceData) -> None:
     if len(changes) > 5 and (
         clocks := labels[np.isclose(changes, changes[0], 1e-6, 0).all(0) & (changes[0] > 0)].tolist()
     ):
-        message = f"Columns {listing(clocks)} rise evenly, like a clock, and are modelled as data. "
-"Name a time column in time=, or leave it out."
-        warnings.warn(message, stacklevel=4)
+        message = f"Columns {listing(clocks)} rise evenly, like a clock, and are modelled as data."
+        warnings.warn(f"{message} Name a time column in time=, or leave it out.", stacklevel=4)
 
 
 def named_sequences(sequences: Any, sequence: Hashable | None) -> list[tuple[Hashable, Any]]:
