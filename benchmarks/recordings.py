@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from harness import Section, data_file, grid, main
+from scipy.stats import ortho_group
 from sklearn.cluster import KMeans
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -81,7 +82,7 @@ def mocap(seed: int) -> dict:
 def follow(regimes: np.ndarray, rng: np.random.Generator, apart: float = 1.0) -> np.ndarray:
     """Three variables under stable linear dynamics, along paths of shape ``(sequences, steps)``."""
     count, X = regimes.max() + 1, 0.5 * rng.normal(size=(*regimes.shape, 3))
-    slopes, levels = np.linalg.qr(rng.normal(size=(count + 1, 3, 3)))[0], rng.normal(size=(count, 3))
+    slopes, levels = ortho_group.rvs(3, count + 1, rng), rng.normal(size=(count, 3))
     slopes = 0.7 * (apart * slopes[1:] + (1 - apart) * slopes[0])
     for step, now in enumerate(regimes.T[1:], 1):
         X[:, step] += np.einsum("ni,nij->nj", X[:, step - 1], slopes[now]) + 0.5 * apart * levels[now]
@@ -129,10 +130,10 @@ def durations(seed: int, law: str) -> dict:
 
     visits = rng.integers(1, 3, 2000).cumsum() % 3
     regimes = visits.repeat(draw(means[visits]))[:24_000].reshape(12, 2000)
-    model = fit(3, seed, (X := follow(regimes, rng, 0.5))[:9])
+    model = fit(3, seed, (X := follow(regimes, rng, 0.7))[:9])
     matching, steps = crl.metrics.match_regimes(regimes[9:], model.predict(X[9:])), np.arange(1, 400)
     true = [(draw(np.full(20_000, mean))[:, None] <= steps).mean(0) for mean in means]
-    ours = [model.duration_laws_[k] for k in matching.estimated]
+    ours = [model.duration_laws_[matching.pairs[k]] for k in range(3)]
     return {
         "error": np.mean([np.abs(fitted.cdf(steps) - cdf).max() for fitted, cdf in zip(ours, true, strict=True)]),
         "geometric_error": np.mean(

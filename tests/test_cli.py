@@ -171,7 +171,7 @@ def test_transform_reads_a_covariate_as_python_fitted_it(frame, tmp_path, dtype)
     ("flags", "code", "message"),
     [
         (["support", "--lags", 2], 2, "--lags does not apply to --method support"),
-        (["switching", "--covariates", "id"], 2, "--covariates does not apply"),
+        (["switching", "--size-factors", "id"], 2, "--size-factors does not apply"),
         (["support", "--latent-dim", 0], 2, "not a whole number from 1 or auto"),
         (["domains", "--env", "env", "--covariates", "env"], 2, "both --env and a covariate"),
         (["domains"], 1, "--env, perhaps 'env'"),

@@ -41,6 +41,8 @@ def test_every_released_call_still_binds():
         current = RELEASE["parameters"](now[path]) if path in now else None
         # Wherever a polynomial explains the rows, "auto" is that polynomial.
         released = [[*each[:2], "'auto'"] if each[::2] == ["decoder", "'polynomial'"] else each for each in released]
+        if path == "SwitchingDynamics":  # "auto" is one lag wherever that explains the steps
+            released = [[*each[:2], "'auto'"] if each[0] == "lags" else each for each in released]
         if path == "Interventional.counterfactual":  # under= can stand in for do
             released = [[*each[:2], "None"] if each[0] == "do" else each for each in released]
         placed = [each for each in released if each[1] == "POSITIONAL_OR_KEYWORD"]

@@ -53,6 +53,7 @@ OPTIONS = {
     "--num-regimes": "num_regimes",
     "--lags": "lags",
     "--dynamics": "dynamics",
+    "--expected-duration": "expected_duration",
     "--decoder": "decoder",
     "--likelihood": "likelihood",
     "--covariates": "covariates",
@@ -64,16 +65,22 @@ OPTIONS = {
     "--device": "device",
     "--checkpoint": "checkpoint",
 }
-_FLAGS = {option: flag for flag, option in OPTIONS.items()} | {"dose": "--dose", "domain": "--domain"}
+_FLAGS = {option: flag for flag, option in OPTIONS.items()} | {
+    name: f"--{name}" for name in ("dose", "domain", "time", "sequence")
+}
 _KINDS = ("auto", "hard", "perfect", "imperfect", "soft", "shift")
 # An option is told from the plain word by an underscore or a following "=". In quotes it is some column's name.
 _OPTION = re.compile(rf"(?<![\w'-])(?:({'|'.join(_FLAGS)})=|({'|'.join(name for name in _FLAGS if '_' in name)})\b)")
 _ONLY_FOR = {
-    **dict.fromkeys(("--control", "--kind", "--separator", "--dose", "--domain"), ("interventions",)),
+    **dict.fromkeys(("--control", "--kind", "--separator", "--dose"), ("interventions",)),
+    "--domain": ("interventions", "switching"),
     "--stable-dim": ("domains",),
     "--num-components": ("mixture",),
-    **dict.fromkeys(("--covariates", "--size-factors", "--measured", "--nuisance-dim", "--outliers"), _ROWS),
-    **dict.fromkeys(("--num-regimes", "--lags", "--dynamics", "--sequence"), ("switching",)),
+    **dict.fromkeys(("--size-factors", "--measured", "--nuisance-dim", "--outliers"), _ROWS),
+    **dict.fromkeys(
+        ("--num-regimes", "--lags", "--dynamics", "--expected-duration", "--sequence", "--time", "--labels"),
+        ("switching",),
+    ),
 }
 _FILE = (
     "CSV or TSV (also gzipped), xlsx, Parquet, npy, npz, h5ad, or a folder of images with a subfolder for each label"
@@ -133,6 +140,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     transform.add_argument("model", type=_path, metavar="MODEL", help="the model.pt that fit wrote")
     transform.add_argument("file", type=_path, metavar="FILE", help=_FILE)
     transform.add_argument("--out", required=True, type=_path, metavar="FILE", help="the CSV or TSV file to write")
+    transform.add_argument("--segments", action="store_true", help="switching: write the stays in each regime instead")
     _add_columns(transform, fitting=False)
 
     for command in (fit, transform):
@@ -188,7 +196,8 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--stable-dim", type=size, metavar="N", help="domains: number of stable factors (auto)")
     add("--num-components", type=size, metavar="K", help="mixture: number of clusters (auto)")
     add("--num-regimes", type=size, metavar="K", help="switching: number of regimes (auto)")
-    add("--lags", type=_count(0), metavar="L", help="switching: earlier steps that drive a step (1)")
+    add("--lags", type=_count(0, auto=True), metavar="L", help="switching: earlier steps that drive a step (auto)")
+    add("--expected-duration", type=float, metavar="STEPS", help="switching: how long regimes should last (auto)")
     add("--dynamics", choices=("linear", "polynomial", "neural"), help="switching: each regime's law (neural)")
     add = parser.add_argument_group("training").add_argument
     add("--seed", type=_count(0), metavar="S", help="makes the fit repeatable")
@@ -208,10 +217,12 @@ def _add_columns(parser: argparse.ArgumentParser, fitting: bool) -> None:
     add = parser.add_argument_group("columns").add_argument
     several: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "A,B"}
     add("--env", metavar="COLUMN", help="each row's experiment, domain or other label")
-    add("--domain", metavar="COLUMN", help="interventions: each row's plate, site or other batch")
+    add("--domain", metavar="COLUMN", help="interventions: each row's plate or other batch; switching: its subject")
     add("--id", metavar="COLUMN", help="each row's name")
     add("--sequence", metavar="COLUMN", help="switching: the sequence that each row belongs to (all are one)")
     if fitting:
+        add("--time", metavar="COLUMN", help="switching: each row's time or date, by which gaps are found")
+        add("--labels", metavar="COLUMN", help="switching: the regime of some rows, and empty in the others")
         add(
             "--dose",
             metavar="COLUMN",
@@ -221,7 +232,7 @@ def _add_columns(parser: argparse.ArgumentParser, fitting: bool) -> None:
         add("--include", **several, help="columns to model although they look like an id, time or label")
         add("--exclude", **several, help="columns not to model")
         add("--measured", **several, help="columns with the values of factors on some rows, and empty in the others")
-        add("--covariates", **several, help="nuisances, such as batch, to keep out of the factors")
+        add("--covariates", **several, help="nuisances, such as batch, to keep out of the factors; switching: inputs")
         add("--size-factors", metavar="COLUMN", help="each row's depth, for a likelihood of counts")
     add("--similar-labels", choices=("merge", "keep"), help="what to do with labels that differ only in case or spaces")
 
@@ -256,9 +267,8 @@ def _mistake(arguments: argparse.Namespace) -> str | None:
         return f"{arguments.dose!r} is both --dose and a label. Name the treatment in --env, and its amount in --dose."
     if len(dict(arguments.kind or ())) < len({*(arguments.kind or ())}):
         return "--kind gives two kinds for the same experiments. Keep one, or write LABEL=KIND for each."
-    for flag in ("--latent-dim", "--degree"):
-        if method == "switching" and _value(arguments, flag) == "auto":
-            return f"--method switching cannot choose {flag}. Give a number, or leave it out."
+    if method == "switching" and arguments.degree == "auto":
+        return "--method switching cannot choose --degree. Give a number, or leave it out."
     return None
 
 

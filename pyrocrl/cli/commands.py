@@ -21,7 +21,8 @@ from pyrocrl.io.files.names import as_text, folded
 from pyrocrl.io.matrices import annotations
 from pyrocrl.io.side import SideColumns
 
-_CHOSEN = ("latent_dim", "nuisance_dim", "degree", "stable_dim", "num_components", "num_regimes")
+_CHOSEN = ("latent_dim", "nuisance_dim", "degree", "stable_dim", "num_components", "num_regimes", "lags")
+_SIDE = ("domain", "time", "labels")
 
 
 @dataclass
@@ -43,6 +44,9 @@ class _Fit:
     def write_posterior(self, path: Path) -> None:
         self.given.call(self.model.to_arviz).to_netcdf(str(path))
 
+    def write_segments(self, path: Path) -> None:
+        write_csv(self.given.call(self.model.segments), path)
+
     def write_edges(self, path: Path) -> None:
         edges, graph = self.model.edges_, self.model.graph_
         write_csv(edges.assign(in_graph=list(map(graph.has_edge, edges["cause"], edges["effect"]))), path)
@@ -53,11 +57,14 @@ class _Fit:
 
 
 DERIVED = {"factors.csv": _Fit.write_factors, "report.html": _Fit.write_report, "posterior.nc": _Fit.write_posterior}
-_CAUSAL = {"edges.csv": _Fit.write_edges, "experiments.csv": _Fit.write_experiments}
+_PARTICULAR = {
+    "interventions": {"edges.csv": _Fit.write_edges, "experiments.csv": _Fit.write_experiments},
+    "switching": {"segments.csv": _Fit.write_segments},
+}
 
 
 def run_fit(arguments: Namespace, console: Console) -> int:
-    derived = (_CAUSAL if arguments.method == "interventions" else {}) | DERIVED
+    derived = _PARTICULAR.get(arguments.method, {}) | DERIVED
     outputs = (
         Outputs(arguments.out, ["model.pt", *derived], [arguments.file], arguments.force) if console.leads else None
     )
@@ -67,7 +74,7 @@ def run_fit(arguments: Namespace, console: Console) -> int:
     model, start = METHODS[arguments.method](**options, progress=console.shows_bars), time.monotonic()
     console.say(f"Fitting {type(model).__name__}...")
     try:
-        given.call(model.fit)
+        given.fit(model)
     except ValueError as error:
         raise ValueError(in_flags(str(error))) from error
     if outputs is None:
@@ -75,7 +82,9 @@ def run_fit(arguments: Namespace, console: Console) -> int:
     if chosen := [name for name in _CHOSEN if hasattr(model, f"{name}_") and _was_auto(model, options, name)]:
         console.say(in_flags("Chose " + " ".join(f"{name}={getattr(model, f'{name}_')}" for name in chosen) + "."))
     console.say(f"Fitted in {time.monotonic() - start:.0f} s. Writing the results...")
-    stale = [name for name in _CAUSAL if name not in derived and (outputs.folder / name).exists()]
+    stale = [
+        name for own in _PARTICULAR.values() for name in own if name not in derived and (outputs.folder / name).exists()
+    ]
     if stale and (outputs.folder / "model.pt").exists():
         console.warn(f"This fit does not write {listing(stale)}. Delete what is left of an earlier one.")
     return _write_results(_Fit(model, given), derived, outputs, console)
@@ -90,27 +99,31 @@ def run_transform(arguments: Namespace, console: Console) -> int:
     outputs = Outputs(target.parent, [target.name], [arguments.file, source], arguments.force)
     model, options = load(source), reading_options(arguments)
     switching = isinstance(model, SwitchingDynamics)
-    if arguments.sequence and not switching:
-        raise ValueError(f"--sequence is for switching models, and this is {type(model).__name__}. Leave it out.")
-    if arguments.domain and (switching or not model.spec_.batches):
+    if (arguments.sequence or arguments.segments) and not switching:
+        flag = "--sequence" if arguments.sequence else "--segments"
+        raise ValueError(f"{flag} is for switching models, and this is {type(model).__name__}. Leave it out.")
+    if arguments.domain and not (model.layout_.domain == arguments.domain if switching else model.spec_.batches):
         raise ValueError("--domain is for models that were fitted with it, and this was not. Leave it out.")
     if hasattr(model, "feature_names_in_"):
         options["features"] = list(model.feature_names_in_)
     options |= {name: value for name in ("covariates", "size_factors") if (value := getattr(model, name, None))}
     data = read(arguments.file, **options)
-    # The column that held the sequences in fitting still does, unless the file is a single sequence without it.
-    remembered = folded(str(model.sequence_)) if hasattr(model, "sequence_") and not arguments.sequence else None
-    for name in [name for name in data.left_out if folded(name) == remembered][:1]:
-        options["sequence"] = name
+    # The columns that held the sequences, subjects and times in fitting still do, where the file has them.
+    roles = ("sequence", "domain", "time") if switching else ()
+    remembered = {folded(str(name)): role for role in roles if (name := getattr(model.layout_, role)) is not None}
+    if found := {remembered[folded(name)]: name for name in data.left_out if folded(name) in remembered}:
+        options = {
+            role: name if role == "sequence" else getattr(model.layout_, role) for role, name in found.items()
+        } | options
         data = read(arguments.file, **options)
     console.describe(data)
-    if data.domain is not None:  # a model from Python may have labels that are no text
+    if data.domain is not None and not switching:  # a model from Python may have labels that are no text
         known = {as_text(label): label for label in model.domains_}
         data.domain = pd.Series([known.get(text, text) for text in data.domain], dtype=object).to_numpy()
-    if "covariates" in options:
+    if "covariates" in options and not switching:
         _match_covariates(data, model.spec_.side)
-    given = _sequences(arguments.file, data, options.get("sequence"), console) if switching else RowInput(data)
-    factors = given.factors(model)
+    given = _sequences(arguments.file, data, options, console) if switching else RowInput(data)
+    factors = given.call(model.segments) if arguments.segments else given.factors(model)
     outputs.write(target.name, lambda path: write_csv(factors, path, "\t" if ".tsv" in path.name.lower() else ","))
     console.say(f"Wrote {len(factors):,} rows to {outputs.folder / target.name}.")
     return 0
@@ -145,7 +158,7 @@ def _prepare(arguments: Namespace, data: Data, options: dict[str, Any], console:
         options.setdefault("decoder", "conv")
         if not isinstance(options.get("latent_dim"), int):
             raise ValueError("The number of factors in images is not chosen for you. Pass it to --latent-dim.")
-    return _sequences(arguments.file, data, arguments.sequence, console) if switching else RowInput(data)
+    return _sequences(arguments.file, data, vars(arguments), console) if switching else RowInput(data)
 
 
 def _experiments(options: Mapping[str, Any], labels: list[str]) -> dict[str, Any]:
@@ -175,13 +188,14 @@ def _is_stacked(file: Path, data: Data, sequence: str | None) -> bool:
     return len(data.X.shape) > 2 and sequence is None and not file.is_dir()
 
 
-def _sequences(file: Path, data: Data, sequence: str | None, console: Console) -> SequenceInput:
-    stacked = _is_stacked(file, data, sequence)
+def _sequences(file: Path, data: Data, columns: Mapping[str, Any], console: Console) -> SequenceInput:
+    side = {role: columns[role] for role in _SIDE if columns.get(role)}
+    stacked = _is_stacked(file, data, sequence := columns.get("sequence"))
     if sequence is None and file.is_dir() and data.env is not None and not data.features:
         sequence = data.rows.columns[-1]  # the subfolders
     if sequence is None and not stacked:
         console.say("The rows are taken as one sequence. If there are several, name their column with --sequence.")
-    return SequenceInput(data, sequence, stacked)
+    return SequenceInput(data, sequence, stacked, side)
 
 
 def _write_results(

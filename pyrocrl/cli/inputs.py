@@ -1,6 +1,6 @@
 """Hand a file's content to an estimator, and lay its answers out by the file's rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,16 +22,30 @@ class RowInput:
         labels = [] if data.env is None else [data.env]
         return method(data.X, *labels, **{name: value for name, value in given.items() if value is not None})
 
+    def fit(self, model: Any) -> None:
+        self.call(model.fit)
+
     def factors(self, model: Any) -> pd.DataFrame:
         values = np.asarray(model.transform(self.data.X, domain=self.data.domain))
         return _with_labels(self.data.rows, pd.DataFrame(values, columns=model.get_feature_names_out()))
 
 
 class SequenceInput:
-    """Steps in time order. A ``sequence`` column groups them, or else the first axis of a stacked array does."""
+    """Steps in time order. A ``sequence`` column groups them, or else the first axis of a stacked array does.
 
-    def __init__(self, data: Data, sequence: str | None, stacked: bool) -> None:
-        X, self._rows, self._keywords = data.X, data.rows, {}
+    ``side`` names the columns of their ``domain``, ``time`` and ``labels``.
+    """
+
+    def __init__(self, data: Data, sequence: str | None, stacked: bool, side: Mapping[str, str]) -> None:
+        X, self._rows, self._keywords, self._side = data.X, data.rows, {}, side
+        if side and not isinstance(X, pd.DataFrame):
+            raise ValueError(
+                f"--{next(iter(side))} needs a table with named columns. Save the steps as CSV or Parquet."
+            )
+        for role, name in side.items():
+            cells = data.rows.get(name, pd.Series("", data.rows.index))
+            numbers = pd.to_numeric(cells.str.replace(",", "."), errors="coerce")
+            X = X.assign(**{name: (numbers if role == "time" and numbers.notna().any() else cells).to_numpy()})
         if not isinstance(X, pd.DataFrame | np.ndarray):
             raise ValueError("Sequences are not read from h5ad or sparse matrices. Save them as CSV, Parquet or npz.")
         self._sequences: Any = [X]
@@ -52,6 +66,9 @@ class SequenceInput:
 
     def call(self, method: Callable[..., Any]) -> Any:
         return method(self._sequences, **self._keywords)
+
+    def fit(self, model: Any) -> None:
+        model.fit(self._sequences, **self._keywords, **self._side)
 
     def factors(self, model: Any) -> pd.DataFrame:
         states, regimes = (

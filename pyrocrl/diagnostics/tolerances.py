@@ -196,6 +196,8 @@ ON_A_LINE = 0.95
 
 # The least share of the steps in a regime that is used.
 MIN_REGIME_SHARE = 0.005
+# The least mean stay, in steps, of a rare regime. A glitch spoils its own step and the next.
+MIN_RARE_DURATION = 3.0
 # The least likelihood that merging two distinct regimes loses, in nats for each of their steps.
 MIN_REGIME_GAIN = 0.03
 # The largest share of the surprise in a switch, beyond chance, that the state may foretell.
@@ -210,5 +212,7 @@ MAX_BURSTS_LEFT = 0.15
 MAX_OFFSETS = 0.05
 # The most that regimes may explain of whether a reading repeats the last.
 MAX_TIES = 0.2
+# The expected share of false ones among the faint edges of a neural regime.
+MAX_FALSE_EDGES = 0.05
 # The segmenter overlooks differences below this many of a column's standard deviations.
 RESOLUTION = 0.2

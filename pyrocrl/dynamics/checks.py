@@ -16,6 +16,7 @@ from pyrocrl.diagnostics.tolerances import (
     MAX_OFFSETS,
     MAX_TIES,
     MIN_AGREEMENT,
+    MIN_RARE_DURATION,
     MIN_REGIME_GAIN,
     MIN_REGIME_SHARE,
     SIGNIFICANCE,
@@ -28,6 +29,7 @@ from pyrocrl.models.switching import MarkovSwitching
 from pyrocrl.models.transitions import log_kernel
 
 _CANDIDATES = 3
+_GLITCH_SHARE = 0.05
 DISTINCT = "The regime is distinct"
 _WHITE = "The residuals are noise"
 COARSE = (
@@ -63,6 +65,7 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
     terms = transitions.base.shape[1] * (2 if transitions.hidden_dim else 1)
     parameters = transitions.dim * (terms + (transitions.dim + 1) / 2)
 
+    least_variances = torch.linalg.svdvals(transitions.scale_tril.double())[:, -1].square()
     blurs = transitions.errors().mT @ transitions.errors()
 
     def merging_loss(a: int, b: int) -> float:
@@ -77,7 +80,8 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
             if not transitions.resolution:
                 merged = merged - features @ least_squares(features * root, merged * root, ridge=1e-4)
             spread = ((merged * root).T @ (merged * root) + root.square().sum() * blur).double() / use.sum()
-            spread = spread + 1e-8 * torch.eye(transitions.dim)
+            variances, axes = torch.linalg.eigh(spread)  # collinear columns leave none, but the regimes have a floor
+            spread = axes * variances.clamp_min(float(least_variances[[a, b]].min())) @ axes.T
             squares = (merged.double() @ spread.inverse() * merged).sum(1) + (spread.inverse() * blur).sum()
             if transitions.df is not None:
                 trust = ((transitions.df + transitions.dim) / (transitions.df + squares[:, None])).float()
@@ -95,6 +99,13 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
         use, least = float(weights[:, k].sum()), max(10.0, MIN_REGIME_SHARE * len(steps))
         finding, advice = f"{name} holds only {use:.0f} steps.", "Lower num_regimes, or set it to 'auto'."
         checks.append(Check("The regime is used", name, use, least, False, finding, advice, [k]))
+        if use < _GLITCH_SHARE * len(steps):
+            stay = use / max(1e-6, use - float(posterior.counts[k, k]))
+            finding, advice = (
+                f"{name} is rare and ends at once, as glitches do.",
+                "Mark them as NaN, or set likelihood='student_t'.",
+            )
+            checks.append(Check("The regime is no glitch", name, stay, MIN_RARE_DURATION, False, finding, advice, [k]))
         a, b = min((pair for pair in losses if k in pair), key=losses.__getitem__)
         finding = f"{names[a]} and {names[b]} have the same dynamics: one regime explains their steps as well."
         subject = f"{name} against {names[a + b - k]}"

@@ -61,14 +61,18 @@ def with_subjects(found: Found) -> tuple[Found, Population | None]:
     return (trial, population) if _gains(trial, found, float(price)) else (found, None)
 
 
-def rounding_variances(steps: Steps) -> Tensor:
-    """That of rounding to the least change, for each column that often repeats its last reading, and otherwise 0."""
+def noise_floor(steps: Steps) -> Tensor:
+    """The least variance of each column's noise, so that no form gains by predicting what cannot vary.
+
+    A column that often repeats its last reading has that of rounding to its least change. Collinear ones have a trace.
+    """
     some = steps.some(20_000, 200, 0)
-    changes = (some.values - some.values.roll(1, 0)).abs()[some.complete(1)]
-    if not len(changes):
-        return torch.zeros(changes.shape[1]).double()
-    least = changes.where(changes > 1e-6, torch.nan).nanquantile(0.05, 0).nan_to_num()
-    return (least.square() / 12 * ((changes == 0).float().mean(0) > 0.1)).double()
+    changes = (some.values - some.values.roll(1, 0))[some.complete(1)].double()
+    if len(changes) <= changes.shape[1]:
+        return changes.new_zeros(changes.shape[1])
+    least = changes.abs().where(changes.abs() > 1e-6, torch.nan).nanquantile(0.05, 0).nan_to_num()
+    collinear = torch.linalg.eigvalsh(changes.T @ changes / len(changes))[0] < 1e-11
+    return least.square() / 12 * ((changes == 0).double().mean(0) > 0.1) + 1e-5 * collinear * changes.var(0)
 
 
 def _gains(trial: Found, found: Found, price: float = 0.0) -> bool:

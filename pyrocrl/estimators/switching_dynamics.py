@@ -94,8 +94,8 @@ class SwitchingDynamics(Estimator):
         The chain of regimes, the mean and the law of the length of a visit to each, and each one's graph.
     switch_weights_
         With covariates, what a unit of each adds to the log-odds of being in each regime.
-    sequence_
-        The column that told the sequences apart in fitting, if one did.
+    sequence_, layout_
+        The column that told the sequences apart in fitting, if one did, and all the columns that are no readings.
     n_features_in_, feature_names_in_, spec_
         The number of columns, their names if they had any, and all that was learned of the data's form and units.
 
@@ -375,4 +375,5 @@ class SwitchingDynamics(Estimator):
             "gains_": found.gains,
             "switch_weights_": switch_weights,
             "sequence_": fit.layout.sequence,
+            "layout_": fit.layout,
         }

@@ -19,7 +19,18 @@ class _Format(NamedTuple):
     options: tuple[str, ...]
 
 
-_COLUMNS = ("features", "include", "exclude", "covariates", "size_factors", "measured", "domain", "dose")
+_COLUMNS = (
+    "features",
+    "include",
+    "exclude",
+    "covariates",
+    "size_factors",
+    "measured",
+    "domain",
+    "dose",
+    "time",
+    "labels",
+)
 _CELLS = (*_COLUMNS, "missing", "decimal")
 _TEXT = _Format("text", lambda path, ask: arrange(read_text(path, ask), ask), (*_CELLS, "header", "sep", "encoding"))
 _EXCEL = _Format("a workbook", lambda path, ask: arrange(read_excel(path, ask), ask), (*_CELLS, "header", "sheet"))

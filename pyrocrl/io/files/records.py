@@ -40,6 +40,8 @@ class Request:
         Columns that hold the values of factors on some rows, and are empty in the others.
     domain, dose
         The columns of each row's batch, and of how much of its experiment it got.
+    time, labels
+        For sequences, the columns of each step's time, and of its regime where that is known.
     """
 
     features: Sequence[str] | None = None
@@ -62,6 +64,8 @@ class Request:
     measured: Sequence[str] = ()
     domain: str | None = None
     dose: str | None = None
+    time: str | None = None
+    labels: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("features", "include", "exclude", "covariates", "missing", "measured"):
@@ -91,7 +95,7 @@ class Request:
         """Each column that has a job other than being a feature, and the flag that gave it."""
         given: list[tuple[str | None, str]] = [(name, "--measured") for name in self.measured]
         given += [*((name, "--covariates") for name in self.covariates), (self.size_factors, "--size-factors")]
-        given += [(self.dose, "--dose"), (self.domain, "--domain")]
+        given += [(self.dose, "--dose"), (self.domain, "--domain"), (self.time, "--time"), (self.labels, "--labels")]
         given += [(self.id, "--id"), (self.sequence, "--sequence"), (self.env, "--env")]
         return {name: flag for name, flag in given if name is not None}
 
