@@ -11,7 +11,7 @@ from pyrocrl.geometry.optimize import minimize
 from pyrocrl.geometry.semi_markov import Chain
 from pyrocrl.models.switching import MarkovSwitching
 
-_STAGES = (1, 2, 3, 4, 6, 8, 12, 16)
+_STAGES = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16)
 _MAX_TOTAL = 64
 _MIN_VISITS = 5
 # The evidence, in nats, that a regime needs for a law of its own.
