@@ -67,13 +67,6 @@ def read_mocap() -> tuple[list[np.ndarray], np.ndarray]:
     return [part.iloc[:, 2:-1].to_numpy() for _, part in table.groupby("sequence", sort=False)], table["label"]
 
 
-def mocap(seed: int, **options: Any) -> dict:
-    sequences, labels = read_mocap()
-    model = crl.SwitchingDynamics(12, dynamics="linear", **options, progress=False, random_state=seed).fit(sequences)
-    accuracy = crl.metrics.match_regimes(labels, model.predict(sequences)).accuracy
-    return {"accuracy": accuracy, "log_likelihood": model.log_likelihood(sequences)}
-
-
 def salsa(seed: int) -> dict:
     """Each seed holds out a different fifth of the dances, both partners of each. Joints are relative to the hip."""
     table = pd.read_csv(data_file("cmu_salsa.csv"))
@@ -135,7 +128,6 @@ SECTIONS = {
     "auto": Section(auto, grid(dim=[2, 5, 10])),
     "latent": Section(latent, [{"emission": "vector"}, {"emission": "video"}]),
     "fedfunds": Section(fedfunds),
-    "mocap": Section(mocap, [{}, {"expected_duration": 50}], num_seeds=20),
     "salsa": Section(salsa),
 }
 

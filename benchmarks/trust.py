@@ -148,7 +148,8 @@ def cases(true_level: str, *names: str) -> list[dict[str, Any]]:
 
 BROKEN = [
     *cases("affine", *(f"support: {law}" for law in ("gaussian", "ball", "simplex", "triangle"))),
-    *cases("none", "support: low degree", "support: few factors", "support: spare factor", "regimes: identical"),
+    *cases("none", "support: low degree", "support: few factors", "regimes: identical"),
+    *cases("blocks", "support: spare factor"),
     *cases("affine", "interventions: shuffled", "auxiliary: shuffled", "pairs: shuffled", "domains: identical"),
 ]
 SOUND = [

@@ -93,10 +93,12 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
 
     # A regime's likeliest twins are those that explain its steps best.
     alike = (weights.T @ (evidence - evidence.amax(1, keepdim=True)).clamp_min(-50).float()).fill_diagonal_(-math.inf)
-    near = alike.topk(min(_CANDIDATES, size - 1)).indices.tolist()
+    least = max(10.0, MIN_REGIME_SHARE * len(steps))
+    used = weights.sum(0) >= least
+    near = (alike - 100.0 * len(steps) * ~used).topk(min(_CANDIDATES, size - 1)).indices.tolist()
     losses = {(a, b): merging_loss(a, b) for a, b in combinations(range(size), 2) if b in near[a] or a in near[b]}
     for k, name in enumerate(names):
-        use, least = float(weights[:, k].sum()), max(10.0, MIN_REGIME_SHARE * len(steps))
+        use = float(weights[:, k].sum())
         finding, advice = f"{name} holds only {use:.0f} steps.", "Lower num_regimes, or set it to 'auto'."
         checks.append(Check("The regime is used", name, use, least, False, finding, advice, [k]))
         if use < _GLITCH_SHARE * len(steps):
@@ -106,7 +108,8 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
                 "Mark them as NaN, or set likelihood='student_t'.",
             )
             checks.append(Check("The regime is no glitch", name, stay, MIN_RARE_DURATION, False, finding, advice, [k]))
-        a, b = min((pair for pair in losses if k in pair), key=losses.__getitem__)
+        # Any regime absorbs an unused one at no loss.
+        _, _, (a, b) = min((not used[sum(pair) - k], loss, pair) for pair, loss in losses.items() if k in pair)
         finding = f"{names[a]} and {names[b]} have the same dynamics: one regime explains their steps as well."
         subject = f"{name} against {names[a + b - k]}"
         checks.append(Check(DISTINCT, subject, losses[a, b], MIN_REGIME_GAIN, False, finding, advice, [k]))

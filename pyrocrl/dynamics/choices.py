@@ -8,9 +8,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrocrl.dynamics.fitting import Found, Plan, finish, search_regimes
+from pyrocrl.dynamics.fitting import Found, Plan, candidate, finish, search_regimes
 from pyrocrl.dynamics.forms import noise_floor, with_heavy_tails, with_more_lags, with_subjects
-from pyrocrl.dynamics.residuals import residuals
+from pyrocrl.dynamics.residuals import Residuals, residuals
 from pyrocrl.dynamics.selection import choose_num_regimes
 from pyrocrl.dynamics.steps import Steps, usual_length
 from pyrocrl.dynamics.subjects import Population, subjects_differ
@@ -45,22 +45,24 @@ def choose_regimes(steps: Steps, count: int | None, plan: Plan, form: bool, subj
     evidence, population = None, None
     if count is None and form:
         with torch.random.fork_rng([]):
-            probe = search_regimes(steps.some(_PROBE_STEPS, 1000, 1), _least(steps), replace(plan, num_restarts=1))
+            probe = candidate(steps.some(_PROBE_STEPS, 1000, 1), _least(steps), replace(plan, num_restarts=1))
             if _explained(with_subjects(probe)[0] if subjects else probe) is None:
                 return _lasting(steps, None, plan, subjects)
     if count is None:
         count, evidence = _count(steps, plan, subjects)
     prior = plan.untrained(count)
     found = search_regimes(steps, count, plan)
-    if found.run.status == "interrupted":
-        return Chosen(*finish(found, prior), count_evidence=evidence)
-    with torch.random.fork_rng([]):
-        if subjects and not (form and residuals(found.prior, steps).tracks_rounding):
-            found, population = with_subjects(found)
-        if form:
-            if (richer := _explained(found)) is None and count > 1:
-                return _lasting(steps, count, plan, subjects)._replace(count_evidence=evidence)
-            found = with_heavy_tails(richer or found)
+    try:
+        found.run.raise_if_interrupted()
+        with torch.random.fork_rng([]):
+            if subjects and not (form and _residuals(found).tracks_rounding):
+                found, population = with_subjects(found)
+            if form:
+                if (richer := _explained(found)) is None and count > 1:
+                    return _lasting(steps, count, plan, subjects)._replace(count_evidence=evidence)
+                found = with_heavy_tails(richer or found)
+    except KeyboardInterrupt:
+        found.run.status = "interrupted"
     prior, run = finish(found, prior if found.plan is plan else None)
     return Chosen(prior, run, _tolled(prior, found.problem.toll), population, evidence)
 
@@ -68,19 +70,23 @@ def choose_regimes(steps: Steps, count: int | None, plan: Plan, form: bool, subj
 def _count(steps: Steps, plan: Plan, subjects: bool) -> tuple[int, pd.DataFrame]:
     """Each subject would get regimes of its own, so the number is chosen after a first calibration."""
     if subjects and subjects_differ(steps):
-        steps = with_subjects(search_regimes(steps, _least(steps), replace(plan, num_restarts=1)))[0].steps
+        steps = with_subjects(candidate(steps, _least(steps), replace(plan, num_restarts=1)))[0].steps
     return choose_num_regimes(steps, plan)
 
 
 def _explained(found: Found) -> Found | None:
     """The fit with as many lags as it needs, unless its residuals are even then no noise."""
-    before = residuals(found.prior, found.steps.some(_PROBE_STEPS, 1000, 1))
+    before = _residuals(found)
     if before.tracks_rounding:
         return None
     found = with_more_lags(found)
-    after = residuals(found.prior, found.steps.some(_PROBE_STEPS, 1000, found.plan.lags))
+    after = _residuals(found)
     # Bursts alone are also left by a curve that the stand-in is too stiff for.
     return None if after.tracks_rounding or (before.remembers and (after.remembers or after.has_bursts)) else found
+
+
+def _residuals(found: Found) -> Residuals:
+    return residuals(found.prior, found.steps.some(_PROBE_STEPS, 1000, found.plan.lags))
 
 
 def _lasting(steps: Steps, count: int | None, plan: Plan, subjects: bool) -> Chosen:
@@ -92,9 +98,7 @@ def _lasting(steps: Steps, count: int | None, plan: Plan, subjects: bool) -> Cho
     found, population = with_subjects(scale.found) if subjects else (scale.found, None)
     plan = replace(plan, priors=plan.priors._replace(duration=None))
     labelled = replace(found.steps, labels=found.steps.path(found.prior))
-    prior, run = finish(
-        with_heavy_tails(with_more_lags(search_regimes(labelled, count, replace(plan, num_restarts=1))))
-    )
+    prior, run = finish(with_heavy_tails(with_more_lags(candidate(labelled, count, replace(plan, num_restarts=1)))))
     return Chosen(prior, run, finish(found).prior, population, evidence, scale.evidence, agreement(found, scale.others))
 
 

@@ -98,6 +98,13 @@ def search_regimes(steps: Steps, num_regimes: int, plan: Plan) -> Found:
     return Found(plan, steps, prior, problem, state, run)
 
 
+def candidate(steps: Steps, num_regimes: int, plan: Plan) -> Found:
+    """A search that Ctrl-C abandons, since half of one cannot be compared with others."""
+    found = search_regimes(steps, num_regimes, plan)
+    found.run.raise_if_interrupted()
+    return found
+
+
 def continued(found: Found, plan: Plan, steps: Steps | None = None) -> Found:
     """Go on from the same regimes, under another plan or with recalibrated ``steps``."""
     steps = found.steps if steps is None else steps

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pyrocrl.diagnostics.tolerances import MIN_FORM_GAIN
-from pyrocrl.dynamics.fitting import Found, continued, search_regimes
+from pyrocrl.dynamics.fitting import Found, candidate, continued
 from pyrocrl.dynamics.steps import Steps, usual_length
 from pyrocrl.dynamics.subjects import Population, subjects_differ
 
@@ -41,7 +41,7 @@ def with_heavy_tails(found: Found) -> Found:
     if found.steps.labels is None and (
         trial.evidence > found.evidence or (moves.diagonal() < (1 - 1 / _BRIEF) * moves.sum(1)).any()
     ):
-        trial = max(trial, search_regimes(found.steps, found.num_regimes, plan), key=lambda each: each.evidence)
+        trial = max(trial, candidate(found.steps, found.num_regimes, plan), key=lambda each: each.evidence)
     # A stand-in's own errors have long tails too.
     return trial if _gains(trial, found, 2 * MIN_FORM_GAIN * plan.dim) else found
 
@@ -51,7 +51,7 @@ def with_subjects(found: Found) -> tuple[Found, Population | None]:
     if not subjects_differ(raw := found.steps):
         return found, None
     population = Population.of(raw, gains=not found.plan.resolution)
-    trial = search_regimes(population.guess(raw), found.num_regimes, found.plan)
+    trial = candidate(population.guess(raw), found.num_regimes, found.plan)
     for _ in range(3):
         steps = population.calibrate(raw, trial.prior)
         population, trial = population.refitted(steps), continued(trial, found.plan, steps)

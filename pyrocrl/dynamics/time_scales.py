@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pyrocrl.diagnostics.tolerances import MIN_FORM_GAIN, RESOLUTION
-from pyrocrl.dynamics.fitting import Found, Plan, continued, search_regimes
+from pyrocrl.dynamics.fitting import Found, Plan, candidate, continued
 from pyrocrl.dynamics.forms import STUDENT_DF, possible_lags, with_more_lags
 from pyrocrl.dynamics.steps import Steps, positions, usual_length, visits
 from pyrocrl.geometry.linear import covariance, group_means
@@ -45,7 +45,7 @@ def choose_time_scale(steps: Steps, num_regimes: int, plan: Plan) -> TimeScale:
     def search(toll: float, starts: int = quick, **form: Any) -> Found:
         block = max(1, min(int(toll) // 3, len(steps) // 600, usual_length(steps.lengths) // 20))
         priors = plan.priors._replace(toll=toll, block=block)
-        return search_regimes(steps, num_regimes, replace(plan, priors=priors, num_restarts=starts, **form))
+        return candidate(steps, num_regimes, replace(plan, priors=priors, num_restarts=starts, **form))
 
     usual, forms = _TOLLS[1], ["shared", "full"] if plan.covariance == "full" else [plan.covariance]
     tried = [search(usual, covariance=form) for form in forms]

@@ -24,9 +24,12 @@ def diagnose(fit: SequenceFit, whole: Loaded) -> Report:
     data = whole.first(_MAX_STEPS // (10 if spec.image_shape else 1), fit.plan.lags)
     states = fit.states(data)
     with isolated():
-        found, names = assess_regimes(prior, states, regimes), regimes
+        # A regime that lasts may not have begun within the first steps.
+        spread = states if fit.latent_dim or len(states) == len(whole.observed) else fit.states(whole)
+        spread = spread.some(_MAX_STEPS, 1000, fit.plan.lags)
+        found, names = assess_regimes(prior, spread, regimes), regimes
         if not fit.latent_dim:
-            found.checks += residual_checks(prior, states, fit.state_names, bool(prior.transitions.resolution))
+            found.checks += residual_checks(prior, spread, fit.state_names, bool(prior.transitions.resolution))
         if fit.regimes.agreement is not None:
             found.checks += agreement_checks(fit.regimes.agreement, regimes)
             found.caveats.append(COARSE)
@@ -55,7 +58,7 @@ def diagnose(fit: SequenceFit, whole: Loaded) -> Report:
             else "none"
             if fit.regimes.agreement is None
             else found.level(False),
-            basis=f"Based on {len(states):,} of {len(whole.observed):,} steps, with an allowance for overfitting.",
+            basis=f"Based on {len(spread):,} of {len(whole.observed):,} steps, with an allowance for overfitting.",
             num_draws=(num_draws := 100 if spec.image_shape else 250),
             pointwise=pointwise(fit, data, states, 200, num_draws),
             predictive=predictive_table(*pair, smoothed.argmax(1)[some].numpy(), regimes, spec.column_names),

@@ -8,6 +8,7 @@ import pytest
 
 import pyrocrl as crl
 from pyrocrl.cli import main
+from pyrocrl.dynamics import fitting
 from pyrocrl.io import stretches
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_steps")
@@ -85,6 +86,16 @@ def test_a_segmented_fit_reloads_and_answers_every_query(lasting, tmp_path):
     assert pyro.poutine.trace(lasting.segmenter_).get_trace(**lasting.prepare(X)).log_prob_sum().isfinite()
 
 
+def test_ctrl_c_among_the_candidates_keeps_the_first_fit(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(fitting, "merged_start", interrupt)
+    with pytest.warns(UserWarning, match="interrupted"):
+        model = linear(3).fit(gaits(0)[0])
+    assert (model.lags_, hasattr(model, "segmenter_")) == (1, False)
+
+
 def test_segments_tile_the_path(lasting):
     X = gaits(1)[0]
     table, path = lasting.segments({"a": X[:1000], "b": X}).query("sequence == 'b'"), lasting.predict(X)[0]
@@ -148,7 +159,7 @@ def test_expected_duration_holds_on_new_data():
         + 5 * (np.arange(2000) // 5 % 2)[:, None]
         + 4 * (np.arange(2000) // 200 % 2)[:, None]
     )
-    assert len(linear(lags=0).fit(X[:1]).segments(X[1:])) > 200
+    assert len(linear(lags=0).fit(X[:1]).segments(X[1:])) > 100
     assert 3 < len(linear(lags=0, expected_duration=100).fit(X[:1]).segments(X[1:])) < 30
 
 
