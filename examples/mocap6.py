@@ -9,7 +9,7 @@ table = pd.read_csv(parse_arguments(__doc__, "mocap6.csv").path)
 motion = table.drop(columns=["t", "label"])
 
 # At ten steps a second, an exercise of about five seconds lasts 50 steps.
-model = crl.SwitchingDynamics(12, dynamics="linear", expected_duration=50, random_state=0)
+model = crl.SwitchingDynamics(12, dynamics="linear", random_state=0)
 paths = model.fit(motion, sequence="sequence").predict(motion)
 matching = crl.metrics.match_regimes(table["label"], paths)
 print(f"accuracy {matching.accuracy:.3f} against the labels of the data's authors")

@@ -12,7 +12,7 @@ held = table["sequence"].str[-2:].astype(int) % 15 % 5 == 0
 table = table.filter(regex=f"sequence|{arguments.joints}")
 
 for dynamics in ("linear", "neural"):
-    model = crl.SwitchingDynamics(3, dynamics=dynamics, max_steps=arguments.steps, random_state=0)
+    model = crl.SwitchingDynamics(3, lags=1, dynamics=dynamics, max_steps=arguments.steps, random_state=0)
     model.fit(table[~held], sequence="sequence")
     print(f"{dynamics} {model.score(table[held]):.2f} nats a step on held-out dances")
 
