@@ -8,7 +8,7 @@ import pyrocrl as crl
 table = pd.read_csv(parse_arguments(__doc__, "mocap6.csv").path)
 motion = table.drop(columns=["t", "label"])
 
-# At ten steps a second, an exercise of about five seconds lasts 50 steps.
+# Rare exercises have too few steps for a regime of their own, and the fit warns that some regimes stay empty.
 model = crl.SwitchingDynamics(12, dynamics="linear", random_state=0)
 paths = model.fit(motion, sequence="sequence").predict(motion)
 matching = crl.metrics.match_regimes(table["label"], paths)

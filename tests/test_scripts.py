@@ -121,7 +121,7 @@ def test_switching_model(run):
 
 
 def test_mocap6(run, data_folder):
-    assert figure("accuracy", run("examples/mocap6.py", data_folder / "mocap6.csv")) >= 0.65
+    assert figure("accuracy", run("examples/mocap6.py", data_folder / "mocap6.csv")) >= 0.72
 
 
 def test_salsa(run, data_folder):
