@@ -161,14 +161,9 @@ def counts(seed: int, mean_count: float) -> dict:
 
 
 def null(seed: int, kind: str) -> dict:
-    X = np.random.default_rng(seed).normal(size=(6000, 3))
-    X = (
-        X.cumsum(0)
-        if kind == "walk"
-        else pd.DataFrame(X).rolling(20, min_periods=1).mean().ewm(span=10).mean()
-        if kind == "smooth"
-        else X
-    )
+    noise = np.random.default_rng(seed).normal(size=(6000, 3))
+    smooth = pd.DataFrame(noise).rolling(20, min_periods=1).mean().ewm(span=10).mean()
+    X = {"noise": noise, "walk": noise.cumsum(0), "smooth": smooth, "rounded walk": (noise.cumsum(0) / 3).round()}[kind]
     return {"claims": (fit(3, seed, X).diagnose(X).factors["verdict"] == "identified").sum()}
 
 
@@ -185,7 +180,7 @@ SECTIONS = {
     "rare": Section(rare, grid(share=[0.03]), 10),
     "durations": Section(durations, grid(law=["poisson", "gamma", "geometric"]), 3),
     "counts": Section(counts, grid(mean_count=[2, 10]), 3),
-    "null": Section(null, grid(kind=["noise", "walk", "smooth"]), 3),
+    "null": Section(null, grid(kind=["noise", "walk", "smooth", "rounded walk"]), 3),
 }
 
 if __name__ == "__main__":

@@ -214,5 +214,7 @@ MAX_OFFSETS = 0.05
 MAX_TIES = 0.2
 # The expected share of false ones among the faint edges of a neural regime.
 MAX_FALSE_EDGES = 0.05
+# The least share of the way between two regimes' levels that the ten steps around a switch cover.
+MIN_JUMP = 0.4
 # The segmenter overlooks differences below this many of a column's standard deviations.
 RESOLUTION = 0.2

@@ -16,20 +16,22 @@ from pyrocrl.diagnostics.tolerances import (
     MAX_OFFSETS,
     MAX_TIES,
     MIN_AGREEMENT,
+    MIN_JUMP,
     MIN_RARE_DURATION,
     MIN_REGIME_GAIN,
     MIN_REGIME_SHARE,
     SIGNIFICANCE,
 )
 from pyrocrl.dynamics.residuals import residuals
-from pyrocrl.dynamics.steps import Steps
+from pyrocrl.dynamics.steps import Steps, positions
 from pyrocrl.geometry.linear import covariance, inverse_root, least_squares
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.models.switching import MarkovSwitching
-from pyrocrl.models.transitions import log_kernel
+from pyrocrl.models.transitions import Transitions, log_kernel
 
 _CANDIDATES = 3
 _GLITCH_SHARE = 0.05
+_AROUND = 5
 DISTINCT = "The regime is distinct"
 _WHITE = "The residuals are noise"
 COARSE = (
@@ -115,6 +117,8 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
         checks.append(Check(DISTINCT, subject, losses[a, b], MIN_REGIME_GAIN, False, finding, advice, [k]))
     if transitions.lags and whole.sum() > 50 and not transitions.resolution:
         checks.append(_markov(posterior.filtered - chain.expected(evidence), past, whole))
+    if transitions.resolution and not transitions.lags:
+        checks += _abrupt(transitions, steps, chain.viterbi(evidence), names)
     return Assessment(claims, checks, [CAVEAT])
 
 
@@ -156,6 +160,25 @@ def agreement_checks(agreement: Tensor, names: Sequence[str]) -> list[Check]:
         Check("Other segmenters agree", name, max(0, value), MIN_AGREEMENT, False, finding.format(name), advice, [k])
         for k, (name, value) in enumerate(zip(names, agreement.tolist(), strict=True))
     ]
+
+
+def _abrupt(transitions: Transitions, steps: Steps, path: Tensor, names: Sequence[str]) -> list[Check]:
+    """The median share of the way between two regimes' levels that the steps around a switch cover.
+
+    A drift can be cut into high and low just as stably as two states can, but it has no jump at the cut.
+    """
+    place, rows = positions(steps.lengths), torch.arange(len(path))
+    switches = rows[(path != path.roll(1)) & (place >= _AROUND) & (place.roll(-_AROUND) > place)]
+    old, new, levels = path[switches - 1], path[switches], transitions.coefficients[:, 0]
+    way, scales = levels[new] - levels[old], transitions.scale_tril
+    axis = torch.linalg.solve((scales @ scales.mT)[new] + (scales @ scales.mT)[old], way)
+    jump = steps.values[switches + _AROUND - 1] - steps.values[switches - _AROUND]
+    shares, checks = (jump * axis).sum(1) / (way * axis).sum(1).clamp_min(1e-9), []
+    for k, name in enumerate(names):
+        share = max(0.0, float(shares[(old == k) | (new == k)].median().nan_to_num()))
+        finding = f"The readings slide in and out of {name} without a jump, so it may be only a part of a drift."
+        checks.append(Check("The switches are abrupt", name, share, MIN_JUMP, False, finding, "Remove the drift.", [k]))
+    return checks
 
 
 def _curves(past: Tensor, whole: Tensor, num_rows: int) -> Tensor:

@@ -136,6 +136,13 @@ def test_a_random_walk_has_no_identified_regime():
         assert linear().fit(X).diagnose(X).level == "none"
 
 
+def test_a_drift_that_is_cut_into_high_and_low_is_not_confirmed():
+    X = (np.linspace(0, 60, 2000)[:, None] + 0.3 * np.random.default_rng(0).normal(size=(2000, 2)).cumsum(0)).round()
+    report = linear().fit(X).diagnose(X)
+    assert report.level == "none"
+    assert set(report.checks.query("not passed")["assumption"]) == {"The switches are abrupt"}
+
+
 def test_glitches_do_not_take_a_regime(plain):
     rng = np.random.default_rng(0)
     X = plain[0] + 30 * rng.normal(size=plain[0].shape) * (rng.random(plain[0].shape) < 0.003)
