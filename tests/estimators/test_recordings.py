@@ -121,6 +121,14 @@ def test_data_that_one_lag_explains_get_nothing_more(plain):
     assert model.diagnose(plain[0]).level == "factors"
 
 
+def test_a_regime_with_two_visits_is_counted(plain):
+    X = plain[0].copy()
+    X[[2, 7], 100:135] = 0.1 * np.random.default_rng(0).normal(size=(2, 35, 2)) + [1, -1]
+    model = linear("auto").fit(X)
+    assert model.num_regimes_ == 3
+    assert model.segments(X).query("regime == 2")["sequence"].tolist() == [2, 7]
+
+
 def test_a_second_lag_is_found(plain):
     regimes, X = plain[1], np.random.default_rng(1).normal(size=(12, 200, 1))
     for step in range(2, 200):
