@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrocrl.dynamics.fitting import Found, Plan, candidate, finish, search_regimes
-from pyrocrl.dynamics.forms import noise_floor, with_heavy_tails, with_more_lags, with_subjects
+from pyrocrl.dynamics.forms import jittered, noise_floor, with_heavy_tails, with_more_lags, with_subjects
 from pyrocrl.dynamics.residuals import Residuals, residuals
 from pyrocrl.dynamics.selection import choose_num_regimes
 from pyrocrl.dynamics.steps import Steps, usual_length
@@ -41,7 +41,7 @@ def choose_regimes(steps: Steps, count: int | None, plan: Plan, form: bool, subj
     """``form`` and ``subjects`` say whether lags, tails and time scale, and the calibration, are ours to choose."""
     form = form and len(steps) >= _MIN_STEPS and usual_length(steps.lengths) >= _MIN_LENGTH
     if form:
-        plan = replace(plan, priors=plan.priors._replace(floor=noise_floor(steps)))
+        plan, steps = replace(plan, priors=plan.priors._replace(floor=noise_floor(steps))), jittered(steps)
     evidence, population = None, None
     if count is None and form:
         with torch.random.fork_rng([]):

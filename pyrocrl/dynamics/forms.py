@@ -15,6 +15,7 @@ _LAGS = (2, 4, 8)
 _MAX_WIDTH = 100
 # A regime that is left this soon may only hold glitches.
 _BRIEF = 3
+_JITTER = 0.01
 
 
 def possible_lags(steps: Steps, num_regimes: int) -> list[int]:
@@ -62,17 +63,25 @@ def with_subjects(found: Found) -> tuple[Found, Population | None]:
 
 
 def noise_floor(steps: Steps) -> Tensor:
-    """The least variance of each column's noise, so that no form gains by predicting what cannot vary.
-
-    A column that often repeats its last reading has that of rounding to its least change. Collinear ones have a trace.
-    """
-    some = steps.some(20_000, 200, 0)
-    changes = (some.values - some.values.roll(1, 0))[some.complete(1)].double()
-    if len(changes) <= changes.shape[1]:
+    """The variance of rounding to its least change, for each column that often repeats its last reading."""
+    if not len(changes := _changes(steps).abs()):
         return changes.new_zeros(changes.shape[1])
-    least = changes.abs().where(changes.abs() > 1e-6, torch.nan).nanquantile(0.05, 0).nan_to_num()
-    collinear = torch.linalg.eigvalsh(changes.T @ changes / len(changes))[0] < 1e-11
-    return least.square() / 12 * ((changes == 0).double().mean(0) > 0.1) + 1e-5 * collinear * changes.var(0)
+    least = changes.where(changes > 1e-6, torch.nan).nanquantile(0.05, 0).nan_to_num()
+    return least.square() / 12 * ((changes == 0).double().mean(0) > 0.1)
+
+
+def jittered(steps: Steps) -> Steps:
+    """Collinear columns get a trace of noise, or regimes would compete in predicting what cannot vary."""
+    changes = _changes(steps)
+    varying = changes[:, changes.any(0)]
+    if not 0 < varying.shape[1] < len(varying) or torch.linalg.eigvalsh(varying.T @ varying / len(varying))[0] > 1e-11:
+        return steps
+    return replace(steps, values=steps.values + _JITTER * changes.std(0).float() * torch.randn_like(steps.values))
+
+
+def _changes(steps: Steps) -> Tensor:
+    some = steps.some(20_000, 200, 0)
+    return (some.values - some.values.roll(1, 0))[some.complete(1)].double()
 
 
 def _gains(trial: Found, found: Found, price: float = 0.0) -> bool:
