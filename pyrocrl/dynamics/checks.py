@@ -27,7 +27,7 @@ from pyrocrl.dynamics.steps import Steps, positions
 from pyrocrl.geometry.linear import covariance, inverse_root, least_squares
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.models.switching import MarkovSwitching
-from pyrocrl.models.transitions import Transitions, log_kernel
+from pyrocrl.models.transitions import Transitions, log_kernel, step_precision
 
 _CANDIDATES = 3
 _GLITCH_SHARE = 0.05
@@ -86,7 +86,7 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
             spread = axes * variances.clamp_min(float(least_variances[[a, b]].min())) @ axes.T
             squares = (merged.double() @ spread.inverse() * merged).sum(1) + (spread.inverse() * blur).sum()
             if transitions.df is not None:
-                trust = ((transitions.df + transitions.dim) / (transitions.df + squares[:, None])).float()
+                trust = step_precision(squares[:, None], transitions.dim, transitions.df).float()
         density = log_kernel(squares, transitions.dim, transitions.df) - (2 * math.pi * spread).logdet() / 2
         changed = evidence.double().clone()
         changed[:, [a, b]] = torch.where(whole[:, None], density[:, None], changed[:, [a, b]])

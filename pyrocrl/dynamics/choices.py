@@ -79,10 +79,10 @@ def _explained(found: Found) -> Found | None:
     before = _residuals(found)
     if before.tracks_rounding:
         return None
-    found = with_more_lags(found)
-    after = _residuals(found)
+    richer = with_more_lags(found)
+    after = before if richer is found else _residuals(richer)
     # Bursts alone are also left by a curve that the stand-in is too stiff for.
-    return None if after.tracks_rounding or (before.remembers and (after.remembers or after.has_bursts)) else found
+    return None if after.tracks_rounding or (before.remembers and (after.remembers or after.has_bursts)) else richer
 
 
 def _residuals(found: Found) -> Residuals:

@@ -10,7 +10,7 @@ from pyrocrl.dynamics.conjugate import Solution, Strengths, solve
 from pyrocrl.dynamics.steps import Steps, positions
 from pyrocrl.geometry.chains import RegimePosterior, smooth, stationary_law
 from pyrocrl.models.switching import MarkovSwitching, given_labels
-from pyrocrl.models.transitions import Transitions, log_kernel, past_of
+from pyrocrl.models.transitions import Transitions, log_kernel, past_of, step_precision
 
 _CHUNK_STEPS = 8192
 # No regime's noise is below this share of the variance that one regime for all the data would leave.
@@ -112,7 +112,7 @@ class Regression:
                 if gain < tolerance * self.size:
                     break
             (squares, volumes), law = self._squares(solution), stationary_law(matrix)
-            precisions = None if self.df is None else (self.df + self.dim) / (self.df + squares)
+            precisions = None if self.df is None else step_precision(squares, self.dim, self.df)
             evidence = (log_kernel(squares, self.dim, self.df) - volumes) * self.used[:, None]
             matrix = matrix * (self.toll * (torch.eye(len(matrix)) - 1)).double().exp()
             posterior = self._smooth(given_labels(evidence, self.labels), matrix, law)

@@ -187,11 +187,13 @@ class SequenceFit:
         return [f"{'z' if self.latent_dim else 'x'}{index}" for index in range(self.plan.dim)]
 
     @property
+    def regime_labels(self) -> list[Hashable]:
+        """The user's labels as they were given, and then a name for each further regime."""
+        return [*self.regimes.names, *(f"regime {k}" for k in range(len(self.regimes.names), self.regimes.count))]
+
+    @property
     def regime_names(self) -> list[str]:
-        return [
-            *map(str, self.regimes.names),
-            *(f"regime {k}" for k in range(len(self.regimes.names), self.regimes.count)),
-        ]
+        return list(map(str, self.regime_labels))
 
     def get_state(self) -> dict[str, Any]:
         programs = [self.prior] + [self.finder] * (self.segmenter is not None)

@@ -28,10 +28,7 @@ def forecasts(
 ) -> list[Forecast]:
     """Without coming ``covariates``, each sequence keeps its last ones."""
     prior, results, lags = fit.prior, [], fit.plan.lags
-    coming, member = (
-        _read_coming(fit, covariates, steps, len(states.lengths)),
-        owners(prior.stages or [1] * len(prior.logits)),
-    )
+    coming, member = _read_coming(fit, covariates, steps, len(states.lengths)), owners(prior.stage_counts)
     laws = states.chain(fit.finder).last_stages(states.evidence(fit.finder))
     if fit.segmenter is not None:  # it knows nothing of stages
         laws = laws[:, member] / member.bincount()[member]

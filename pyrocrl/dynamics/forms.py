@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pyrocrl.diagnostics.tolerances import MIN_FORM_GAIN
+from pyrocrl.diagnostics.tolerances import MIN_FORM_GAIN, MIN_RARE_DURATION
 from pyrocrl.dynamics.fitting import Found, candidate, continued
 from pyrocrl.dynamics.steps import Steps, usual_length
 from pyrocrl.dynamics.subjects import Population, subjects_differ
@@ -13,8 +13,6 @@ from pyrocrl.dynamics.subjects import Population, subjects_differ
 STUDENT_DF = 4.0
 _LAGS = (2, 4, 8)
 _MAX_WIDTH = 100
-# A regime that is left this soon may only hold glitches.
-_BRIEF = 3
 _JITTER = 0.01
 
 
@@ -40,7 +38,7 @@ def with_heavy_tails(found: Found) -> Found:
         return found
     trial = continued(found, plan)
     if found.steps.labels is None and (
-        trial.evidence > found.evidence or (moves.diagonal() < (1 - 1 / _BRIEF) * moves.sum(1)).any()
+        trial.evidence > found.evidence or (moves.diagonal() < (1 - 1 / MIN_RARE_DURATION) * moves.sum(1)).any()
     ):
         trial = max(trial, candidate(found.steps, found.num_regimes, plan), key=lambda each: each.evidence)
     # A stand-in's own errors have long tails too.

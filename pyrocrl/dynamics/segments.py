@@ -29,11 +29,13 @@ def each_step(
 
 
 def segment_table(fit: SequenceFit, sequences: Any, sequence: Hashable | None) -> pd.DataFrame:
+    @torch.no_grad()
     def answer(states: Steps) -> torch.Tensor:
-        path = states.path(fit.finder)[:, None]
-        return torch.cat([path, states.posterior(fit.finder).smoothed.gather(1, path)], 1)
+        chain, evidence = states.chain(fit.finder), states.evidence(fit.finder)
+        path = chain.viterbi(evidence)[:, None]
+        return torch.cat([path, chain.smooth(evidence).smoothed.gather(1, path)], 1)
 
-    names, tables = pd.Series([*fit.regimes.names, *fit.regime_names[len(fit.regimes.names) :]]), []
+    names, tables = pd.Series(fit.regime_labels), []
     index, parts = each_step(fit, sequences, sequence, answer)
     for (key, rows), part in zip(index.items(), parts, strict=True):
         starts, lengths = (each.numpy() for each in visits(torch.from_numpy(part[:, 0]), torch.tensor([len(part)])))

@@ -33,8 +33,10 @@ def choose_num_regimes(steps: Steps, plan: Plan) -> tuple[int, pd.DataFrame]:
         gains = scores[count] - scores[chosen]
         error = float(torch.std(gains) / len(gains) ** 0.5) if len(gains) > 1 else 0.0
         evidence[count] = {"log_likelihood": float(scores[count].mean()), "gain": float(gains.mean()), "error": error}
-        rare = count == chosen + 1 and not plan.resolution and _adds_rare(prior, priors[chosen], fitting, scoring)
-        if gains.mean() > max(2 * error, _MIN_GAIN * plan.dim) or (rare and gains.mean() > -2 * error):
+        may_be_rare = count == chosen + 1 and not plan.resolution and gains.mean() > -2 * error
+        if gains.mean() > max(2 * error, _MIN_GAIN * plan.dim) or (
+            may_be_rare and _adds_rare(prior, priors[chosen], fitting, scoring)
+        ):
             chosen = count
         elif count - chosen == 2:
             break

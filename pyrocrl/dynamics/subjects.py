@@ -8,6 +8,7 @@ from torch import Tensor
 from pyrocrl.dynamics.steps import Steps
 from pyrocrl.geometry.linear import group_means
 from pyrocrl.models.switching import MarkovSwitching
+from pyrocrl.models.transitions import step_precision
 
 # A subject's Newton step reads this many of its steps.
 _ROWS_EACH = 500
@@ -41,7 +42,8 @@ class Population:
     @torch.no_grad()
     def calibrate(self, steps: Steps, prior: MarkovSwitching) -> Steps:
         """Climb from no correction and from `guess`, and keep the better for each subject."""
-        modes = [self._climb(steps, prior, start * self._matched(steps)) for start in (0, 1)]
+        matched = self._matched(steps)
+        modes = [self._climb(steps, prior, start) for start in (torch.zeros_like(matched), matched)]
         first, second = (self.log_joint(_corrected(steps, mode), prior) for mode in modes)
         return _corrected(steps, modes[0].where((first > second)[:, None], modes[1]))
 
@@ -93,7 +95,7 @@ class Population:
                     by_gain = by_gain - (slopes * past[:, :width].unflatten(1, (-1, dim))[..., None]).sum(1)
                 jacobian = torch.cat([by_offset * (-point[who, dim:, None]).exp(), by_gain], 1) @ inverse[own[0]].mT
                 df, weight = transitions.df, strides[who, None, None].float()
-                trust = weight * (1 if df is None else (df + dim) / (df + white.square().sum(1, keepdim=True)))
+                trust = weight * (1 if df is None else step_precision(white.square().sum(1, keepdim=True), dim, df))
                 slope.index_add_(
                     0, who, (trust * jacobian @ white)[..., 0] - weight[:, 0] * (torch.arange(2 * dim) >= dim)
                 )

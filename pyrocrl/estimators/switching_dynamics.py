@@ -192,8 +192,7 @@ class SwitchingDynamics(Estimator):
     @property
     def duration_laws_(self) -> list[Any]:
         """For each regime, SciPy's frozen law of the number of steps in a visit."""
-        means = self.expected_durations_
-        return list(map(duration_law, means, self._fitted.prior.stages or [1] * len(means)))
+        return list(map(duration_law, self.expected_durations_, self._fitted.prior.stage_counts))
 
     @property
     def graphs_(self) -> list[nx.DiGraph]:
@@ -366,7 +365,7 @@ class SwitchingDynamics(Estimator):
             **self._common_attributes(fit),
             "num_regimes_": found.count,
             "num_regimes_evidence_": found.evidence,
-            "regime_names_": [*found.names, *fit.regime_names[len(found.names) :]],
+            "regime_names_": fit.regime_labels,
             "lags_": fit.plan.lags,
             "latent_dim_": fit.latent_dim,
             "segmenter_": fit.segmenter,

@@ -12,7 +12,7 @@ from pyrocrl.diagnostics.posterior import Parameters, pair_groups, row_groups
 from pyrocrl.fitting.representation import Representation
 from pyrocrl.fitting.study import fingerprint
 from pyrocrl.geometry.linear import inverse_root, whiten
-from pyrocrl.geometry.polynomial import monomials
+from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import Examined
@@ -43,9 +43,7 @@ def _widen(representation: Representation, z: np.ndarray) -> None:
     mixing, sample = representation.signatures.mixing, representation.builtin.record.sample
     if mixing.decoder != "polynomial" or representation.own is not None or sample is None:
         return
-    absorbed = min(
-        0.5, (math.comb(mixing.latent_dim + mixing.degree, mixing.degree) + mixing.nuisance_dim) / len(sample["x"])
-    )
+    absorbed = min(0.5, (num_monomials(mixing.latent_dim, mixing.degree) + mixing.nuisance_dim) / len(sample["x"]))
     z += (math.sqrt((1 + absorbed) / (1 - absorbed)) - 1) * (z - z.mean(0))
 
 

@@ -101,7 +101,7 @@ class Layout:
             labels += [side[self.labels].to_numpy(object)] if self.labels in side else []
             index.append(pd.Index(side[self.time]) if self.time in side else getattr(steps, "index", None))
             places.append(_places(_times(side[self.time], key), self.period) if self.time in side else None)
-        data = read_sequences(readings, None, lags, columns, shape)
+        data = read_sequences(list(readings.items()), lags, columns, shape)
         index = [
             each if isinstance(each, pd.Index) else pd.RangeIndex(n)
             for each, n in zip(index, data.lengths, strict=True)

@@ -24,14 +24,12 @@ class SequenceData(NamedTuple):
 
 
 def read_sequences(
-    sequences: Any,
-    sequence: Hashable | None,
+    named: Sequence[tuple[Hashable, Any]],
     lags: int,
     columns: Sequence[str] | None = None,
     step_shape: tuple[int, ...] | None = None,
 ) -> SequenceData:
     """Check every sequence, naming any that is refused. ``columns`` and ``step_shape`` are those seen in fitting."""
-    named = named_sequences(sequences, sequence)
     if not named:
         raise ValueError("sequences is empty. Pass at least one sequence.")
     names = column_names(named[0][1]) if columns is None else list(columns)

@@ -57,6 +57,8 @@ class MarkovSwitching(nn.Module):
     logits
         ``(num_regimes, num_regimes)``. The softmax of row k is the law of the regime that follows k, on average
         over a visit.
+    stage_counts
+        The ``stages`` of every regime, also where none were given.
     switch_weight
         With covariates, ``(covariate_dim, num_regimes)``: what each adds to the log-odds of being in a regime.
     start_loc, start_scale
@@ -93,6 +95,11 @@ class MarkovSwitching(nn.Module):
         prior.logits.data.copy_(transition_matrix.clamp_min(1e-30).log())
         return prior
 
+    @property
+    def stage_counts(self) -> tuple[int, ...]:
+        """The ``stages`` of every regime, also where none were given."""
+        return self.stages or (1,) * len(self.logits)
+
     def chain(self) -> tuple[Tensor, Tensor]:
         """The transition matrix and its stationary law, in float64."""
         matrix = self.logits.double().softmax(1)
@@ -101,7 +108,7 @@ class MarkovSwitching(nn.Module):
     def over(self, lengths: Tensor, covariates: Tensor | None = None) -> Chain:
         """The chain over sequences that lie end to end."""
         tilt = None if covariates is None else (covariates @ self.switch_weight).clamp(-_MAX_TILT, _MAX_TILT)
-        return Chain(self.logits.double().softmax(1), self.stages or (1,) * len(self.logits), lengths, tilt)
+        return Chain(self.logits.double().softmax(1), self.stage_counts, lengths, tilt)
 
     def forward(
         self,
@@ -172,7 +179,7 @@ class MarkovSwitching(nn.Module):
 
         Its ``stage`` counts over all regimes, and is by default any of that regime's. Covariates are by default 0.
         """
-        transitions, rows, stages = self.transitions, torch.arange(len(past)), self.stages or (1,) * len(self.logits)
+        transitions, rows, stages = self.transitions, torch.arange(len(past)), self.stage_counts
         moves = staged(self.chain()[0] if matrices is None else matrices, stages).expand(len(past), -1, -1)
         owner, states, regimes = owners(stages), [], []
         if stage is None:

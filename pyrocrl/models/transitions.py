@@ -220,5 +220,10 @@ def log_kernel(squares: Tensor, dim: Tensor | int, df: float | None) -> Tensor:
     return half.lgamma() - math.lgamma(df / 2) - (half - df / 2) * math.log(df / 2) - half * (squares / df).log1p()
 
 
+def step_precision(squares: Tensor, dim: int, df: float) -> Tensor:
+    """The weight under which Student noise with this sum of ``squares`` counts as normal."""
+    return (df + dim) / (df + squares)
+
+
 def _log_normalizer(scale: Tensor) -> Tensor:
     return scale.diagonal(dim1=-2, dim2=-1).log() + math.log(2 * math.pi) / 2
