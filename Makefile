@@ -3,12 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Named after the interpreter, so that asking for another one rebuilds the environment.
 INSTALLED := $(VENV)/.installed-$(notdir $(PYTHON))
+PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo test
+.PHONY: install demo test test-lowest docs
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) .ci/check_platform.py
 	test -f $@ || $(PYTHON) -m venv --clear $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
@@ -21,4 +23,11 @@ test: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
+
+# The oldest version of each dependency that pyproject.toml allows, in an environment of its own.
+test-lowest: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --clear --python $(BIN)/python $(VENV)-lowest
+	$(BIN)/uv pip install --quiet --python $(VENV)-lowest --resolution lowest-direct --editable ".[dev]"
+	OMP_NUM_THREADS=1 $(VENV)-lowest/bin/$(PYTEST)

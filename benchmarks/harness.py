@@ -8,7 +8,6 @@ import argparse
 import itertools
 import json
 import os
-import resource
 import sys
 import time
 import warnings
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
+import psutil
 from sklearn.decomposition import FastICA
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -59,6 +59,10 @@ def cost(fit: Callable[[], Any], X: Any, latent_dim: int) -> dict[str, float]:
 
 
 def peak_gb() -> float:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 1e9
+    import resource  # which Windows lacks
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 

@@ -1,3 +1,4 @@
+import os
 import runpy
 import sys
 import warnings
@@ -241,6 +242,7 @@ def test_two_runs_into_one_folder_both_keep_their_results(tmp_path):
 
 
 def test_other_ranks_fit_in_silence(table, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
     fitted = []
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setattr(crl.IndependentSupport, "fit", lambda model, X: fitted.append(model.progress))
@@ -308,3 +310,59 @@ def test_edges_has_every_pair_and_marks_those_of_the_graph(tmp_path):
 def test_mistakes_about_experiments(table, tmp_path, capsys, flags, code, message):
     assert run("fit", table, "--env", "env", "--out", tmp_path, "--method", *flags) == code
     assert message in capsys.readouterr().err
+
+
+def test_a_stray_rank_variable_silences_nothing(table, tmp_path, monkeypatch, no_report):
+    monkeypatch.setenv("RANK", "1")
+    assert run("fit", table, "--method", "support", "--env", "env", "--out", tmp_path, *QUICK) == 0
+    assert (tmp_path / "factors.csv").exists()
+
+
+def test_a_locked_result_loses_no_fit(table, tmp_path, monkeypatch, no_report, capsys):
+    (tmp_path / "factors.csv").write_text("old")
+    unlink = os.unlink
+
+    def locked(path, **options):
+        if os.fspath(path) == str(tmp_path / "factors.csv"):
+            raise PermissionError(13, "In use by another process", str(path))
+        unlink(path, **options)
+
+    monkeypatch.setattr(os, "unlink", locked)
+    assert run("fit", table, "--method", "support", "--env", "env", "--out", tmp_path, "--force", *QUICK) == 0
+    (folder,) = tmp_path.glob("pyrocrl-*")
+    assert sorted(path.name for path in folder.iterdir()) == ["factors.csv", "model.pt"]
+    (tmp_path / "usual").mkdir()
+    assert folder.stat().st_mode == (tmp_path / "usual").stat().st_mode
+    assert "another program has it open" in capsys.readouterr().err
+
+
+def test_few_rows_get_a_hint_and_a_report(tmp_path, capsys):
+    np.save(tmp_path / "x.npy", crl.datasets.make_factors(200, 2, num_columns=16, noise=0.05, random_state=0).X.T)
+    assert run("fit", tmp_path / "x.npy", "--method", "support", "--out", tmp_path, *QUICK) == 0
+    said = capsys.readouterr()
+    assert "--transpose" in said.err
+    assert "not identified" in said.out
+
+
+SWITCHING = ["--method", "switching", "--num-regimes", 2, "--dynamics", "linear", "--lags", 1, "--seed", 0]
+
+
+def test_skipped_frames_are_missing_steps(tmp_path, no_report, capsys):
+    steps = pd.DataFrame(crl.datasets.make_switching(1, 120, num_regimes=2, random_state=0).X[0]).add_prefix("v")
+    steps.assign(frame_idx=np.r_[:60, 90:150]).to_csv(tmp_path / "track.csv", index=False)
+    assert run("fit", tmp_path / "track.csv", *SWITCHING, "--out", tmp_path) == 0
+    assert "'frame_idx' skips steps" in capsys.readouterr().err
+    model = crl.load(tmp_path / "model.pt")
+    assert model.prepare(pd.read_csv(tmp_path / "track.csv"))["x"].shape[1] == 150
+    assert len(written(tmp_path / "factors.csv")) == 120
+
+
+def test_one_column_may_be_both_sequence_and_subject(tmp_path, no_report):
+    parts = crl.datasets.make_switching(2, 60, num_regimes=2, random_state=0).X
+    steps = pd.concat(
+        [pd.DataFrame(part).add_prefix("v").assign(who=who) for who, part in zip("ab", parts, strict=True)]
+    )
+    steps.sort_index(kind="stable").to_csv(path := tmp_path / "steps.csv", index=False)
+    assert run("fit", path, *SWITCHING, "--sequence", "who", "--domain", "who", "--out", tmp_path) == 0
+    assert run("transform", tmp_path, path, "--out", tmp_path / "again.csv") == 0
+    pd.testing.assert_frame_equal(written(tmp_path / "again.csv"), written(tmp_path / "factors.csv"))

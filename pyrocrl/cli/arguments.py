@@ -83,7 +83,8 @@ _ONLY_FOR = {
     ),
 }
 _FILE = (
-    "CSV or TSV (also gzipped), xlsx, Parquet, npy, npz, h5ad, or a folder of images with a subfolder for each label"
+    "CSV or TSV (also compressed), xlsx, Parquet, npy, npz, MATLAB, h5ad, zarr, a 10x folder, a TIFF stack, or a "
+    "folder of images with a subfolder for each label. Several files' names label their rows"
 )
 _FIT = """\
 Find the factors behind the rows of FILE. Writes factors.csv, model.pt, posterior.nc and
@@ -118,12 +119,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     fit = commands.add_parser(
         "fit",
         help="find the factors in a file, and report on them",
-        usage="pyrocrl fit FILE --method METHOD --out DIR [options]",
+        usage="pyrocrl fit FILE... --method METHOD --out DIR [options]",
         description=_FIT,
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    fit.add_argument("file", type=_path, metavar="FILE", help=_FILE)
+    fit.add_argument("files", type=_path, nargs="+", metavar="FILE", help=_FILE)
     fit.add_argument(
         "--method", required=True, type=_method, choices=METHODS, metavar="METHOD", help="one of those above"
     )
@@ -134,11 +135,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     transform = commands.add_parser(
         "transform",
         help="apply a fitted model to a file",
-        usage="pyrocrl transform MODEL FILE --out FILE [options]",
+        usage="pyrocrl transform MODEL FILE... --out FILE [options]",
         description="Write the factors of FILE's rows, with their ids and labels. Columns are found by name.",
     )
     transform.add_argument("model", type=_path, metavar="MODEL", help="the model.pt that fit wrote")
-    transform.add_argument("file", type=_path, metavar="FILE", help=_FILE)
+    transform.add_argument("files", type=_path, nargs="+", metavar="FILE", help=_FILE)
     transform.add_argument("--out", required=True, type=_path, metavar="FILE", help="the CSV or TSV file to write")
     transform.add_argument("--segments", action="store_true", help="switching: write the stays in each regime instead")
     _add_columns(transform, fitting=False)
@@ -228,17 +229,20 @@ def _add_columns(parser: argparse.ArgumentParser, fitting: bool) -> None:
             metavar="COLUMN",
             help="interventions: how much each row got; 0 is untreated, empty the full effect",
         )
-        add("--features", **several, help="the columns to model (all numbers that look like no id, time or label)")
+        add("--features", **several, help="columns, or patterns such as 'Cells_*', to model (all measurements)")
         add("--include", **several, help="columns to model although they look like an id, time or label")
         add("--exclude", **several, help="columns not to model")
         add("--measured", **several, help="columns with the values of factors on some rows, and empty in the others")
         add("--covariates", **several, help="nuisances, such as batch, to keep out of the factors; switching: inputs")
         add("--size-factors", metavar="COLUMN", help="each row's depth, for a likelihood of counts")
+    add("--samples", type=_path, metavar="SHEET", help="a table of the rows' labels and the like, joined by name")
+    add("--drop-unlabelled", action="store_true", help="leave out the rows whose label is empty")
     add("--similar-labels", choices=("merge", "keep"), help="what to do with labels that differ only in case or spaces")
 
 
 def _add_reading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading", "Needed only where a file leaves these unclear.").add_argument
+    add("--transpose", action="store_true", help="the samples or steps are the file's columns")
     add("--header", type=_count(0), metavar="LINE", help="line of the column names; 0 if there is none")
     add("--sep", type=_separator, metavar="CHAR", help="what separates the fields: a character, tab or space")
     add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, '.' or ','")
@@ -247,8 +251,8 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
         "--missing", type=_names, action="extend", metavar="A,B", help="more spellings of missing, as in --missing=-999"
     )
     add("--sheet", metavar="NAME", help="the sheet of a workbook")
-    add("--array", metavar="NAME", help="the array of an npz file")
-    add("--layer", metavar="NAME", help="a layer of an h5ad file to use instead of X")
+    add("--array", metavar="NAME", help="the array of an npz or MATLAB file")
+    add("--layer", metavar="NAME", help="a layer of an h5ad file, or raw, to use instead of X")
 
 
 def _mistake(arguments: argparse.Namespace) -> str | None:

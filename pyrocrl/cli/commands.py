@@ -12,7 +12,7 @@ import pandas as pd
 
 from pyrocrl.cli.arguments import LABELLED, METHODS, estimator_options, in_flags, reading_options
 from pyrocrl.cli.console import Console
-from pyrocrl.cli.inputs import RowInput, SequenceInput
+from pyrocrl.cli.inputs import RowInput, SequenceInput, skipping_clock
 from pyrocrl.cli.outputs import Outputs
 from pyrocrl.estimators import SwitchingDynamics, load
 from pyrocrl.io.arrays import listing
@@ -66,9 +66,9 @@ _PARTICULAR = {
 def run_fit(arguments: Namespace, console: Console) -> int:
     derived = _PARTICULAR.get(arguments.method, {}) | DERIVED
     outputs = (
-        Outputs(arguments.out, ["model.pt", *derived], [arguments.file], arguments.force) if console.leads else None
+        Outputs(arguments.out, ["model.pt", *derived], _inputs(arguments), arguments.force) if console.leads else None
     )
-    data, options = read(arguments.file, **reading_options(arguments)), estimator_options(arguments)
+    data, options = read(arguments.files, **reading_options(arguments)), estimator_options(arguments)
     console.describe(data)
     given = _prepare(arguments, data, options, console)
     model, start = METHODS[arguments.method](**options, progress=console.shows_bars), time.monotonic()
@@ -96,7 +96,7 @@ def run_transform(arguments: Namespace, console: Console) -> int:
     target, source = arguments.out, arguments.model / "model.pt" if arguments.model.is_dir() else arguments.model
     if target.is_dir() or target.suffix.lower() not in (".csv", ".tsv", ".txt", ".gz", ""):
         raise ValueError(f"--out must name a CSV or TSV file, such as factors.csv, got {target}.")
-    outputs = Outputs(target.parent, [target.name], [arguments.file, source], arguments.force)
+    outputs = Outputs(target.parent, [target.name], [*_inputs(arguments), source], arguments.force)
     model, options = load(source), reading_options(arguments)
     switching = isinstance(model, SwitchingDynamics)
     if (arguments.sequence or arguments.segments) and not switching:
@@ -107,26 +107,29 @@ def run_transform(arguments: Namespace, console: Console) -> int:
     if hasattr(model, "feature_names_in_"):
         options["features"] = list(model.feature_names_in_)
     options |= {name: value for name in ("covariates", "size_factors") if (value := getattr(model, name, None))}
-    data = read(arguments.file, **options)
+    data = read(arguments.files, **options)
     # The columns that held the sequences, subjects and times in fitting still do, where the file has them.
     roles = ("sequence", "domain", "time") if switching else ()
-    remembered = {folded(str(name)): role for role in roles if (name := getattr(model.layout_, role)) is not None}
-    if found := {remembered[folded(name)]: name for name in data.left_out if folded(name) in remembered}:
-        options = {
-            role: name if role == "sequence" else getattr(model.layout_, role) for role, name in found.items()
-        } | options
-        data = read(arguments.file, **options)
+    present = {folded(name): name for name in data.left_out}
+    remembered = {role: name for role in roles if (name := getattr(model.layout_, role)) is not None}
+    if found := {role: name for role, name in remembered.items() if folded(str(name)) in present}:
+        options = found | options
+        data = read(arguments.files, **options)
     console.describe(data)
     if data.domain is not None and not switching:  # a model from Python may have labels that are no text
         known = {as_text(label): label for label in model.domains_}
         data.domain = pd.Series([known.get(text, text) for text in data.domain], dtype=object).to_numpy()
     if "covariates" in options and not switching:
         _match_covariates(data, model.spec_.side)
-    given = _sequences(arguments.file, data, options, console) if switching else RowInput(data)
+    given = _sequences(data, options, console) if switching else RowInput(data)
     factors = given.call(model.segments) if arguments.segments else given.factors(model)
-    outputs.write(target.name, lambda path: write_csv(factors, path, "\t" if ".tsv" in path.name.lower() else ","))
+    outputs.write(target.name, lambda path: write_csv(factors, path, "\t" if ".tsv" in target.name.lower() else ","))
     console.say(f"Wrote {len(factors):,} rows to {outputs.folder / target.name}.")
     return 0
+
+
+def _inputs(arguments: Namespace) -> list[Path]:
+    return [*arguments.files, *filter(None, [arguments.samples])]
 
 
 def _was_auto(model: Any, options: dict[str, Any], name: str) -> bool:
@@ -154,11 +157,11 @@ def _prepare(arguments: Namespace, data: Data, options: dict[str, Any], console:
         )
     if arguments.method == "interventions":
         options |= _experiments(options, pd.unique(data.env).tolist())
-    if len(data.X.shape) - (switching and _is_stacked(arguments.file, data, arguments.sequence)) > 2:
+    if len(data.X.shape) - (switching and _is_stacked(data, arguments.sequence)) > 2:
         options.setdefault("decoder", "conv")
         if not isinstance(options.get("latent_dim"), int):
             raise ValueError("The number of factors in images is not chosen for you. Pass it to --latent-dim.")
-    return _sequences(arguments.file, data, vars(arguments), console) if switching else RowInput(data)
+    return _sequences(data, vars(arguments), console) if switching else RowInput(data)
 
 
 def _experiments(options: Mapping[str, Any], labels: list[str]) -> dict[str, Any]:
@@ -183,18 +186,19 @@ def _label(text: str, labels: list[str], what: str, advice: str) -> str:
     return label if label in labels else similar[0]
 
 
-def _is_stacked(file: Path, data: Data, sequence: str | None) -> bool:
+def _is_stacked(data: Data, sequence: str | None) -> bool:
     """Whether the first axis of an array counts sequences."""
-    return len(data.X.shape) > 2 and sequence is None and not file.is_dir()
+    return len(data.X.shape) > 2 and sequence is None and not data.frames
 
 
-def _sequences(file: Path, data: Data, columns: Mapping[str, Any], console: Console) -> SequenceInput:
+def _sequences(data: Data, columns: Mapping[str, Any], console: Console) -> SequenceInput:
     side = {role: columns[role] for role in _SIDE if columns.get(role)}
-    stacked = _is_stacked(file, data, sequence := columns.get("sequence"))
-    if sequence is None and file.is_dir() and data.env is not None and not data.features:
-        sequence = data.rows.columns[-1]  # the subfolders
-    if sequence is None and not stacked:
+    stacked = _is_stacked(data, sequence := columns.get("sequence"))
+    if (sequence := sequence or (None if stacked else data.label)) is None and not stacked:
         console.say("The rows are taken as one sequence. If there are several, name their column with --sequence.")
+    if "time" not in side and isinstance(data.X, pd.DataFrame) and (clock := skipping_clock(data, sequence)):
+        console.note(f"{clock!r} skips steps, which are taken as missing. To ignore that, pass --exclude {clock}.")
+        side["time"] = clock
     return SequenceInput(data, sequence, stacked, side)
 
 

@@ -21,7 +21,7 @@ class Console:
     """Of the processes that torchrun starts, only the one that ``leads`` prints or writes."""
 
     def __init__(self, quiet: bool) -> None:
-        self.leads = int(os.environ.get("RANK", 0)) == 0
+        self.leads = "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ.get("RANK", 0)) == 0
         self.quiet = quiet
         self.shows_bars = self.leads and not quiet and sys.stderr.isatty()
         self._warned: set[str] = set()
@@ -32,6 +32,9 @@ class Console:
     def say(self, text: str) -> None:
         if not self.quiet:
             self._print(text, sys.stderr)
+
+    def note(self, text: str) -> None:
+        self._print(f"note: {text}", sys.stderr)
 
     def warn(self, text: str) -> None:
         if text not in self._warned:
@@ -44,7 +47,7 @@ class Console:
     def describe(self, data: Data) -> None:
         """Say what was read, and why any column is no feature. Notes are said even when quiet."""
         for note in data.notes:
-            self._print(f"note: {note}", sys.stderr)
+            self.note(note)
         if data.features:
             self.say(
                 f"Read {len(data.rows):,} rows. {len(data.features):,} features: {listing(data.features, _MAX_NAMES)}."

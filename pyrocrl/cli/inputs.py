@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pyrocrl.io.files import Data
+from pyrocrl.io.files.bookkeeping import TIMES, words_of
 
 
 class RowInput:
@@ -78,6 +79,19 @@ class SequenceInput:
             pd.DataFrame(states, columns=model.get_feature_names_out()), pd.DataFrame({"regime": regimes})
         )
         return _with_labels(self._rows, results)
+
+
+def skipping_clock(data: Data, sequence: str | None) -> str | None:
+    """A column left out as a frame number or time, which ticks evenly within each sequence but for some gaps."""
+    for name, reason in data.left_out.items():
+        if name in data.rows and TIMES.intersection(words_of(name)) and not reason.startswith("given to"):
+            times = pd.to_numeric(data.rows[name].str.replace(",", "."), errors="coerce")
+            steps = (times if sequence is None else times.groupby(data.rows[sequence])).diff().dropna()
+            if times.notna().all() and len(steps) and steps.min() > 0:
+                ticks = steps / steps.median()
+                if ticks.max() > 1.5 and ((ticks - 1).abs() < 0.1).mean() > 0.7:
+                    return name
+    return None
 
 
 def _with_labels(labels: pd.DataFrame, results: pd.DataFrame) -> pd.DataFrame:

@@ -1,10 +1,12 @@
 """Where results go. A file is whole or absent, and replaces another only under ``--force``."""
 
 import os
-import shutil
-import tempfile
+import uuid
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+from pyrocrl.io.atomic import draft_of, put_in_place
 
 
 class Outputs:
@@ -20,16 +22,16 @@ class Outputs:
     def write(self, name: str, writer: Callable[[Path], object]) -> None:
         """Have ``writer`` fill a scratch file, then move that into place."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".pyrocrl-", dir=self.folder) as scratch:
-            draft = Path(scratch) / name
+        with draft_of(self.folder / name) as draft:
             writer(draft)
-            with draft.open("r+b") as file:
-                os.fsync(file.fileno())
-            if not self._begun:
-                self._make_room(name)
-            if (self.folder / name).exists():
-                shutil.copymode(self.folder / name, draft)
-            os.replace(draft, self.folder / name)
+            try:
+                if not self._begun:
+                    self._make_room(name)
+                put_in_place(draft, self.folder / name)
+            except PermissionError as error:  # Windows locks a file that Excel has open
+                locked = error.filename2 or error.filename
+                self._move_aside(f"{locked} cannot be replaced, perhaps because another program has it open")
+                put_in_place(draft, self.folder / name)
 
     def _check(self, inputs: Sequence[Path]) -> None:
         for path in self._present():
@@ -42,8 +44,8 @@ class Outputs:
         nearest = next(path for path in (self.folder, *self.folder.absolute().parents) if os.path.lexists(path))
         if not nearest.is_dir():
             raise ValueError(f"{nearest} is not a folder. Choose another --out.")
-        with tempfile.TemporaryFile(dir=nearest):
-            pass
+        with draft_of(nearest / "probe") as draft:
+            draft.touch()
 
     def _present(self) -> list[Path]:
         return [self.folder / name for name in self._names if os.path.lexists(self.folder / name)]
@@ -51,8 +53,13 @@ class Outputs:
     def _make_room(self, first: str) -> None:
         """Remove the earlier results, so that those of two fits never lie side by side."""
         self._begun = True
-        if self._present() and not self._force:  # another run got here in the meantime, and both are kept
-            self.folder = Path(tempfile.mkdtemp(prefix="pyrocrl-", dir=self.folder))
+        if self._present() and not self._force:
+            self._move_aside(f"Another run wrote to {self.folder} in the meantime")
         for path in self._present():
             if path.name != first:
                 path.unlink()
+
+    def _move_aside(self, cause: str) -> None:
+        self.folder /= f"pyrocrl-{uuid.uuid4().hex[:8]}"
+        self.folder.mkdir()
+        warnings.warn(f"{cause}, so the results go to {self.folder}.", stacklevel=2)

@@ -228,9 +228,10 @@ class SequenceFit:
         fit.assemble(*programs or [fit.plan.untrained(fit.regimes.count)])
         return fit
 
-    def load(self, sequences: Any, sequence: Hashable | None) -> Loaded:
-        shape = self.spec.image_shape or (self.spec.num_columns,)
-        return self.standardize(self.layout.read(sequences, sequence, self.least_lags, self.spec.columns, shape))
+    def load(self, sequences: Any, sequence: Hashable | None, only_past: bool = False) -> Loaded:
+        """A sequence needs a step beyond its lags, unless it is ``only_past`` to a forecast."""
+        shape, lags = self.spec.image_shape or (self.spec.num_columns,), max(0, self.least_lags - only_past)
+        return self.standardize(self.layout.read(sequences, sequence, lags, self.spec.columns, shape))
 
     def standardize(self, given: Recordings) -> Loaded:
         data, scaling = given.steps, self.spec.scaling

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
+from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
 from pyrocrl.estimators import migration
+from pyrocrl.estimators.boundary import entry_points
 from pyrocrl.estimators.classes import described, library_class, stored_options
 from pyrocrl.fitting.session import Outcome
 from pyrocrl.inference import ranks
@@ -19,6 +21,7 @@ from pyrocrl.io.model_file import write_model
 from pyrocrl.io.spec import DataSpec
 
 
+@entry_points
 class Estimator(BaseEstimator):
     """A scikit-learn estimator around a Pyro model and guide."""
 
@@ -62,6 +65,16 @@ class Estimator(BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_result" in vars(self)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _gives_frames(self) -> bool:
+        return (
+            getattr(self, "_sklearn_output_config", {}).get("transform", get_config()["transform_output"]) == "pandas"
+        )
 
     def _from_state(self, state: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
         """The result that a model file describes, with untrained weights."""

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from pyrocrl.diagnostics.report import Report
 from pyrocrl.docstrings import documented
+from pyrocrl.estimators.boundary import entry_points
 from pyrocrl.estimators.representation import CausalRepresentation
 from pyrocrl.signatures import Pairs, Signature
 
 
 @documented(Pairs, CausalRepresentation)
+@entry_points
 class PairedViews(CausalRepresentation):
     """Recover what two views of the same thing share, or single factors from before-and-after pairs.
 

@@ -13,6 +13,7 @@ from sklearn.utils.metaestimators import available_if
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.report import Report
+from pyrocrl.estimators.boundary import entry_point, entry_points
 from pyrocrl.estimators.estimator import Estimator
 from pyrocrl.fitting.export import to_arviz
 from pyrocrl.fitting.options import check_options
@@ -43,6 +44,7 @@ _CAUSAL_ATTRIBUTES = (
 _POSTERIOR_TABLES = ("edges_", "shifts_")
 
 
+@entry_points
 class CausalRepresentation(TransformerMixin, Estimator):
     """Find the factors behind rows, from any signatures, under the built-in Pyro model or one of your own.
 
@@ -210,13 +212,16 @@ class CausalRepresentation(TransformerMixin, Estimator):
         """Fit, with the keywords of `fit`, then return the factors of the same rows."""
         return self.fit(X, env, **side).transform(X, **{name: side[name] for name in {"data", "domain"} & {*side}})
 
-    def transform(self, X: Any, *, data: Any = None, domain: Any = None) -> np.ndarray:
+    def transform(self, X: Any, *, data: Any = None, domain: Any = None) -> Any:
         """Return the posterior mean of each row's factors, shape ``(rows, latent_dim)``.
 
         Only a guide of your own can need ``data``. Where the batches of experiments have sensors, ``domain`` names each
         row's batch, which may be new. Without it, or the column that `fit` read, rows are recognised by their cells.
         """
-        return self._fitted.fit.transform(self._fitted.examine(X, data=data, domain=domain).rows).double().numpy()
+        examined = self._fitted.examine(X, data=data, domain=domain)
+        factors = self._fitted.fit.transform(examined.rows).double().numpy()
+        # scikit-learn would take the rows' names only from a DataFrame.
+        return pd.DataFrame(factors, examined.names, self.get_feature_names_out()) if self._gives_frames() else factors
 
     def inverse_transform(self, Z: Any) -> np.ndarray:
         """Return the noise-free observations for factors ``Z``, in the units of the training data."""
@@ -332,6 +337,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         return options.get("model") is None and any(isinstance(s, Interventions) for s in self._signatures(options))
 
     @available_if(_is_causal)
+    @entry_point
     def counterfactual(
         self,
         X: Any,
@@ -368,6 +374,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
             return np.stack(query(uncertainty.worlds(num_draws)))
 
     @available_if(_is_causal)
+    @entry_point
     def responded(self, X: Any, env: Any, *, dose: Any = None) -> np.ndarray:
         """Under `Interventions`, return the probability that each row's experiment acted on it.
 
@@ -378,6 +385,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         return queries.responded(self._fitted.fit, self._fitted.examine(X, env, dose=dose).rows)
 
     @available_if(_is_causal)
+    @entry_point
     def effect(
         self,
         X: Any,
@@ -417,6 +425,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         drawn = None if (uncertainty := fitted.uncertainty()) is None else uncertainty.drawn
         return effects.effect(fitted.fit, fitted.summary, drawn, rows, outcome, index, level, family, contrast)
 
+    @entry_point
     def __getattr__(self, name: str) -> Any:
         if name in _CAUSAL_ATTRIBUTES and (summary := self._fitted.summary) is not None:
             return getattr(summary, name)
@@ -432,7 +441,10 @@ class CausalRepresentation(TransformerMixin, Estimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        signatures = self._signatures(self._options())
+        members = signatures if isinstance(signatures, Sequence) else ()
+        tags.target_tags.required = any(getattr(each, "label", None) or getattr(each, "paired", 0) for each in members)
         return tags
 
     def _signatures(self, options: Mapping[str, Any]) -> Sequence[Signature]:

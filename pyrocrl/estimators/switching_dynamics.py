@@ -8,6 +8,7 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.utils import TransformerTags
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics import export
@@ -22,15 +23,18 @@ from pyrocrl.dynamics.run import fit_sequences
 from pyrocrl.dynamics.segments import each_step, segment_table
 from pyrocrl.dynamics.steps import Steps
 from pyrocrl.dynamics.verdict import diagnose
+from pyrocrl.estimators.boundary import entry_points
 from pyrocrl.estimators.estimator import Estimator
 from pyrocrl.estimators.representation import CausalRepresentation
 from pyrocrl.inference.importance import MIN_DRAWS
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.arrays import as_matrix, as_tensor
 from pyrocrl.io.options import as_seed, check_choice, check_count, check_level
+from pyrocrl.io.sequences import by_lengths
 
 
 @documented(CausalRepresentation, attributes_of=slice(0))
+@entry_points
 class SwitchingDynamics(Estimator):
     """Find the regimes that sequences switch between, and each regime's dynamics and graph.
 
@@ -146,13 +150,15 @@ class SwitchingDynamics(Estimator):
         domain: Any = None,
         labels: Any = None,
     ) -> Self:
-        """Fit to sequences of any lengths. NaN marks a missing cell, step or whole frame. ``y`` is ignored.
+        """Fit to sequences of any lengths. NaN marks a missing cell, step or whole frame.
 
         Parameters
         ----------
         sequences
             A list or dict of ``(steps, columns)`` arrays or DataFrames, one of them alone, or an array with sequences
             on its first axis. A video is ``(steps, height, width[, channels])``.
+        y
+            The lengths of the sequences in one array, as hmmlearn takes them. A value for each step is ignored.
         sequence
             The column of a long DataFrame that says which sequence each row belongs to. Rows must be in time order,
             and sequences count in order of first appearance. Later calls remember it, as they do the columns below.
@@ -164,12 +170,12 @@ class SwitchingDynamics(Estimator):
             The regime of some steps, as a column or an array for each sequence, with NaN, None or -1 elsewhere.
         """
         options, columns = self._options(), {"sequence": sequence, "time": time, "domain": domain, "labels": labels}
-        self._conclude(fit_sequences(type(self).__name__, options, sequences, **columns), options)
+        self._conclude(fit_sequences(type(self).__name__, options, by_lengths(sequences, y), **columns), options)
         return self
 
     def fit_transform(self, sequences: Any, y: Any = None, **columns: Any) -> list[Any]:
         """`fit`, and then `transform` the same sequences."""
-        return self.fit(sequences, y, **columns).transform(sequences)
+        return self.fit(sequences, y, **columns).transform(by_lengths(sequences, y))
 
     def set_output(self, *, transform: str | None = None) -> Self:
         """With ``"pandas"``, `transform` returns a DataFrame for each sequence, indexed as that was or by its time."""
@@ -238,7 +244,7 @@ class SwitchingDynamics(Estimator):
             return states.values.double() if fit.latent_dim else fit.spec.scaling.restore(states.as_read(states.values))
 
         index, parts = each_step(fit, sequences, sequence, values)
-        if getattr(self, "_sklearn_output_config", {}).get("transform") != "pandas":
+        if not self._gives_frames():
             return parts
         return [pd.DataFrame(part, rows, fit.state_names) for part, rows in zip(parts, index.values(), strict=True)]
 
@@ -260,7 +266,7 @@ class SwitchingDynamics(Estimator):
 
     def score(self, sequences: Any, y: Any = None, *, sequence: Hashable | None = None) -> float:
         """Return `log_likelihood` divided by the number of steps that it covers. Higher is better."""
-        total, count = self._fitted.likelihood(self._fitted.load(sequences, sequence))
+        total, count = self._fitted.likelihood(self._fitted.load(by_lengths(sequences, y), sequence))
         return total / max(1, count)
 
     def forecast(
@@ -283,7 +289,8 @@ class SwitchingDynamics(Estimator):
         check_count("num_samples", num_samples, minimum=2)
         check_level(level)
         with isolated(as_seed(random_state)):
-            return forecasts(self._fitted, self._states(sequences, sequence), steps, level, num_samples, covariates)
+            states = self._fitted.states(self._fitted.load(sequences, sequence, only_past=True))
+            return forecasts(self._fitted, states, steps, level, num_samples, covariates)
 
     def sample(self, n: int, *, return_regimes: bool = False, random_state: int | None = None) -> Any:
         """Draw one new sequence of ``n`` steps, and its regimes too if asked."""
@@ -346,6 +353,12 @@ class SwitchingDynamics(Estimator):
         The level is ``"factors"`` if the regimes are identified, or ``"affine"`` if they and a latent state are.
         """
         return diagnose(self._fitted, self._fitted.load(sequences, sequence))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.one_d_array = tags.input_tags.three_d_array = tags.input_tags.dict = True
+        tags.transformer_tags = TransformerTags(preserves_dtype=[])
+        return tags
 
     def _states(self, sequences: Any, sequence: Hashable | None) -> Steps:
         return self._fitted.states(self._fitted.load(sequences, sequence))

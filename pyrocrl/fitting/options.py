@@ -15,6 +15,7 @@ from pyrocrl.models.likelihoods import COUNTS, LIKELIHOODS
 
 MAX_MONOMIALS = 5000
 MAX_LATENT_DIM = 512
+MAX_DEGREE = 60  # the powers of a factor overflow beyond it
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -51,7 +52,13 @@ def check_options(options: Mapping[str, Any]) -> None:
             f"latent_dim={dim} at degree={degree} needs {Decimal(terms):{',' if terms < 10**15 else '.1e'}} monomials, "
             f"and the limit is {MAX_MONOMIALS:,}. Lower one of them."
         )
+    if degree > MAX_DEGREE:
+        raise ValueError(f"degree={degree:,} is above the limit of {MAX_DEGREE}. Lower it, or use decoder='mlp'.")
     try:
-        torch.zeros(1, device=options["device"]).item()
+        torch.zeros(
+            1, device=options["device"]
+        ).double().item()  # Newton steps and chains need float64, which mps lacks
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise ValueError(f"device={options['device']!r} is not available here ({error}). Use device='cpu'.") from error
+        raise ValueError(
+            f"device={options['device']!r} is not available here, or has no float64 ({error}). Use device='cpu'."
+        ) from error

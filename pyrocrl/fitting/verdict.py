@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrocrl.diagnostics.agreement import restarts_agree
-from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment
+from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check
 from pyrocrl.diagnostics.page import FACTORS_DRAWN
 from pyrocrl.diagnostics.predictive import predictive_table
 from pyrocrl.diagnostics.report import Picture, Report
@@ -47,7 +47,8 @@ def diagnose(representation: Representation, data: Examined, estimator: Any) -> 
     fit, sensed = own or builtin, representation.sensed
     as_read, data = data.rows, data if sensed is None else data._replace(rows=sensed.plain(data.rows))
     mixing, spec, names = signatures.mixing, fit.spec, signatures.names
-    if len(data.rows) < (needed := max(_MIN_ROWS, 3 * mixing.latent_dim)):
+    enough = _enough_data(fit, len(data.rows), needed := max(_MIN_ROWS, 3 * mixing.latent_dim))
+    if len(data.rows) < needed and fit.record.fingerprint != fingerprint(fit.plain(data.rows)):
         raise ValueError(f"diagnose needs at least {needed} rows, got {len(data.rows)}. Pass more of them.")
     with isolated(), torch.enable_grad():
         data, held, basis = _sample(fit, mixing, data)
@@ -59,7 +60,7 @@ def diagnose(representation: Representation, data: Examined, estimator: Any) -> 
         first = data._replace(rows=rows.first_view() if own is None else own.with_codes(data.rows))
         z = fit.factors(first.rows)
         found = signatures.assess(builtin, rows, held, affine, None if own is None else own.in_builtin_units(z))
-        found.checks[:0] = general + ([] if own is None else own_checks(own, first.rows, names))
+        found.checks[:0] = enough + general + ([] if own is None else own_checks(own, first.rows, names))
         found.caveats += [_HIDDEN] + [_NETWORK] * (not affine) + [_NUISANCE] * bool(mixing.width)
         found.caveats += [_SENSORS] * (sensed is not None and not spec.batches) + batch_caveats(builtin)
         found.checks += batch_checks(builtin, representation.sensors, as_read, names)
@@ -89,6 +90,18 @@ def diagnose(representation: Representation, data: Examined, estimator: Any) -> 
             + (_image_pictures(estimator, fit, first.rows, names) if spec.image_shape else []),
             **tables,
         )
+
+
+def _enough_data(fit: Fit, num_rows: int, needed: int) -> list[Check]:
+    """Checks that are listed only where they fail."""
+    columns = fit.spec.num_columns if fit.spec.image_shape else int((fit.spec.scaling.spread > 0).sum())
+    few = f"{num_rows} rows are too few to test any assumption on.", "Add rows or, if they are channels, transpose X."
+    lone = "One column cannot tell a factor from noise.", "Add columns or, if the table is in long form, pivot it."
+    checks = [
+        Check("There are enough rows", "rows", num_rows, needed, False, *few),
+        Check("There are several columns", "columns that vary", columns, 2, False, *lone),
+    ]
+    return [check for check in checks if not check.passed]
 
 
 def _posterior_parts(representation: Representation, found: Assessment) -> tuple[dict[str, Any], list[Picture]]:

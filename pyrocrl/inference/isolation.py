@@ -1,16 +1,24 @@
 """Keep the library's work from touching, or being touched by, global state."""
 
+import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import joblib
 import pyro
 import torch
+from pyro.poutine import runtime
+from torch.distributions import Distribution
 
 from pyrocrl.inference import ranks
+from pyrocrl.models.dtypes import default_dtype
 
 Result = TypeVar("Result")
+
+# The threads of a Dask worker share Pyro's handler stack and torch's generator.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 @contextmanager
@@ -39,15 +47,27 @@ def bookmark(device: torch.device) -> Callable[[], None]:
 
 
 @contextmanager
-def isolated(seed: int = 0) -> Iterator[None]:
-    """Run with private generators, an empty parameter store and float32 as the default type."""
-    dtype = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
+def shielded() -> Iterator[None]:
+    """Set the caller's default type, inference mode, autocast, Pyro handlers and plates aside, and put them back."""
+    # Neither library has a public way to do this. Pyro's own switch of validation overwrites torch's.
+    validates, stacks = Distribution._validate_args, (runtime._PYRO_STACK, runtime._DIM_ALLOCATOR._stack)  # noqa: SLF001
+    outer, grads = [list(stack) for stack in stacks], torch.is_grad_enabled()
+    for stack in stacks:
+        stack.clear()
     try:
-        with seeded(seed), pyro.get_param_store().scope():
+        with default_dtype(torch.float32), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+            torch.set_grad_enabled(grads)  # leaving inference mode switched them on
             yield
     finally:
-        torch.set_default_dtype(dtype)
+        Distribution.set_default_validate_args(validates)
+        stacks[0][:], stacks[1][:] = outer  # type: ignore[assignment]
+
+
+@contextmanager
+def isolated(seed: int = 0) -> Iterator[None]:
+    """Run `shielded`, with private generators and an empty parameter store."""
+    with shielded(), seeded(seed), pyro.get_param_store().scope():
+        yield
 
 
 def each_seeded(jobs: Sequence[Callable[[], Result]], n_jobs: int | None) -> Iterable[Result]:
@@ -60,9 +80,51 @@ def each_seeded(jobs: Sequence[Callable[[], Result]], n_jobs: int | None) -> Ite
         return map(_run, jobs, seeds)
     if isinstance(joblib.parallel.get_active_backend()[0], joblib.parallel.ThreadingBackend):
         return map(_run, jobs, seeds)  # threads would share Pyro's handler stack and torch's generator
-    return joblib.Parallel(n_jobs)(map(joblib.delayed(_run), jobs, seeds))
+    return _in_workers(jobs, seeds, n_jobs)
 
 
 def _run(job: Callable[[], Result], seed: int) -> Result:
     with isolated(seed), torch.enable_grad():
         return job()
+
+
+def _run_in_worker(job: Callable[[], Result], seed: int) -> list[Result]:
+    with _ONE_AT_A_TIME, suppress(KeyboardInterrupt):
+        return [_run(job, seed)]
+    return []
+
+
+def _in_workers(jobs: Sequence[Callable[[], Result]], seeds: list[int], n_jobs: int | None) -> Iterator[Result]:
+    """A first Ctrl-C starts no more jobs, and is raised after the results of those that ran. A second stops at once."""
+    results: list[Result] = []
+    backend = joblib.parallel.get_active_backend()[0]
+    streamed = {"return_as": "generator"} if backend.supports_return_generator else {}
+    with _deferred_interrupt() as interrupted:
+        calls = (joblib.delayed(_run_in_worker)(*pair) for pair in zip(jobs, seeds, strict=True) if not interrupted)
+        try:
+            for result in joblib.Parallel(n_jobs, pre_dispatch="n_jobs", batch_size=1, **streamed)(calls):
+                results += result
+        except BaseException:  # Ctrl-C also kills an idle worker
+            if not interrupted:
+                raise
+    yield from results
+    if interrupted or len(results) < len(jobs):
+        raise KeyboardInterrupt
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[list[int]]:
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread() or (usual := signal.getsignal(signal.SIGINT)) is None:
+        yield received
+        return
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        signal.signal(signal.SIGINT, usual)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGINT, usual)

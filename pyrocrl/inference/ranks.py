@@ -2,6 +2,7 @@
 
 import atexit
 import os
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,14 +32,14 @@ def gather(value: Any) -> list[Any]:
     """Every rank's ``value``, by rank."""
     values = [value] * world_size()
     if len(values) > 1:
-        distributed.all_gather_object(values, value)
+        distributed.all_gather_object(values, value, _group(torch.device("cpu")))
     return values
 
 
 def mean(value: Tensor) -> float:
     """The mean of a scalar over the ranks."""
     if world_size() > 1:
-        distributed.all_reduce(value := value.detach().clone())
+        distributed.all_reduce(value := value.detach().clone(), group=_group(value.device))
     return value.item() / world_size()
 
 
@@ -46,4 +47,16 @@ def replicated(objective: nn.Module) -> nn.Module:
     """The objective with rank 0's weights, and with its gradients averaged over the ranks."""
     if world_size() == 1:
         return objective
-    return nn.parallel.DistributedDataParallel(objective, find_unused_parameters=True)
+    group = _group(next(objective.parameters()).device)
+    return nn.parallel.DistributedDataParallel(objective, process_group=group, find_unused_parameters=True)
+
+
+def _group(device: torch.device) -> Any:
+    """A caller's NCCL group carries nothing that is on the CPU, as warm starts are, so that gets a group of its own."""
+    served = device.type != "cpu" or "cpu" in distributed.get_backend_config()
+    return None if served else _gloo_beside(distributed.group.WORLD)
+
+
+@cache
+def _gloo_beside(world: Any) -> Any:
+    return distributed.new_group(backend="gloo")

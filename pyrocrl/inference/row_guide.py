@@ -11,6 +11,7 @@ from pyrocrl.inference.guides import AmortizedGuide
 from pyrocrl.inference.newton import Laplace, laplace
 from pyrocrl.inference.nuisance import nuisance_dist
 from pyrocrl.io.rows import CONDITIONS
+from pyrocrl.models.dtypes import default_dtype
 from pyrocrl.models.gaps import has_gaps
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import PoissonLikelihood
@@ -66,7 +67,7 @@ class RowGuide(AmortizedGuide):
     ) -> Tensor:
         """Draw factors. ``code`` spares the work of an encoder that is not being trained."""
         given = {name: part for name, part in given.items() if name not in CONDITIONS}
-        with pyro.plate("rows", len(x), dim=-1):
+        with default_dtype(self.frame.bias.dtype), pyro.plate("rows", len(x), dim=-1):
             z, model = pyro.sample("z", self.z_dist(x, code, **given).to_event(x.dim() - 2)), self._model[0]
             if model.nuisance_dim:
                 pyro.sample("nuisance", nuisance_dist(model, self.frame.inverse(z), x, given).to_event(x.dim() - 2))
@@ -109,7 +110,7 @@ class RowGuide(AmortizedGuide):
         """Fill gaps from the subspace that the decoder's rows span, which leaves Newton's method no wrong basin."""
         model, generator = self._model[0], torch.Generator().manual_seed(0)
         codes = torch.randn(_NUM_ANCHORS, len(self.frame.bias) + model.nuisance_dim, generator=generator).to(x)
-        anchors, noise = model.likelihood.mean(model.output(codes)), model.likelihood.scale.clamp_min(0.02)
+        anchors, noise = model.likelihood.mean(model.output(codes)), model.likelihood.scale.to(codes).clamp_min(0.02)
         if self.preparation is not None:
             anchors, noise = self.preparation(anchors), noise / self.preparation.spread
         if isinstance(model.likelihood, PoissonLikelihood):

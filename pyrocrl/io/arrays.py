@@ -14,13 +14,25 @@ from pyrocrl.io.stored import chunk_rows
 
 
 def column_names(X: Any) -> list[str] | None:
-    """A DataFrame's column names, if they are all text, as scikit-learn counts names."""
-    if not isinstance(X, pd.DataFrame) or not all(isinstance(name, str) for name in X.columns):
+    """A DataFrame's column names as text, unless they only count from 0. Wavelengths are names too."""
+    if not isinstance(X, pd.DataFrame) or list(X.columns) == list(range(X.shape[1])):
         return None
-    repeated = [name for name, count in Counter(X.columns).items() if count > 1]
-    if repeated:
+    names = list(map(_as_name, X.columns))
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"Column names {listing(repeated)} appear more than once. Give each column its own name.")
-    return [str(name) for name in X.columns]
+    return names
+
+
+def by_position(X: Any) -> Any:
+    """For a model whose columns have no names: a DataFrame whose columns were numbered, and then shuffled, in order."""
+    shuffled = isinstance(X, pd.DataFrame) and column_names(X) and set(X.columns) == set(range(X.shape[1]))
+    return X[list(range(X.shape[1]))] if shuffled else X
+
+
+def _as_name(label: Any) -> str:
+    if isinstance(label, tuple):
+        return "_".join(filter(None, map(_as_name, label)))
+    return str(label).removesuffix(".0") if isinstance(label, float | np.floating) else str(label)
 
 
 def as_matrix(
@@ -35,9 +47,11 @@ def as_matrix(
     With ``columns``, a DataFrame's columns are matched to them by name, in any order. ``allow_missing`` lets NaN pass.
     """
     names = column_names(X)
-    if columns is not None and names is not None:
+    if columns is not None and names is None and isinstance(X, pd.DataFrame) and {*map(str, X.columns)} == {*columns}:
+        names = list(map(str, X.columns))
+    if columns is not None and names is not None and names != list(columns):
         check_names(names, columns, name)
-        X, names = X if names == list(columns) else X[list(columns)], list(columns)
+        X, names = X.iloc[:, pd.Index(names).get_indexer(columns)], list(columns)
     values = as_array(X, name)
     if values.ndim == 1 and vector_is_column:
         values = values[:, None]

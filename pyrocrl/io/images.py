@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from pyrocrl.io.arrays import as_array
+from pyrocrl.io.matrices import LazyMatrix, is_on_disk
 
 _MAX_CHANNELS = 8
 _CHUNK_IMAGES = 256
@@ -21,8 +22,13 @@ def as_images(X: Any, name: str = "X", shape: tuple[int, ...] | None = None) -> 
     """Return finite images, ``(rows, height, width[, channels])``. ``shape`` is that of one training image."""
     if isinstance(X, list | tuple):
         X = _stack(X, name)
-    images = as_array(X, name)
-    if shape is not None and images.ndim > 2 and _plain(images.shape[1:]) == _plain(shape):
+    images: Any = LazyMatrix(X) if is_on_disk(X) and shape in (None, X.shape[1:]) else as_array(X, name)
+    if (
+        shape is not None
+        and images.ndim > 2
+        and images.shape[1:] != shape
+        and _plain(images.shape[1:]) == _plain(shape)
+    ):
         images = images.reshape(len(images), *shape)
     if images.shape == shape:
         raise ValueError(f"{name} is a single image, of shape {shape}. Pass {name}[None].")
@@ -39,7 +45,7 @@ def as_images(X: Any, name: str = "X", shape: tuple[int, ...] | None = None) -> 
         raise ValueError(
             f"{name} has images of size {images.shape[1:]}, but the training images had size {shape}. Resize them."
         )
-    if images.size == 0:
+    if 0 in images.shape:
         raise ValueError(f"{name} is empty: it has shape {images.shape}. Pass at least one image.")
     if images.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold numbers, got {images.dtype}. Pass uint8 or float images.")

@@ -1,13 +1,16 @@
 """Rows as the estimators take them: dense, memory-mapped, sparse or in an AnnData, and never copied whole."""
 
-from collections.abc import Hashable, Sequence
+import importlib
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import h5py
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from pyrocrl.io.arrays import as_matrix, blocks, check_cells, check_names, check_shape, column_names, listing
+from pyrocrl.io.memory import check_memory
 
 
 class LazyMatrix:
@@ -16,10 +19,9 @@ class LazyMatrix:
     ``source`` is a CSR matrix or a dataset on disk. ``columns`` puts its columns in another order.
     """
 
-    ndim, dtype = 2, np.dtype(np.float32)
-
     def __init__(self, source: Any, columns: np.ndarray | None = None) -> None:
         self.source, self.columns, self.shape = source, columns, tuple(source.shape)
+        self.ndim, self.dtype = len(self.shape), np.dtype(source.dtype)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -33,18 +35,39 @@ class LazyMatrix:
         block = (block.toarray() if sparse.issparse(block) else np.asarray(block))[order]
         return block if self.columns is None else block[:, self.columns]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An open HDF5 file cannot go to another process, so that opens it again."""
+        node = getattr(self.source, "group", self.source)
+        if isinstance(node, h5py.Dataset | h5py.Group):
+            return _reopened, (node.file.filename, node.name, self.columns)
+        return LazyMatrix, (self.source, self.columns)
+
+
+def _reopened(path: str, name: str, columns: np.ndarray | None) -> LazyMatrix:
+    try:
+        node = h5py.File(path)[name]
+    except OSError:  # the first process has it open for writing
+        node = h5py.File(path, locking=False)[name]
+    is_dense = isinstance(node, h5py.Dataset)
+    return LazyMatrix(node if is_dense else importlib.import_module("anndata.io").sparse_dataset(node), columns)
+
 
 Matrix = np.ndarray | LazyMatrix
 
 
 def is_anndata(X: Any) -> bool:
-    """By its attributes, so that anndata need not be installed or imported."""
-    return not isinstance(X, pd.DataFrame) and all(hasattr(X, name) for name in ("obs", "var_names", "obs_names"))
+    """An AnnData or its ``raw``. Known by their attributes, so that anndata need not be installed or imported."""
+    return not isinstance(X, pd.DataFrame) and all(hasattr(X, name) for name in ("var", "var_names", "obs_names"))
+
+
+def is_on_disk(X: Any) -> bool:
+    """Whether ``X`` is an HDF5, zarr or Dask array, or AnnData's sparse matrix in a file."""
+    return not isinstance(X, pd.DataFrame | pd.Series) and (hasattr(X, "chunks") or hasattr(X, "group"))
 
 
 def annotations(X: Any) -> pd.DataFrame | None:
     """The table in which a column can be named: a DataFrame itself, or an AnnData's ``obs``."""
-    return X.obs if is_anndata(X) else X if isinstance(X, pd.DataFrame) else None
+    return getattr(X, "_adata", X).obs if is_anndata(X) else X if isinstance(X, pd.DataFrame) else None
 
 
 def named_column(X: Any, name: Hashable, argument: str) -> pd.Series:
@@ -82,7 +105,9 @@ def as_rows(X: Any, name: str = "X", columns: Sequence[str] | None = None) -> Ma
             check_names(names, columns, name)
             order, names = pd.Index(names).get_indexer(columns), list(columns)
         X = X.X
-    elif not sparse.issparse(X) and not (type(X) in (np.ndarray, np.memmap) and X.dtype.kind in "biuf"):
+    elif not (sparse.issparse(X) or is_on_disk(X)) and not (
+        type(X) in (np.ndarray, np.memmap) and X.dtype.kind in "biuf"
+    ):
         return as_matrix(X, name, columns, allow_missing=True)
     check_shape(X.shape, name)
     if X.dtype.kind not in "biuf":
@@ -103,3 +128,17 @@ def check_measured(values: Matrix, names: Sequence[str] | None, row: str = "row"
             return
     labels = np.array(names or range(len(empty)), dtype=object)
     raise ValueError(f"Columns {listing(labels[empty].tolist())} are missing in every {row}. Leave them out.")
+
+
+def some_variables(X: Any, kept: Mapping[str, int]) -> Any:
+    """An AnnData with the columns at these positions, under these names. It is in memory, and sparse if it was."""
+    parts, step = [], max(1, 20_000_000 // X.n_vars)
+    for start in range(0, X.n_obs, step):
+        parts.append(X.X[start : start + step][:, list(kept.values())])
+        if not start:
+            size = 2 * parts[0].data.nbytes if sparse.issparse(parts[0]) else parts[0].nbytes
+            check_memory(
+                2.5 * size * X.n_obs / parts[0].shape[0], "Choosing these variables", "Save a file of only them."
+            )
+    values = sparse.vstack(parts, format="csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
+    return type(X)(values, obs=X.obs, var=pd.DataFrame(index=list(kept)))

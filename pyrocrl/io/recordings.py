@@ -82,7 +82,7 @@ class Layout:
         """As in fitting, but labels are dropped."""
         if sequence is None and isinstance(sequences, pd.DataFrame) and self.sequence in sequences.columns:
             sequence = self.sequence
-        found = self.gather(named_sequences(sequences, sequence), lags, columns, shape)
+        found = self.gather(named_sequences(sequences, sequence, shape[0] + len(self.covariates)), lags, columns, shape)
         return found._replace(
             covariates=None if found.covariates is None else self.standardize(found.covariates), labels=None
         )

@@ -39,7 +39,8 @@ class Scaling:
     def of(cls, X: Any, bounded: bool = False, counts: bool = False) -> "Scaling":
         """Measure columns with their outer 2.5% pulled in, so that gross rows do not set the units."""
         if X.ndim > 2:
-            low, high = float(X.min()), float(X.max())
+            ends = [(block.min(), block.max()) for _, block in blocks(X)]
+            low, high = float(np.min(ends)), float(np.max(ends))
             if bounded or X.dtype == np.uint8:
                 low, high = 0.0, 255.0 if X.dtype.kind in "iu" and high > 1 else 1.0
             return cls(np.array([low]), np.array([high - low]), X.shape[1:], bounded)
@@ -49,6 +50,9 @@ class Scaling:
         rows[:, np.isnan(rows).all(0)] = 0
         low, high = (np.nanquantile if np.isnan(rows).any() else np.quantile)(rows, [0.025, 0.975], axis=0)
         mostly_constant = np.asarray(high - low <= 1e-13 * np.abs(high))
+        # A reading that now and then flickers by one count, or by under 1%, would be blown up to gross outliers.
+        flicker = np.nanmax(np.abs(rows - high), 0) <= np.maximum(0.01 * np.abs(high), np.abs(high) >= 10)
+        mostly_constant &= ~flicker
         rows = np.clip(rows, np.where(mostly_constant, -np.inf, low), np.where(mostly_constant, np.inf, high))
         size = np.nanmax(np.abs(rows), 0)
         rows /= np.where(size > 0, size, 1)  # squares of very large or small units would overflow

@@ -2,15 +2,19 @@
 
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from pyrocrl.io.arrays import as_array, as_matrix, column_names, listing
+from pyrocrl.io.arrays import as_array, as_matrix, by_position, column_names, listing
 from pyrocrl.io.images import as_images
 from pyrocrl.io.labels import plain
 from pyrocrl.io.matrices import check_measured
+
+# Rows of fewer numbers than this are taken for steps, not for sequences.
+_MIN_STEPS = 10
 
 
 class SequenceData(NamedTuple):
@@ -65,8 +69,8 @@ def check_columns(data: SequenceData) -> None:
         return
     check_measured(data.values, data.columns, "step")
     labels = np.array(data.columns or range(data.values.shape[1]), dtype=object)
-    seen = ~np.isnan(data.values[:: 1 + len(data.values) // 20_000])
-    if not seen.all() and len(apart := np.argwhere(np.triu(seen.T.astype(np.float32) @ seen == 0, 1))):
+    seen = ~np.isnan(data.values)
+    if not seen.all(1).any() and len(apart := np.argwhere(np.triu(seen.T.astype(np.float32) @ seen == 0, 1))):
         warnings.warn(
             f"Columns {listing([tuple(labels[pair]) for pair in apart], 3)} are never measured in the same step, so "
             "how they vary together is guessed. If they are sampled at other times, round the times to one grid.",
@@ -80,7 +84,21 @@ def check_columns(data: SequenceData) -> None:
         warnings.warn(f"{message} Name a time column in time=, or leave it out.", stacklevel=4)
 
 
-def named_sequences(sequences: Any, sequence: Hashable | None) -> list[tuple[Hashable, Any]]:
+def by_lengths(sequences: Any, lengths: Any) -> Any:
+    """Cut one table into sequences of these ``lengths``. Anything else that is passed for them is ignored."""
+    whole = isinstance(lengths, list | tuple | np.ndarray | pd.Series) and all(isinstance(n, Integral) for n in lengths)
+    if not whole or len(lengths) == len(sequences) or len(named := named_sequences(sequences, None)) != 1:
+        return sequences
+    table, ends = named[0][1], np.cumsum(list(lengths), dtype=int)
+    if len(lengths) == len(table) or table is not sequences and isinstance(sequences, Mapping):
+        return sequences
+    if sum(lengths) != len(table) or min(lengths) < 1:
+        raise ValueError(f"The lengths {listing(list(lengths))} must add up to the {len(table):,} steps. Correct them.")
+    return [getattr(table, "iloc", table)[end - length : end] for end, length in zip(ends, lengths, strict=True)]
+
+
+def named_sequences(sequences: Any, sequence: Hashable | None, width: int | None = None) -> list[tuple[Hashable, Any]]:
+    """``width`` is the number of columns in fitting, if that is over."""
     if sequence is not None:
         if not isinstance(sequences, pd.DataFrame) or sequence not in sequences.columns:
             raise ValueError(
@@ -96,7 +114,7 @@ def named_sequences(sequences: Any, sequence: Hashable | None) -> list[tuple[Has
     if isinstance(sequences, Mapping):
         return list(sequences.items())
     if isinstance(sequences, list | tuple):
-        return [(0, sequences)] if sequences and np.isscalar(sequences[0]) else list(enumerate(sequences))
+        return [(0, sequences)] if sequences and _is_one_table(sequences, width) else list(enumerate(sequences))
     if not hasattr(sequences, "ndim"):
         raise ValueError(f"sequences must be a list of (steps, columns) arrays or a DataFrame, got {sequences!r:.80}.")
     stacked = sequences.ndim > 2 or (
@@ -105,9 +123,29 @@ def named_sequences(sequences: Any, sequence: Hashable | None) -> list[tuple[Has
     return list(enumerate(sequences)) if stacked else [(0, sequences)]
 
 
+def _is_one_table(items: Sequence[Any], width: int | None) -> bool:
+    """Whether a list holds steps. Lists of numbers may also be sequences of one column each."""
+    if np.isscalar(items[0]):
+        return True
+    if not all(
+        isinstance(each, list | tuple | np.ndarray) and np.size(each[:1]) == 1 == np.ndim(each[:1]) for each in items
+    ):
+        return False
+    if len(sizes := set(map(len, items))) > 1 or width is not None:
+        return sizes == {width}
+    if _MIN_STEPS <= (size := sizes.pop()) < len(items) and not isinstance(items[0], np.ndarray):
+        raise ValueError(
+            f"sequences holds {len(items):,} lists of {size} numbers, which may be steps or sequences. Pass "
+            "numpy.array(sequences) for steps, and numpy.array(sequences)[..., None] for sequences."
+        )
+    return size < min(_MIN_STEPS, len(items))
+
+
 def _table(steps: Any, name: str, columns: Sequence[str] | None) -> tuple[np.ndarray, np.ndarray]:
     try:
-        values = as_matrix(steps, name, columns, vector_is_column=True, allow_missing=True)
+        values = as_matrix(
+            steps if columns else by_position(steps), name, columns, vector_is_column=True, allow_missing=True
+        )
     except ValueError as error:
         hint = " If it names the sequences, pass its name as sequence=." if "real numbers" in str(error) else ""
         raise ValueError(f"{error}{hint}") from None

@@ -1,5 +1,6 @@
 """Columns that describe a row without being among its features: its label, nuisance covariates and size factor."""
 
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,6 +59,12 @@ class SideColumns:
                 raise ValueError(
                     f"The covariate {name!r} has {len(levels[name]):,} different values in {len(column):,} rows, and "
                     f"the limit is {MAX_LEVELS:,} or half the rows. Leave it out if it is an id, or make it numeric."
+                )
+            if lone := [plain(level) for level, count in column.value_counts().items() if count == 1]:
+                warnings.warn(
+                    f"The covariate {name!r} has only one row of {listing(lone)}, whose effect can then absorb that "
+                    "row's factors. Correct the label, or merge it with another.",
+                    stacklevel=6,
                 )
         unit = 1.0 if size is None else float(np.median(_sizes(X, size)))
         named = {key: name for key, name in _arrays(data).items() if isinstance(name, str)}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from pyrocrl.io.arrays import by_position
 from pyrocrl.io.images import as_images, holds_images
 from pyrocrl.io.labels import code_labels, labels_in, ordered, parts_of, read_labels, unseen_labels
 from pyrocrl.io.matrices import Matrix, annotations, as_rows, check_measured, feature_names, row_names, without_columns
@@ -186,7 +187,7 @@ class DataSpec:
 
     def values(self, X: Any, env: Any = None) -> np.ndarray:
         """The features of a table, in the user's units and in the order of training."""
-        return as_rows(without_columns(self._without_named(X, env), self.side.names), "X", self.columns)[:]
+        return as_rows(self._features(self._without_named(X, env)), "X", self.columns)[:]
 
     def _with_batch_covariates(self, rows: Rows) -> Rows:
         unseen = len(self.labels["domain"])
@@ -205,11 +206,15 @@ class DataSpec:
         given = [env, domain, dose, *named_columns(measured), *(data.values() if isinstance(data, Mapping) else ())]
         return without_columns(X, [name for name in given if isinstance(name, str) and name not in self.side.names])
 
+    def _features(self, X: Any) -> Any:
+        features = without_columns(X, self.side.names)
+        return features if self.columns else by_position(features)
+
     def _standardized(self, X: Any, name: str) -> Rows:
         if self.image_shape:
             return Rows(x=self.scaling.observations(as_images(X, name, self.image_shape), name))
         given = self.side.read(X)
-        X = without_columns(X, self.side.names)
+        X = self._features(X)
         values = (
             widened(X, name, self.columns, self.num_columns, self.split)
             if self.split

@@ -5,9 +5,8 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import torch
 
+from pyrocrl.io.matrices import is_on_disk
 from pyrocrl.io.recordings import for_each
 
 # The cells that are loaded at once.
@@ -52,5 +51,4 @@ def pieces(steps: Any) -> Iterator[tuple[np.ndarray, slice]]:
 
 
 def _is_stored(steps: Any) -> bool:
-    loaded = isinstance(steps, np.ndarray | pd.DataFrame | pd.Series | torch.Tensor)
-    return (isinstance(steps, np.memmap) or (hasattr(steps, "chunks") and not loaded)) and len(steps.shape) <= 2
+    return (isinstance(steps, np.memmap) or is_on_disk(steps)) and len(steps.shape) <= 2

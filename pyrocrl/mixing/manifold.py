@@ -72,6 +72,7 @@ def _starts(x: Tensor, guess: Tensor) -> Iterator[Tensor]:
         if index == 1:
             yield guess
         embedding = Isomap(n_neighbors=min(neighbours, len(x) - 1), n_components=guess.shape[1], eigen_solver="dense")
+        embedding.set_output(transform="default")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # a disconnected neighbour graph is only a poor start
             try:

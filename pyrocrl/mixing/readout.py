@@ -75,7 +75,9 @@ def _unfolded(features: Tensor, weight: Tensor) -> Tensor:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Isomap joins up a graph that falls apart, and says so
         geodesic = torch.from_numpy(
-            Isomap(n_neighbors=count, n_components=dim, eigen_solver="dense").fit_transform(points)
+            Isomap(n_neighbors=count, n_components=dim, eigen_solver="dense")
+            .set_output(transform="default")
+            .fit_transform(points)
         )
     starts = [(components.axes.T @ weight).double(), least_squares(points, geodesic, ridge=1e-3)]
     starts = [whitener.inverse() @ start @ inverse_root(dim * covariance(moves @ start)) for start in starts]

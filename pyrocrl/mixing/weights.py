@@ -97,6 +97,6 @@ def _regress(network: nn.Module, inputs: Tensor, targets: Tensor) -> None:
 
 def _laplace_spread(model: LatentModel, codes: Tensor) -> Tensor:
     """The Cholesky factor of a typical row's posterior covariance, from the decoder's slope and the noise."""
-    slopes = (decoder_slopes(model, codes) / model.likelihood.scale).double()
+    slopes = (decoder_slopes(model, codes) / model.likelihood.scale.to(codes)).double()
     precision = (slopes @ slopes.mT).mean(0) + torch.eye(codes.shape[1])
     return torch.linalg.cholesky(precision.inverse())

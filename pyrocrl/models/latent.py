@@ -10,6 +10,7 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
 from pyrocrl.io.rows import CONDITIONS
+from pyrocrl.models.dtypes import default_dtype
 from pyrocrl.models.frame import Frame
 from pyrocrl.models.gaps import WithGaps, has_gaps
 from pyrocrl.models.likelihoods import Likelihood, PoissonLikelihood
@@ -82,7 +83,7 @@ class LatentModel(nn.Module):
         """
         conditions = {name: given.pop(name) for name in CONDITIONS if name in given}
         num_rows, views = (num_rows, ()) if x is None else (len(x), x.shape[1:-1])
-        with pyro.plate("rows", num_rows, dim=-1):
+        with default_dtype(self.frame.bias.dtype), pyro.plate("rows", num_rows, dim=-1):
             z = pyro.sample("z", self.prior(env, **conditions).expand_by(views).to_event(len(views)))
             if z.dim() < 2 + len(views):  # pyro.do leaves a forced value as it was given
                 z = z.expand(num_rows, *views, len(self.frame.bias))

@@ -116,7 +116,7 @@ class LatentSCM(nn.Module):
     def _generate(
         self, num_rows: int, interventions: Mapping[str, Intervention] | None, sample: Callable[..., Tensor]
     ) -> Tensor:
-        interventions, blank = self._checked(interventions), torch.zeros(num_rows)
+        interventions, blank = self._checked(interventions), self.loc.new_zeros(num_rows)
         columns = [blank] * len(self.names)
         shared, own_scale = self._confounding(num_rows, sample)
         for j in self.causal_order():
@@ -127,16 +127,16 @@ class LatentSCM(nn.Module):
                 is_parent = self.mechanisms.adjacency[:, j].tolist()
                 parents = [column if keep else blank for column, keep in zip(columns, is_parent, strict=True)]
                 law = self.factor_dist(j, _stack(parents), dist.Normal(shared[..., j], own_scale))
-            columns[j] = torch.as_tensor(sample(name, law), dtype=blank.dtype)
+            columns[j] = torch.as_tensor(sample(name, law)).to(blank)
         return _stack(columns)
 
     def _confounding(self, num_rows: int, sample: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
         """Split the noises' normals into a shared part, drawn here, and the scale of each one's own part."""
         dim = len(self.names)
         if torch.equal(self.noise.correlation, torch.eye(dim)):
-            return torch.zeros(num_rows, dim), torch.ones(())
+            return self.loc.new_zeros(num_rows, dim), self.loc.new_ones(())
         variances, axes = torch.linalg.eigh(self.noise.correlation)
-        causes = sample("hidden causes", dist.Normal(torch.zeros(dim), 1.0).to_event(1))
+        causes = sample("hidden causes", dist.Normal(self.loc.new_zeros(dim), 1.0).to_event(1))
         return causes * (variances - variances[0]).sqrt() @ axes.T, variances[0].sqrt()
 
 
@@ -146,6 +146,6 @@ def _stack(columns: Sequence[Tensor]) -> Tensor:
 
 def _as_distribution(intervention: Intervention, z: Tensor) -> Distribution:
     if not isinstance(intervention, Distribution) and not callable(intervention):
-        return dist.Delta(torch.as_tensor(intervention, dtype=z.dtype))
+        return dist.Delta(torch.as_tensor(intervention).to(z))
     law = intervention if isinstance(intervention, Distribution) else intervention(z)
     return law if callable(law) else dist.TransformedDistribution(law, [])  # Pyro cannot sample a plain torch law

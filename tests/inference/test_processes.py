@@ -5,14 +5,22 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
+import time
+from functools import partial
 
+import anndata
+import dask.distributed
+import joblib
 import numpy as np
 import pytest
 import torch
+from scipy import sparse
 from sklearn.base import clone
 
 import pyrocrl as crl
 from pyrocrl.inference.checkpoints import Slot
+from pyrocrl.inference.isolation import each_seeded
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_steps")
 OPTIONS = {"max_steps": 100, "batch_size": 128, "progress": False, "random_state": 0}
@@ -57,6 +65,9 @@ def data():
 def test_a_killed_fit_resumes_to_the_same_result_and_a_killed_save_keeps_the_old_file(data, tmp_path, monkeypatch):
     assert subprocess.run([sys.executable, "-c", SETUP + KILLED], cwd=tmp_path).returncode == -signal.SIGKILL
     assert crl.load(tmp_path / "model.pt").max_steps == 0
+    assert list(tmp_path.glob(".*"))
+    crl.load(tmp_path / "model.pt").save(tmp_path / "other.pt")
+    assert not list(tmp_path.glob(".*"))
     unbroken, folder = crl.IndependentSupport(2, **OPTIONS).fit(data.X), tmp_path / "kept"
     with pytest.raises(ValueError, match="unfinished fit with other data or options"):
         clone(unbroken).set_params(checkpoint=folder).fit(data.X[1:])
@@ -132,3 +143,55 @@ def test_restarts_do_not_depend_on_the_number_of_workers(data):
     here, there = model.fit(data.X), clone(model).set_params(n_jobs=2).fit(data.X)
     np.testing.assert_allclose(there.history_["loss"], here.history_["loss"], rtol=1e-3)
     assert here.history_.groupby("restart")["loss"].first().nunique() == 2
+
+
+def test_restarts_run_on_a_dask_cluster(data):
+    model = crl.IndependentSupport(2, num_restarts=2, **{**OPTIONS, "max_steps": 5})
+    local = {"n_workers": 1, "threads_per_worker": 2, "dashboard_address": None, "host": "127.0.0.1"}
+    with dask.distributed.Client(**local), joblib.parallel_config(backend="dask"):
+        there = clone(model).set_params(n_jobs=2).fit(data.X)
+    np.testing.assert_allclose(there.history_["loss"], model.fit(data.X).history_["loss"], rtol=1e-3)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
+def test_workers_open_a_backed_file_themselves(data, form, tmp_path, monkeypatch):
+    monkeypatch.setattr("pyrocrl.io.scaling._COPY_LIMIT", 100)
+    anndata.AnnData(form(data.X)).write_h5ad(tmp_path / "cells.h5ad")
+    cells = anndata.read_h5ad(tmp_path / "cells.h5ad", backed="r")
+    model = crl.IndependentSupport(2, num_restarts=2, n_jobs=2, **{**OPTIONS, "max_steps": 5}).fit(cells)
+    assert crl.metrics.mcc(data.Z, model.transform(cells)) > 0.99
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends itself SIGINT")
+def test_ctrl_c_keeps_what_the_workers_finish(tmp_path):
+    def job(index):
+        (tmp_path / str(index)).touch()
+        while not (tmp_path / "go on").exists():
+            time.sleep(0.01)
+        return index
+
+    def interrupt():
+        while not (tmp_path / "0").exists():
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.3)
+        (tmp_path / "go on").touch()
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    kept = []
+    with pytest.raises(KeyboardInterrupt):
+        kept.extend(each_seeded([partial(job, index) for index in range(20)], 2))
+    assert kept[:2] == [0, 1]
+    assert len(kept) < 20
+
+
+def test_cpu_work_gets_a_group_of_its_own_beside_nccl(monkeypatch):
+    seen, fakes = (
+        {},
+        {"is_initialized": True, "get_world_size": 2, "get_backend_config": "cuda:nccl", "new_group": "gloo"},
+    )
+    for name, value in fakes.items():
+        monkeypatch.setattr(torch.distributed, name, lambda *_, value=value, **__: value)
+    monkeypatch.setattr(torch.nn.parallel, "DistributedDataParallel", lambda _, **options: seen.update(options))
+    crl.inference.ranks.replicated(torch.nn.Linear(1, 1))
+    assert seen["process_group"] == "gloo"

@@ -82,7 +82,7 @@ def test_a_file_cut_short_gives_our_own_error(saved, suffix, share, tail):
 
 @pytest.mark.parametrize(
     ("suffix", "module", "extra"),
-    [("xlsx", "openpyxl", "excel"), ("parquet", "pyarrow.parquet", "parquet"), ("h5ad", "anndata", "h5ad")],
+    [("xlsx", "openpyxl", "excel"), ("h5ad", "anndata", "h5ad")],
 )
 def test_a_missing_extra_is_named(saved, monkeypatch, suffix, module, extra):
     monkeypatch.setitem(sys.modules, module, None)

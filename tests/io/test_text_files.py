@@ -1,3 +1,4 @@
+import bz2
 import csv
 import gzip
 import io
@@ -69,6 +70,7 @@ SPELLINGS = {
     "decomposed accents": table().replace("é", "e\u0301", 2),
     "old Mac": table().replace("\n", "\r"),
     "gzip": gzip.compress(table().encode()),
+    "bzip2": bz2.compress(table().encode()),
     "title": "Plate 7, second try\n\n" + table(),
     "padded title": "Plate 7,,,,\nRate,100,,,\n,,,,\n" + table(),
     "comments": '# 5" disc\n# a,b\n' + with_line(4, "# paused\n"),
@@ -163,7 +165,7 @@ def test_an_option_settles_what_is_unclear(opened, content, message, options, se
         ("\n", "empty"),
         ("a,b\nx,y\n", "No column holds measurements"),
         (gzip.compress(table().encode())[:-20], "damaged"),
-        (b"PK\x03\x04abc", "not a text file"),
+        (b"PK\x03\x04\x81\x8dabc", "not a text file"),
     ],
 )
 def test_faults_are_placed(opened, content, message):

@@ -1,86 +1,50 @@
-"""A folder of images, with one subfolder for each environment or sequence."""
+"""A folder's files, and images with one subfolder for each environment or sequence."""
 
 import re
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
-from pyrocrl.io.arrays import listing
-from pyrocrl.io.files.columns import beside
-from pyrocrl.io.files.records import Data, Request, Table, decoding
+from pyrocrl.io.files.records import Request, Table, decoding
+from pyrocrl.io.frames import read_frames
 from pyrocrl.io.memory import check_memory
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 
 
-def read_folder(folder: Path, request: Request) -> Data:
-    """Read the images in the order of their names, with 2 before 10. A subfolder's name is its images' label."""
-    files, notes = _list_images(folder)
-    nested = [file for file in files if len(file.parts) > 1]
-    if nested and len(nested) < len(files):
-        loose = next(file for file in files if len(file.parts) == 1)
-        raise ValueError(f"{loose} lies beside the subfolders, so it has no label. Move it into one, or elsewhere.")
-    label = request.env or request.sequence
-    if label and not nested:
+def files_in(folder: Path) -> list[Path]:
+    """Those that are not hidden, in the order of their names, with 2 before 10."""
+    found = (path for top in folder.iterdir() for path in (top.rglob("*") if top.is_dir() else [top]))
+    hidden = re.compile(r"(^|/)(\.|__MACOSX|~\$)")
+    shown = [path for path in found if path.is_file() and not hidden.search(path.relative_to(folder).as_posix())]
+    return sorted(shown, key=lambda path: [re.sub(r"\d+", lambda n: n[0].zfill(30), p.casefold()) for p in path.parts])
+
+
+def read_images(folder: Path, files: Sequence[Path], request: Request) -> Table:
+    """Each frame is a row. Its label is the name of its subfolder or, among several stacks, of its file."""
+    names, stacks = [file.relative_to(folder) for file in files], list[np.ndarray]()
+    if (loose := [name for name in names if len(name.parts) == 1]) and len(loose) < len(names):
+        raise ValueError(f"{loose[0]} lies beside the subfolders, so it has no label. Move it into one, or elsewhere.")
+    for name, file in zip(names, files, strict=True):
+        with decoding(f"an image, in {name}"):
+            stacks.append(read_frames(file))
+        if len(stacks) == 1:
+            remedy = "Make them smaller, or save them as one npy array, which is read from disk as needed."
+            check_memory(2 * len(files) * stacks[0].nbytes, f"Holding {len(files):,} such images", remedy)
+        first, this = (f"{s.shape[2]} by {s.shape[1]} pixels of {8 * s.itemsize} bits" for s in (stacks[0], stacks[-1]))
+        if this != first:
+            raise ValueError(f"{name} has {this}, but {names[0]} has {first}. Convert them to one size.")
+    sizes, channels = [len(stack) for stack in stacks], max(stack.shape[3] for stack in stacks)
+    with decoding("a set of images with the same channels"):
+        X = np.concatenate([np.broadcast_to(stack, (*stack.shape[:3], channels)) for stack in stacks])
+    columns = {request.id or "file": np.repeat([name.as_posix() for name in names], sizes).astype(object)}
+    if max(sizes) > 1:
+        columns["frame"] = np.concatenate([np.arange(size) for size in sizes])
+    if not loose or min(*sizes, len(sizes)) > 1:
+        labels = [name.stem if loose else name.parts[0] for name in names]
+        columns[request.env or request.sequence or "env"] = np.repeat(labels, sizes).astype(object)
+    elif (label := request.env or request.sequence) and not request.samples:
         raise ValueError(f"There are no subfolders to give {label!r}. Put each label's images in a folder of its name.")
-    names, columns = [request.id or "file"], [np.array([file.as_posix() for file in files], dtype=object)]
-    if nested:
-        request = replace(request, env=label or "env")
-        names.append(label or "env")
-        columns.append(np.array([file.parts[0] for file in files], dtype=object))
-    table = Table(names, columns, np.arange(1, len(files) + 1), "image", notes=notes)
-    return replace(beside(_stack(folder, files), table, request), left_out={})
-
-
-def _list_images(folder: Path) -> tuple[list[Path], list[str]]:
-    tops = list(folder.iterdir())
-    found = [path.relative_to(folder) for top in tops for path in (top.rglob("*") if top.is_dir() else [top])]
-    shown = [path for path in found if not any(part.startswith((".", "__MACOSX")) for part in path.parts)]
-    files = sorted((path for path in shown if not (folder / path).is_dir()), key=_natural)
-    images = [file for file in files if file.suffix.lower() in SUFFIXES]
-    if not images:
-        raise ValueError("The folder holds no images (png, jpg, tif, bmp, gif or webp). For a table, name its file.")
-    others = [file.as_posix() for file in files if file.suffix.lower() not in SUFFIXES]
-    return images, [f"Skipped what is not an image: {listing(others, 4)}."] if others else []
-
-
-def _natural(path: Path) -> tuple[list[list[str | int]], Path]:
-    pieces = [re.split(r"(\d+)", part.casefold()) for part in path.parts]
-    return [[int(piece) if i % 2 else piece for i, piece in enumerate(part)] for part in pieces], path
-
-
-def _stack(folder: Path, files: list[Path]) -> np.ndarray:
-    first = _pixels(folder, files[0])
-    remedy = "Make the images smaller, or save them as one npy array, which is read from disk as needed."
-    what = f"Holding {len(files):,} images of {first.shape[1]} by {first.shape[0]} pixels"
-    check_memory(len(files) * first.nbytes, what, remedy)
-    images = np.empty((len(files), *first.shape), first.dtype)
-    for index, file in enumerate(files):
-        pixels = _pixels(folder, file)
-        if pixels.shape[:2] != first.shape[:2] or pixels.dtype != first.dtype:
-            kinds = [f"{p.shape[1]} by {p.shape[0]} pixels of {8 * p.itemsize} bits" for p in (pixels, first)]
-            raise ValueError(f"{file} has {kinds[0]}, but {files[0]} has {kinds[1]}. Convert them to one size.")
-        if pixels.ndim > images.ndim - 1:  # the first in colour, after grey ones
-            check_memory(3 * images.nbytes, what, remedy)
-            images = np.repeat(images[..., None], 3, axis=-1)
-        images[index] = pixels if pixels.ndim == images.ndim - 1 else pixels[..., None]
-    return images
-
-
-def _pixels(folder: Path, file: Path) -> np.ndarray:
-    """An image the right way up, grey or RGB, with anything transparent laid on white."""
-    with decoding(f"an image, in {file}"), Image.open(folder / file) as opened:
-        frames, image = getattr(opened, "n_frames", 1) if opened.format != "MPO" else 1, ImageOps.exif_transpose(opened)
-        mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-        if image.mode.startswith(("I", "F")):
-            pixels = np.asarray(image)
-        elif "A" in image.mode or "transparency" in image.info:
-            white = Image.new("RGBA", image.size, "white")
-            pixels = np.asarray(Image.alpha_composite(white, image.convert("RGBA")).convert(mode))
-        else:
-            pixels = np.asarray(image.convert(mode))
-    if frames > 1:
-        raise ValueError(f"{file} holds {frames} frames. Save each as an image of its own.")
-    return pixels
+    X = X[..., 0] if channels == 1 else X
+    return Table(list(columns), list(columns.values()), np.arange(1, len(X) + 1), "image", matrix=X)

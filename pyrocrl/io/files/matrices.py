@@ -1,4 +1,4 @@
-"""Binary formats: Parquet, npy, npz and h5ad."""
+"""Binary formats, each read by its own library."""
 
 import warnings
 import zipfile
@@ -6,159 +6,170 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
+import scipy.io
 from scipy import sparse
 
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.files.bookkeeping import bookkeeping
 from pyrocrl.io.files.columns import arrange, as_covariate, beside, table_of
-from pyrocrl.io.files.names import locate
-from pyrocrl.io.files.records import Data, Request, decoding, require
+from pyrocrl.io.files.names import locate, with_patterns
+from pyrocrl.io.files.records import TOO_LARGE, Data, Request, Table, decoding, require
+from pyrocrl.io.matrices import some_variables
 from pyrocrl.io.memory import check_memory
 
-_USE_NPY = "Save the numbers as npy, which is read from disk as needed, or keep fewer rows."
 _NUMPY = "a NumPy file of numbers or text; arrays of Python objects are not opened, as that can run code"
 # An h5ad file whose matrix is larger than this many bytes stays on disk.
 BACKED_SIZE = 500_000_000
 
 
-def read_parquet(path: Path, request: Request) -> Data:
-    parquet = require("pyarrow.parquet", "parquet")
+def read_parquet(path: Path, request: Request) -> Table:
     with decoding("a Parquet file"):
-        dataset = parquet.ParquetDataset(path)
+        dataset = pyarrow.parquet.ParquetDataset(path)
         cells = sum(part.count_rows() for part in dataset.fragments) * len(dataset.schema)
-    check_memory(24 * cells, "Reading this file", _USE_NPY)
-    with decoding("a Parquet file"):
-        frame = dataset.read().to_pandas()
-    _check_rows(len(frame))
-    return arrange(table_of(frame), request)
+        check_memory(24 * cells, "Reading this file", TOO_LARGE)
+        return table_of(dataset.read().to_pandas())
 
 
-def read_npy(path: Path, request: Request) -> Data:
+def read_npy(path: Path, request: Request) -> Table:
     with decoding(_NUMPY):
         X = np.lib.format.open_memmap(path, mode="r")
-    return _from_array(X, {}, request)
+    return _chosen({"X": X}, request)
 
 
-def read_npz(path: Path, request: Request) -> Data:
-    with decoding(_NUMPY), zipfile.ZipFile(path) as archive:
-        size = sum(member.file_size for member in archive.infolist())
-    check_memory(1.2 * size, "Reading this file", _USE_NPY)
-    arrays, notes = {}, []
-    with decoding(_NUMPY), np.load(path, allow_pickle=False) as content:
-        if {"format", "shape", "data"} <= set(content):
-            arrays["X"] = sparse.load_npz(path).tocsr()
-        for name in () if arrays else content:
+def read_npz(path: Path, request: Request) -> Table:
+    arrays = {}
+    with decoding(_NUMPY), zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as content:
+        check_memory(1.2 * sum(member.file_size for member in archive.infolist()), "Reading this file", TOO_LARGE)
+        for name in ["X"] if (is_sparse := {"format", "shape", "data"} <= set(content)) else content:
             try:
-                arrays[name] = np.asarray(content[name])
+                arrays[name] = sparse.load_npz(path) if is_sparse else np.asarray(content[name])
             except ValueError:
-                notes.append(f"Skipped {name!r}: it holds Python objects. Save it with .astype(str).")
+                request.notes.append(f"Skipped {name!r}: it holds Python objects. Save it with .astype(str).")
+    return _chosen(arrays, request)
+
+
+def read_mat(path: Path, request: Request) -> Table:
+    with decoding("a MATLAB file of version 7 or below, as save(..., '-v7') writes"):
+        content = scipy.io.loadmat(path, simplify_cells=True)
+    flat = pd.json_normalize(content).iloc[0]  # the fields of a struct are called struct.field
+    return _chosen({name: value for name, value in flat.items() if getattr(value, "ndim", 0)}, request)
+
+
+def read_anndata(path: Path, request: Request) -> Table:
+    anndata, sizes, layer = require("anndata", "h5ad"), dict[str, int](), request.layer
+    with decoding("an h5ad file or an AnnData in zarr"), warnings.catch_warnings(action="ignore"):
+        if not path.is_dir():
+            with h5py.File(path) as file:
+                file.visititems(lambda name, node: sizes.update({name: getattr(node, "nbytes", 0)}))
+        matrix = sum(size for name, size in sizes.items() if name.split("/")[0] in ("X", "raw"))
+        backed, remedy = matrix > BACKED_SIZE, "Only X can stay on disk: save a copy with no layers."
+        check_memory(1.2 * (sum(sizes.values()) - backed * matrix), "Reading this file", remedy)
+        X = anndata.read_zarr(path) if path.is_dir() else anndata.read_h5ad(path, backed="r" if backed else None)
+    if layer is not None or X.X is None:
+        layers = {
+            **({} if X.raw is None else {"raw": (X.raw.X, X.raw.var)}),
+            **{n: (m, X.var) for n, m in X.layers.items()},
+        }
+        if layer not in layers:
+            raise ValueError(f"Choose among the layers [{listing(list(layers))}] with --layer, or save the data in X.")
+        X = anndata.AnnData(layers[layer][0], obs=X.obs, var=layers[layer][1])
+    X = X.to_memory().T if request.transpose else X
+    return table_of(X.obs, X)
+
+
+def read_mtx(path: Path, request: Request) -> Table:
+    """Matrix Market. With barcodes and features beside it, as 10x Genomics writes them, its columns are the cells."""
+    prefix, listed = path.name.partition("matrix.mtx")[0], dict[str, pd.DataFrame]()
+    with decoding("a Matrix Market file"):
+        X = sparse.csr_matrix(scipy.io.mmread(path))
+        for role, stem in (("obs", "barcodes"), ("var", "genes"), ("var", "features")):
+            for file in path.parent.glob(f"{prefix}{stem}.tsv*"):
+                listed[role] = pd.read_csv(file, sep="\t", header=None, dtype=object, na_filter=False).rename(
+                    columns=str
+                )
+    if not listed:
+        return _chosen({"X": X}, request)
+    if len(listed) < 2 or (len(listed["var"]), len(listed["obs"])) != X.shape:
+        raise ValueError(
+            f"A matrix of shape {X.shape} needs so many lines in features.tsv and barcodes.tsv. Check them."
+        )
+    obs, var = listed["obs"].set_index("0")[[]].rename_axis("barcode"), listed["var"]
+    if (other := var.get("2", pd.Series([], dtype=object)) != "Gene Expression").any() and not other.all():
+        request.notes.append(f"Left out {other.sum():,} features that are {listing([*var['2'][other].unique()])}.")
+        X, var = X[~other.to_numpy()], var[~other]
+    with warnings.catch_warnings(action="ignore"):
+        X = require("anndata", "h5ad").AnnData(X.T.tocsr(), obs, pd.DataFrame(index=var.get("1", var["0"]).to_numpy()))
+    return table_of(obs, X)
+
+
+def from_anndata(table: Table, request: Request) -> Data:
+    X = table.matrix
+    if not X.var_names.is_unique:
+        request.notes.append("Some variables share a name, so the later ones end in -1, -2 and so on.")
+        X.var_names_make_unique()
+    for name, j in locate([*filter(None, [*request.covariates, request.size_factors])], table.names).items():
+        X.obs[name] = as_covariate(table, name, table.columns[j], request)
+    request = with_patterns(request, names := X.var_names.tolist())
+    found, data = locate([*(request.features or ()), *request.exclude], names), beside(table, request)
+    excluded, reason = (
+        set(found.values()),
+        "not among the features asked for" if request.features else "given to --exclude",
+    )
+    kept = {name: found[name] for name in request.features or ()} or {
+        n: j for j, n in enumerate(names) if j not in excluded
+    }
+    if list(kept) != names:
+        data.X = some_variables(X, kept)
+        data.left_out |= dict.fromkeys(X.var_names.delete(list(kept.values())), reason)
+    return replace(data, features=list(kept))
+
+
+def from_array(table: Table, request: Request) -> Data:
+    X, asked = table.matrix, request.features or request.exclude or request.covariates or request.size_factors
+    names = [f"x{j}" for j in range(X.shape[1])] if X.ndim == 2 else []
+    if request.features and len(request.features) == len(names) and not set(request.features) & set(names):
+        request.notes.append(f"The array has no column names, so its columns are taken as {listing(request.features)}.")
+        names = list(request.features)
+    if names and (asked or request.sequence or set(request.roles) & set(names)):
+        check_memory(24 * X.shape[0] * X.shape[1], "Choosing columns of this array", "Save only the features in it.")
+        columns = [*table.columns, *(X.toarray() if sparse.issparse(X) else X).astype(float).T]
+        request = replace(request, features=request.features or ["x[0-9]*"], include=())
+        return arrange(replace(table, names=[*table.names, *names], columns=columns), request)
+    if asked:
+        raise ValueError(f"The array has shape {X.shape}, so there are no columns to choose. Pass a table.")
+    if request.roles and not table.names:
+        remedy = (
+            "Name a sheet of them in --samples, or save them beside it, as in numpy.savez('data.npz', X=X, env=env)."
+        )
+        raise ValueError(f"The array has no labels for {listing(list(request.roles))}. {remedy}")
+    for j, name in enumerate(() if sparse.issparse(X) else names[:200]):
+        if name not in request.include and (reason := bookkeeping("", X[:1000, j])):
+            request.notes.append(f"Column {name!r} is a feature, but looks like {reason}. --exclude leaves it out.")
+    return beside(table, request)
+
+
+def _chosen(arrays: dict[str, Any], request: Request) -> Table:
+    """One of a file's arrays, beside those that have a value for each of its rows."""
     matrices = [name for name, array in arrays.items() if array.ndim > 1] or list(arrays)
     usual = [name for name in matrices if name.lower() in ("x", "data", "images")]
-    choices = [request.array] if request.array else usual or matrices
-    if len(choices) != 1 or choices[0] not in arrays:
-        raise ValueError(" ".join([*notes, f"Choose among the arrays [{listing(list(arrays))}] with --array."]))
+    if len(choices := [request.array] if request.array else usual or matrices) != 1 or choices[0] not in arrays:
+        raise ValueError(" ".join([*request.notes, f"Choose among the arrays [{listing(list(arrays))}] with --array."]))
     X = arrays.pop(choices[0])
-    sides = {name: array for name, array in arrays.items() if array.shape == X.shape[:1] and array.ndim == 1}
-    try:
-        data = _from_array(X, sides, request)
-    except ValueError as error:
-        raise ValueError(" ".join([str(error), *notes])) from error
-    data.left_out |= {name: f"an array beside {choices[0]!r}" for name in arrays if name not in data.left_out}
-    data.notes += notes
-    return data
-
-
-def _from_array(X: Any, sides: dict[str, np.ndarray], request: Request) -> Data:
-    """``sides`` are the file's other arrays that have a value for each row."""
-    _check_rows(X.shape[0] if X.ndim and all(X.shape) else 0)
+    X = X.T if request.transpose and X.ndim == 2 else X.swapaxes(-1, -2) if request.transpose and X.ndim > 2 else X
+    sides = {name: array for name, array in arrays.items() if array.shape == X.shape[:1]}
+    if others := [name for name in arrays if name not in sides]:
+        request.notes.append(f"Read the array {choices[0]!r}, and not {listing(others)}. --array chooses another.")
     if X.dtype.names and X.ndim == 1:
-        check_memory(3 * X.nbytes, "Reading these records", _USE_NPY)
         with decoding("a table of single values"):
-            frame = pd.DataFrame({**{name: X[name] for name in X.dtype.names}, **sides})
-        return arrange(table_of(frame), request)
-    if X.dtype.kind not in "biuf":
-        raise ValueError(f"The array holds {X.dtype}, not real numbers. Save the measurements alone, as floats.")
-    X = X[:, None] if X.ndim == 1 else X
-    labels = pd.DataFrame(sides, index=range(X.shape[0]))
-    names = [f"x{j}" for j in range(X.shape[1])] if X.ndim == 2 else []
-    notes = []
-    if request.features and len(request.features) == len(names) and not set(request.features) & set(names):
-        notes.append(f"The array has no column names, so its columns are taken as {listing(request.features)}.")
-        names = list(request.features)
-    in_frame = request.features or request.exclude or request.covariates or request.size_factors or request.sequence
-    if X.ndim == 2 and (in_frame or set(request.roles) & set(names)):
-        check_memory(24 * X.shape[0] * X.shape[1], "Choosing columns of this array", "Save only the features in it.")
-        frame = pd.DataFrame(X.toarray() if sparse.issparse(X) else X.astype(float), columns=names)
-        taken = {*request.roles, *request.exclude}
-        request = replace(request, features=request.features or [n for n in names if n not in taken], include=())
-        table = table_of(pd.concat([labels, frame], axis=1))
-        return arrange(replace(table, notes=notes), request)
-    if request.features or request.exclude or request.covariates or request.size_factors:
-        raise ValueError(f"The array has shape {X.shape}, so there are no columns to choose. Pass a table.")
-    if request.roles and not sides:
+            check_memory(3 * X.nbytes, "Reading these records", TOO_LARGE)
+            return table_of(pd.DataFrame({**{name: X[name] for name in X.dtype.names}, **sides}))
+    if X.dtype.kind not in "biuf" or not X.ndim:
         raise ValueError(
-            f"The array has no labels for {listing(list(request.roles))}. Save them beside it, as in "
-            "numpy.savez('data.npz', X=X, env=env)."
+            f"The array holds {X.dtype}, not rows of real numbers. Save the measurements alone, as floats."
         )
-    for j in range(min(len(names), 200)) if not sparse.issparse(X) else ():
-        if names[j] not in request.include and (reason := bookkeeping("", np.array(X[:1000, j], float))):
-            notes.append(f"Column {names[j]!r} is a feature, but looks like {reason}. --exclude leaves it out.")
-    return beside(X, replace(table_of(labels), notes=notes), request)
-
-
-def read_h5ad(path: Path, request: Request) -> Data:
-    anndata, h5py = require("anndata", "h5ad"), require("h5py", "h5ad")
-    with decoding("an h5ad file"), h5py.File(path) as file:
-        sizes: dict[str, int] = {}
-        file.visititems(lambda name, node: sizes.update({name: getattr(node, "nbytes", 0)}))
-    matrix = sum(size for name, size in sizes.items() if name.split("/")[0] in ("X", "raw"))
-    backed = matrix > BACKED_SIZE
-    remedy = "Only X can stay on disk: save a copy that has the matrix in X, and no layers."
-    check_memory(1.2 * (sum(sizes.values()) - backed * matrix), "Reading this file", remedy)
-    with decoding("an h5ad file"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(Variable|Observation) names are not unique")
-        X = anndata.read_h5ad(path, backed="r" if backed else None)
-    if request.layer is not None or not any(name.split("/")[0] == "X" for name in sizes):
-        if request.layer not in X.layers:
-            raise ValueError(
-                f"Choose among the layers [{listing(list(X.layers))}] with --layer, or save the data in X."
-            )
-        X = anndata.AnnData(X.layers[request.layer], obs=X.obs, var=X.var)
-    _check_rows(X.n_obs if X.n_vars else 0)
-    table = table_of(X.obs)
-    if not X.var_names.is_unique:
-        table.notes.append("Some variables share a name, so the later ones end in -1, -2 and so on.")
-        X.var_names_make_unique()
-    for name, position in locate([n for n in (*request.covariates, request.size_factors) if n], list(X.obs)).items():
-        column = X.obs.iloc[:, position]
-        unsure = name in request.covariates and pd.api.types.is_numeric_dtype(column)
-        X.obs[name] = as_covariate(table, name, column.to_numpy(), request) if unsure else column
-    names = X.var_names.tolist()
-    found = locate([*(request.features or ()), *request.exclude], names)
-    if request.features:
-        kept, reason = {name: found[name] for name in request.features}, "not among the features asked for"
-    else:
-        excluded, reason = set(found.values()), "given to --exclude"
-        kept = {name: j for j, name in enumerate(names) if j not in excluded}
-    data = beside(X, table, request)
-    if list(kept) != names:
-        data.X = _some_variables(anndata, X, kept, matrix)
-        data.left_out |= dict.fromkeys(X.var_names.delete(list(kept.values())), reason)
-    data.features = list(kept)
-    return data
-
-
-def _some_variables(anndata: Any, X: Any, kept: dict[str, int], size: int) -> Any:
-    """Copy some columns into memory, a block of rows at a time, sparse if they were."""
-    check_memory(2.5 * size * len(kept) / X.n_vars, "Choosing these variables", "Save a file that has only them.")
-    step = max(1, 20_000_000 // X.n_vars)
-    blocks = [X.X[start : start + step][:, list(kept.values())] for start in range(0, X.n_obs, step)]
-    values = sparse.vstack(blocks, format="csr") if sparse.issparse(blocks[0]) else np.concatenate(blocks)
-    return anndata.AnnData(values, obs=X.obs, var=pd.DataFrame(index=list(kept)))
-
-
-def _check_rows(count: int) -> None:
-    if not count:
-        raise ValueError("The file holds no rows of data. Check the export that made it.")
+    X = X.tocsr() if sparse.issparse(X) else X[:, None] if X.ndim == 1 else X
+    return table_of(pd.DataFrame(sides, range(X.shape[0])), X)

@@ -2,16 +2,18 @@
 
 import datetime
 import difflib
+import fnmatch
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pyrocrl.io.arrays import listing
-from pyrocrl.io.files.records import Table
+from pyrocrl.io.files.records import Request, Table
 
 
 def as_text(cell: Any) -> str:
@@ -62,26 +64,36 @@ def same_name(name: str, positions: Sequence[int]) -> ValueError:
     return ValueError(f"Columns {listing([p + 1 for p in positions])} share the name {name!r}. Give each its own.")
 
 
-def as_labels(table: Table, name: str, column: np.ndarray, similar: str | None) -> np.ndarray:
+def with_patterns(request: Request, names: Sequence[str]) -> Request:
+    """Spell out patterns such as ``Metadata_*``. They never take a column from another job."""
+    spelled, taken, literal = dict[str, Any](), {*map(folded, request.roles)}, {*map(folded, names)}
+    for option in ("exclude", "features", "include"):
+        given = getattr(request, option)
+        found = ([] if folded(text) in literal else fnmatch.filter(names, text) for text in given or ())
+        each = [
+            [n for n in some if folded(n) not in taken] if some else [text]
+            for text, some in zip(given or (), found, strict=True)
+        ]
+        spelled[option] = given and [name for some in each for name in some]
+        taken |= {*map(folded, spelled[option] or ())}
+    return replace(request, **spelled)
+
+
+def as_labels(table: Table, name: str, column: np.ndarray, request: Request) -> np.ndarray:
     """Return a column as text, in which "NA" and "01" are labels like any other. Only an empty cell is missing."""
-    codes, distinct = pd.factorize(as_texts(column))
-    labels, counts = distinct.tolist(), np.bincount(codes)
-    if "" in labels:
-        code = labels.index("")
-        raise ValueError(
-            f"{table.place(int((codes == code).argmax()), name)} has no label ({counts[code]} in all have none). "
-            "Fill those in, or delete those rows."
+    if (empty := (texts := as_texts(column)) == "").any():
+        remedy = "Fill those in, or " + (
+            "delete those rows." if name in request.covariates else "pass --drop-unlabelled."
         )
+        raise ValueError(f"{table.place(empty, name)} has no label ({empty.sum()} in all have none). {remedy}")
     commonest: dict[str, str] = {}
-    for code in np.argsort(-counts, kind="stable") if similar != "keep" else ():
-        label = labels[code]
-        labels[code] = commonest.setdefault(folded(label), label)
-        if labels[code] != label:
-            if similar is None:
+    for label in pd.Series(texts).value_counts().index if request.similar_labels != "keep" else ():
+        if (usual := commonest.setdefault(folded(label), label)) != label:
+            if request.similar_labels is None:
                 raise ValueError(
-                    f"{table.place(int((codes == code).argmax()), name)} has {label!r}, which differs from "
-                    f"{labels[code]!r} only in case, spaces or a full stop. Correct it, or pass --similar-labels merge "
-                    "if they are one label and --similar-labels keep if they are two."
+                    f"{table.place(texts == label, name)} has {label!r}, which differs from {usual!r} only in case, "
+                    "spaces or a full stop. Correct it, or pass --similar-labels merge or --similar-labels keep."
                 )
-            table.notes.append(f"Read the label {label!r} as {labels[code]!r}.")
-    return np.array(labels, dtype=object)[codes]
+            texts[texts == label] = usual
+            request.notes.append(f"Read the label {label!r} as {usual!r}.")
+    return texts

@@ -1,48 +1,26 @@
 """What a reader is asked, what it finds, and what the caller gets."""
 
 import importlib
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from pyrocrl.io.memory import MemoryLimitError
 from pyrocrl.io.options import check_choice, check_count
+
+TOO_LARGE = "Save the numbers as npy or h5ad, which are read from disk as needed, or keep fewer rows."
+UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
 
 
 @dataclass(frozen=True)
 class Request:
-    """The options of `read`. Each is also a flag of the command line, which is how messages name it.
-
-    Parameters
-    ----------
-    features
-        The columns to model. By default, all that hold numbers and look like no id, time or label.
-    include, exclude
-        Columns to add to that default, and to take from it.
-    env, id, sequence
-        The columns that label each row's environment, name the row, and say which sequence it belongs to.
-    covariates, size_factors
-        Columns that are no features, but stay in ``X`` for the estimator's options of the same names.
-    similar_labels
-        ``"merge"`` or ``"keep"`` labels that differ only in case or spaces. By default they are refused.
-    missing
-        Further spellings of a missing number, such as ``"-999"``.
-    header
-        The line of the column names, counting from 1, or 0 if there is none.
-    sep, decimal, encoding
-        The separator and decimal mark of a text file, and its encoding.
-    sheet, array, layer
-        The part to read of a workbook, an npz file and an h5ad file.
-    measured
-        Columns that hold the values of factors on some rows, and are empty in the others.
-    domain, dose
-        The columns of each row's batch, and of how much of its experiment it got.
-    time, labels
-        For sequences, the columns of each step's time, and of its regime where that is known.
-    """
+    """The options of `read`. ``pyrocrl fit --help`` describes each as a flag, which is how messages name it."""
 
     features: Sequence[str] | None = None
     include: Sequence[str] = ()
@@ -66,6 +44,10 @@ class Request:
     dose: str | None = None
     time: str | None = None
     labels: str | None = None
+    transpose: bool = False
+    samples: str | Path | None = None
+    drop_unlabelled: bool = False
+    notes: list[str] = field(default_factory=list)  # what reading skips or assumes
 
     def __post_init__(self) -> None:
         for name in ("features", "include", "exclude", "covariates", "missing", "measured"):
@@ -81,23 +63,17 @@ class Request:
             raise ValueError(f"--sep must be one character, such as ';', or 'tab' or 'space', got {self.sep!r}.")
         if self.features is not None and self.include:
             raise ValueError("--features already lists every feature. Add the columns of --include to it.")
-        for name in self.measured:
-            if self.roles[name] != "--measured":
-                raise ValueError(f"{name!r} is named by --measured and by {self.roles[name]}. Keep one.")
-        for name in (*(self.features or ()), *self.include):
-            if name in self.roles or name in self.exclude:
-                raise ValueError(
-                    f"{name!r} is named as a feature and by {self.roles.get(name, '--exclude')}. Keep one."
-                )
+        for name in (*(self.features or ()), *self.include, *self.measured):
+            own, job = ("by --measured", "--measured") if name in self.measured else ("as a feature", None)
+            if (other := self.roles.get(name, "--exclude" if name in self.exclude else None)) != job:
+                raise ValueError(f"{name!r} is named {own} and by {other}. Keep one.")
 
     @property
     def roles(self) -> dict[str, str]:
         """Each column that has a job other than being a feature, and the flag that gave it."""
-        given: list[tuple[str | None, str]] = [(name, "--measured") for name in self.measured]
-        given += [*((name, "--covariates") for name in self.covariates), (self.size_factors, "--size-factors")]
-        given += [(self.dose, "--dose"), (self.domain, "--domain"), (self.time, "--time"), (self.labels, "--labels")]
-        given += [(self.id, "--id"), (self.sequence, "--sequence"), (self.env, "--env")]
-        return {name: flag for name, flag in given if name is not None}
+        given = {name: f"--{role}" for role in ("measured", "covariates") for name in getattr(self, role)}
+        roles = ("size_factors", "dose", "domain", "time", "labels", "id", "sequence", "env")
+        return given | {getattr(self, role): f"--{role.replace('_', '-')}" for role in roles if getattr(self, role)}
 
     @property
     def names(self) -> list[str]:
@@ -107,53 +83,48 @@ class Request:
 
 @dataclass
 class Table:
-    """Cells under their column names. A column is of a numeric type only where that loses nothing of its text."""
+    """Cells under their column names, as numbers or as text. Beside a ``matrix`` they only describe its rows."""
 
     names: list[str]
     columns: list[np.ndarray]
     lines: np.ndarray  # each row's place in the file, from 1
     unit: str = "row"
-    marks: frozenset[str] = frozenset()  # the decimal marks known to be in use
-    usual_mark: str | None = "."  # how to read 1.234 if no cell of the file settles it
-    notes: list[str] = field(default_factory=list)
+    marks: set[str] = field(default_factory=set)  # the decimal marks known to be in use
+    points_usual: bool = True  # whether 1.234 is a fraction, if no cell of the file settles it
+    matrix: Any = None
+    described: Sequence[str] = ()  # the columns from a sheet of samples
+    gone: Sequence[str] = ()  # those that were excluded before it was turned
 
-    def place(self, row: int, name: str) -> str:
-        return f"{self.unit.capitalize()} {self.lines[row]}, column {name!r},"
+    @property
+    def headings(self) -> list[str]:
+        """The names, with one for each column that lacks it."""
+        spare = ["column 1" if "row" in self.names else "row", *(f"column {j + 2}" for j in range(len(self.names)))]
+        return [other if UNNAMED.fullmatch(name) else name for name, other in zip(self.names, spare, strict=False)]
+
+    def place(self, rows: np.ndarray, name: str) -> str:
+        return f"{self.unit.capitalize()} {self.lines[rows.argmax()]}, column {name!r},"
+
+    def take(self, rows: np.ndarray | slice) -> "Table":
+        matrix: Any = None if self.matrix is None else self.matrix[rows]
+        matrix = matrix.to_memory(copy=True) if hasattr(matrix, "to_memory") else matrix
+        return replace(self, columns=[cells[rows] for cells in self.columns], lines=self.lines[rows], matrix=matrix)
 
 
 @dataclass
 class Data:
-    """A file's content, ready for an estimator.
+    """A file's content, ready for an estimator."""
 
-    Attributes
-    ----------
-    X
-        A DataFrame, an array (memory-mapped for npy) or an AnnData. Missing numbers are NaN.
-    rows
-        The ids and labels, with one row for each of ``X``.
-    env
-        Each row's environment, as text, if a column was named for it or the file is a folder of subfolders.
-    features
-        The names of the features, if they have any.
-    left_out
-        Why each other column is no feature.
-    notes
-        What was skipped or assumed in reading.
-    measured
-        The columns that were named as measured factors, with NaN where a cell is empty.
-    domain, dose
-        Each row's batch as text, and its dose or NaN, if columns were named for them.
-    """
-
-    X: Any
-    rows: pd.DataFrame
+    X: Any  # a DataFrame, an array (memory-mapped for npy) or an AnnData, with NaN for missing numbers
+    rows: pd.DataFrame  # the ids and labels, as text
     env: np.ndarray | None = None
     features: list[str] | None = None
-    left_out: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # why each other column is no feature
+    notes: list[str] = field(default_factory=list)  # what was skipped or assumed
     measured: pd.DataFrame | None = None
     domain: np.ndarray | None = None
     dose: np.ndarray | None = None
+    label: str | None = None  # the column of ``rows`` that holds the names of several files or subfolders
+    frames: bool = False  # whether the rows come from image files
 
 
 def require(package: str, extra: str) -> Any:
@@ -161,10 +132,8 @@ def require(package: str, extra: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        name = package.partition(".")[0]
-        raise ValueError(
-            f'This format needs {name}. Run pip install {name}, or pip install ".[{extra}]" in a clone of pyrocrl.'
-        ) from error
+        remedy = f'Run pip install {package}, or pip install ".[{extra}]" in a clone of pyrocrl.'
+        raise ValueError(f"This format needs {package}. {remedy}") from error
 
 
 @contextmanager
@@ -172,7 +141,7 @@ def decoding(kind: str) -> Iterator[None]:
     """Turn whatever another library raises on a damaged file into one message."""
     try:
         yield
-    except (MemoryError, PermissionError):
+    except (MemoryError, MemoryLimitError, PermissionError):
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]

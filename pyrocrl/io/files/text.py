@@ -1,262 +1,199 @@
-"""Delimited text. The csv module finds the table's shape, and pandas parses its cells."""
+"""Delimited text, and workbooks, whose sheet becomes such text."""
 
-import codecs
 import csv
-import gzip
 import io
 import re
 import warnings
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import charset_normalizer
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+from xopen import xopen
 
+from pyrocrl.io.arrays import listing
 from pyrocrl.io.files.bookkeeping import named_like_bookkeeping
-from pyrocrl.io.files.layout import HEAD_ROWS, commonest_width, count_footer, find_layout, note_gaps, trimmed
-from pyrocrl.io.files.names import as_text, folded
-from pyrocrl.io.files.numbers import MISSING, marks_in, read_number
-from pyrocrl.io.files.records import Request, Table, decoding
-from pyrocrl.io.memory import check_memory
+from pyrocrl.io.files.layout import Head, count_footer, usual_width
+from pyrocrl.io.files.names import as_text, as_texts, folded
+from pyrocrl.io.files.numbers import MISSING, marks_in, readings
+from pyrocrl.io.files.records import TOO_LARGE, Request, Table, decoding, require
+from pyrocrl.io.memory import check_memory, free_memory
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_TOO_LARGE = "Save the numbers as npy or h5ad, which are read from disk as needed, or keep fewer rows."
-_NOT_AVAILABLE = sorted({*MISSING, *map(str.upper, MISSING), "NaN", "None"})
-# What pandas may parse: no leading zeros, no marks between thousands, and only its own spellings of missing.
-_PLAIN = re.compile("|".join([r"[+-]?(?!0\d)\d*([.,]\d+)?([eE][+-]?\d+)?", *map(re.escape, _NOT_AVAILABLE)]))
-_HEAD_CELLS = 60_000
-# Before 3.1, pandas takes three times as long to round every number exactly. It is asked to up to this many bytes.
-_EXACT_SIZE = 5_000_000 if pd.__version__.startswith(("2.", "3.0.")) else 0
+_MISSING = pa.array([*MISSING, *map(str.upper, MISSING), "NaN", "None"])
+# Given one letter to judge by, the first encoding that fits wins. By their looks, names among numbers get garbled.
+_ENCODINGS: dict[str, Any] = {"cp_isolation": ["utf_8", "utf_16", "utf_32", "cp1252"], "steps": 1, "chunk_size": 1}
 
 
-class _Record(NamedTuple):
-    line: int
-    text: str
-    width: int
+def load_text(path: Path, request: Request) -> str:
+    with decoding("a text file"), xopen(path, "rb", threads=0) as file:
+        content = file.read(free_memory() // 6 + 1)
+    check_memory(6 * max(len(content), path.stat().st_size), "Reading this file", TOO_LARGE)
+    if request.encoding:
+        with decoding(f"text in --encoding {request.encoding}"):
+            return content.decode(request.encoding)
+    if (match := charset_normalizer.from_bytes(content, threshold=100.0, **_ENCODINGS).best()) is None:
+        raise ValueError("This is not a text file in a usual encoding. Pass --encoding, or give it its own extension.")
+    if match.encoding == "cp1252":
+        request.notes.append("The file is not UTF-8, so it is read as cp1252. If names look wrong, pass --encoding.")
+    return str(match)
 
 
 def read_text(path: Path, request: Request) -> Table:
-    notes: list[str] = []
-    lines = _decode(_load(path), request.encoding, notes).split("\n")
-    sep = request.sep
-    if declared := re.fullmatch(r'"?sep=([\t -!#-~])"?[,;\t ]*', lines[0], re.IGNORECASE):
-        sep, lines[0] = sep or declared[1], ""
-    sep = sep or _find_separator(lines)
-    records = list(_records(lines, sep))
-    del lines
-    if not records:
-        raise ValueError("The file is empty. Check the export that made it.")
-    count = max(8, min(HEAD_ROWS, _HEAD_CELLS // records[len(records) // 2].width))
-    count += sum(record.line < (request.header or 0) or record.text[0] == "#" for record in records[:5000])
-    head = [_cells(record.text, sep) for record in records[:count]]
-    layout = find_layout(head, [record.line for record in records[:count]], "line", request)
-    names, body, head = layout.names, records[layout.start :], head[layout.start :]
-    notes += layout.notes
-    if layout.header is not None:
-        heading = records[layout.header].text
-        if repeats := [record.line for record in body if record.text == heading]:
-            notes.append(f"Skipped line {repeats[0]}, which repeats the header ({len(repeats)} in all do).")
-            body = [record for record in body if record.text != heading] or body
-        names[0] = re.sub(r"^# *(?!of )(?=\w)", "", names[0])  # numpy.savetxt writes the header as a comment
-    elif layout.start and not request.sep and all(re.fullmatch(r"-?\d+,\d+", record.text) for record in body[:count]):
-        raise ValueError(
-            f"Line {body[0].line} is one number with a decimal comma, or two numbers. Pass --sep ';' for one, and "
-            "--sep , for two."
-        )
-    width = max(len(trimmed(names)), commonest_width(head))
-    body = [record for record in body if record.width >= width or not record.text.startswith("#")] or body
-    tail = body[-count:]
-    footer = count_footer([_cells(record.text, sep) for record in tail], [r.line for r in tail], "line", notes)
-    body = body[: len(body) - footer]
-    if body[-1].line - body[0].line >= len(body):
-        note_gaps(body[-1].line - body[0].line - sum(record.text.count("\n") + 1 for record in body[:-1]), notes)
-    if width > len(names) and (extra := [r for r in body[:count] if any(_cells(r.text, sep)[len(names) :])]):
-        raise _ragged(extra[0], len(names))
-    names = [*names, *[""] * width][:width]
-    content = "\n".join(_fitted(record, sep, names) for record in body).encode(errors="replace")
-    numbers = np.array([record.line for record in body])
-    head = [_cells(record.text, sep) for record in body[:count]]
-    del records, body, tail
-    table = Table(names, [], numbers, "line", usual_mark=None if sep == ";" else ".", notes=notes)
-    _parse(table, content, sep, head, request)
+    text = load_text(path, request).replace("\0", "").replace("\ufeff", "").rstrip("\x1a")
+    return _table(text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text, request.sep, request)
+
+
+def read_excel(path: Path, request: Request) -> Table:
+    load = require("openpyxl", "excel").load_workbook
+    check_memory(30 * path.stat().st_size, "Reading this workbook", TOO_LARGE)
+    with decoding("an xlsx workbook without a password"), warnings.catch_warnings(action="ignore"):
+        book, formulas = load(path, data_only=True), load(path, read_only=True)
+    with closing(formulas):
+        sheet = _choose_sheet(book.worksheets, request)
+        for cell in (cell for row in formulas[sheet.title].iter_rows() for cell in row if cell.data_type == "f"):
+            if (result := sheet[cell.coordinate]).value is None and result.data_type == "n":
+                raise ValueError(f"Cell {cell.coordinate} has a formula but no result. Open and save the workbook.")
+    rows = list(sheet.iter_rows(min_row=1, min_col=sheet.min_column))
+    typed = marks_in({as_text(cell.value) for row in rows for cell in row if cell.data_type == "s"})
+    mark, text = request.decimal or ("," if typed == {","} else "."), io.StringIO()
+    csv.writer(text, delimiter="\t", lineterminator="\n").writerows([_shown(c, mark) for c in row] for row in rows)
+    return _table(text.getvalue(), "\t", request, "row", mark if "," in (mark, *typed) and len(typed) < 2 else None)
+
+
+def _shown(cell: Any, mark: str) -> str:
+    if type(cell.value) is int and re.fullmatch("00+", cell.number_format):
+        return str(cell.value).zfill(len(cell.number_format))
+    return as_text(cell.value).replace(".", mark if type(cell.value) is float else ".")
+
+
+def _choose_sheet(sheets: list[Any], request: Request) -> Any:
+    def has_numbers(sheet: Any) -> bool:
+        return sum(any(readings(as_text(cell)) for cell in row) for row in islice(sheet.values, 120)) > 2
+
+    if request.sheet is None:
+        visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+        found = list(filter(has_numbers, visible)) or visible[:1]
+    elif not (found := [sheet for sheet in sheets if folded(sheet.title) == folded(request.sheet)][:1]):
+        raise ValueError(f"There is no sheet {request.sheet!r}. Pass one of {listing([s.title for s in sheets])}.")
+    if len(found) > 1:
+        raise ValueError(f"The sheets {listing([s.title for s in found])} all hold numbers. Choose one with --sheet.")
+    if len(sheets) > 1 and request.sheet is None:
+        request.notes.append(f"Read the sheet {found[0].title!r}. --sheet chooses another.")
+    return found[0]
+
+
+def _rows(lines: Iterable[str], sep: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not empty, with their line numbers."""
+    spaced = (line.replace("\t", " ").strip().replace("# ", "#", 1) + "\n" for line in lines)
+    reader, line = csv.reader(spaced if sep == " " else lines, delimiter=sep, skipinitialspace=True), 1
+    with suppress(csv.Error):  # a cell without end, which is refused where the rows are counted
+        for cells in ([*map(as_text, row)] for row in reader):
+            if any(cells) and not cells[0].startswith("```"):
+                yield line, cells
+            line = reader.line_num + 1
+
+
+def _merit(lines: list[str], sep: str) -> tuple[bool, int]:
+    """Whether a separator brings out numbers, and in how many rows it gives the usual width."""
+    rows = [cells for _, cells in _rows(lines, sep) if not cells[0].startswith("#")]
+    cells = [cell for row in rows[len(rows) // 2 :] for cell in row[:50]]
+    if not rows or (width := usual_width(rows)) < 2 or (sep == " " and any(c.endswith((",", ";")) for c in cells)):
+        return False, 0
+    return any(map(readings, cells)), sum(len(row) in (width, max(2, width - 1)) for row in rows)
+
+
+def _table(text: str, sep: str | None, request: Request, unit: str = "line", mark: str | None = None) -> Table:
+    lines = io.StringIO(text[: 2**20 + 12 * text.find("\n")]).readlines()
+    lines = lines[: 120 + (request.header or 0) + sum(line[0] in "#\n" for line in lines[:5000])]
+    if lines and (declared := re.fullmatch(r'"?sep=([\t -!#-~])"?[,;\s]*', lines[0], re.IGNORECASE)):
+        sep, lines[0] = sep or declared[1], "\n"
+    chosen = sep or max("\t;|, ", key=lambda each: (*_merit(lines, each), each in ",\t;|" and each in text[:9999]))
+    head = Head(dict(_rows(lines, chosen)), unit, request)
+    pairs = all(re.fullmatch(r"(-?\d+,\d+)?\s*", line) for line in lines[head.start - 1 :])
+    if pairs and not (sep or head.header) and head.start > min(head.rows):
+        remedy = "Pass --sep ';' for one, and --sep , for two."
+        raise ValueError(f"Line {head.start} is one number with a decimal comma, or two numbers. {remedy}")
+    cells, places = _cells(text, chosen, head, request)
+    table = Table(head.names, [], places, unit, points_usual=chosen != ";")
+    roles, top = {folded(name) for name in request.roles}, [row for n, row in head.rows.items() if n >= head.start]
+    free = [j for j, name in enumerate(head.names) if folded(name) not in roles]
+    table.marks = {mark} if mark else marks_in({row[j] for row in top for j in free[:200] if j < len(row)})
+    mark = request.decimal or ("".join(table.marks) if table.marks or chosen == ";" else ".")
+    for name, column in zip(head.names, cells.columns, strict=True):
+        as_written = not name or folded(name) in roles or named_like_bookkeeping(name)
+        if as_written or (values := _plain_numbers(column, mark)) is None:
+            values = as_texts(pc.replace_substring_regex(column, r'^ +"(.*)" *$', r"\1").to_numpy())
+        table.columns.append(values)
     return table
 
 
-def _load(path: Path) -> bytes:
-    check_memory(6 * path.stat().st_size, "Reading this file", _TOO_LARGE)
-    content = path.read_bytes()
-    if content.startswith(b"\x1f\x8b"):
-        packed, parts = gzip.GzipFile(fileobj=io.BytesIO(content)), [b"\0"]
-        # The last four bytes give the unpacked size, but only modulo 4 GB, so the check is repeated on the way.
-        stated = min(int.from_bytes(content[-4:], "little"), 1032 * len(content))
-        while parts[-1]:
-            check_memory(6 * max(stated, sum(map(len, parts))), "Unpacking and reading this file", _TOO_LARGE)
-            with decoding("a gzip file"):
-                parts.append(packed.read(1 << 26))
-        content = b"".join(parts[1:])
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x89HDF", b"\x93NUMPY", b"\x89PNG", b"%PDF")):
-        raise ValueError("This is not a text file. Give it the extension of its format, or export it as CSV.")
-    return content
-
-
-def _decode(content: bytes, encoding: str | None, notes: list[str]) -> str:
-    known = encoding or next((name for mark, name in _BYTE_ORDER_MARKS.items() if content.startswith(mark)), None)
-    try:
-        text = content.decode(known or "utf-8")
-    except LookupError as error:
-        raise ValueError(f"--encoding {encoding} is unknown. Use a name such as utf-8, cp1251 or gbk.") from error
-    except UnicodeError as error:
-        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        if known:
-            raise ValueError(f"Line {line} is not valid {known}. Pass the file's own --encoding.") from error
-        text = content.decode("cp1252", errors="replace")
-        notes.append(f"Line {line} is not UTF-8, so the file is read as cp1252. If names look wrong, pass --encoding.")
-    # Dropping NUL also reads the Latin text of UTF-16 that lacks its mark.
-    return text.replace("\0", "").replace("\ufeff", "").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _find_separator(lines: Sequence[str]) -> str:
-    """The separator that cuts the most lines into equally many fields, among them numbers."""
-    kept = (line for line in lines if line.strip(" \t,;|") and not line.startswith(("#", "```")))
-    head = list(islice(kept, HEAD_ROWS))
-    scores: dict[str, tuple[bool, int]] = {}
-    head = head[: max(12, 10 * _HEAD_CELLS // len(head[-1]))] if head else []
-    for sep in "\t;|, ":
-        if not any(sep in line for line in head):
-            continue
-        try:
-            rows = [_cells(record.text, sep) for record in _records(head, sep, strict=False)]
-        except ValueError:
-            continue
-        if rows and (width := commonest_width(rows)) > 1:
-            cells = [cell for row in rows[len(rows) // 2 :] for cell in row]
-            if sep != " " or not (scores.keys() - {","} or any(cell.endswith(",") for cell in cells)):
-                numeric = any(read_number(cell).is_number for cell in cells[-2000:])
-                scores[sep] = (numeric, sum(len(row) in (width, max(2, width - 1)) for row in rows))
-    return max(scores, key=scores.__getitem__, default=",")
-
-
-def _records(lines: Sequence[str], sep: str, strict: bool = True) -> Iterator[_Record]:
-    """The rows that are not empty. One spans several lines if a quoted cell does."""
-    blank, index = f' \t\xa0"{sep}', 0
-    while index < len(lines):
-        first, text = index, lines[index]
-        index += 1
-        if not text.strip(blank).strip() or text.startswith("```"):
-            continue
-        if sep == " ":
-            text = re.sub(r"^# +", "#", text.replace("\t", " ").strip())  # or the sign would be a field
-        if '"' not in text or text[0] == "#":
-            yield _Record(first + 1, text, len(_split(text, sep)) if sep == " " else text.count(sep) + 1)
-            continue
-        reader = _reader(chain([text], (lines[i] for i in range(first + 1, len(lines))), [""]), sep)
-        try:
-            cells = next(reader)
-        except csv.Error as error:
-            raise _open_quote(first + 1) from error
-        index = first + reader.line_num
-        swallowed = len(cells) > 1 and any(line.count(sep) >= len(cells) - 1 for line in lines[first + 1 : index - 1])
-        if strict and (index > len(lines) or swallowed):
-            raise _open_quote(first + 1)
-        yield _Record(first + 1, "\n".join([text, *lines[first + 1 : index]]), len(cells))
-
-
-def _reader(lines: Any, sep: str) -> Any:
-    return csv.reader(lines, delimiter=sep, skipinitialspace=True)
-
-
-def _split(text: str, sep: str) -> list[str]:
-    if '"' not in text or text[0] == "#" and text.count('"') % 2:
-        return [cell for cell in text.split(sep) if cell or sep != " "]
-    try:
-        return next(_reader([text], sep))
-    except csv.Error as error:
-        raise ValueError(f"The row that begins {text[:30]!r} cannot be split ({error}). Check its quotes.") from error
-
-
-def _cells(text: str, sep: str) -> list[str]:
-    return list(map(str.strip if text.isascii() else as_text, _split(text, sep))) or [""]
-
-
-def _fitted(record: _Record, sep: str, names: Sequence[str]) -> str:
-    """A row with exactly the table's width. pandas would pad a short one, whose cells may have slipped."""
-    if record.width == len(names):
-        return record.text
-    cells = _cells(record.text, sep)
-    if len(cells) < len(trimmed(names)) or any(cells[len(names) :]):
-        raise _ragged(record, len(trimmed(names)))
-    return sep.join('"' + cell.replace('"', '""') + '"' for cell in [*cells, *[""] * len(names)][: len(names)])
-
-
-def _ragged(record: _Record, width: int) -> ValueError:
-    cause = (
-        "Add the empty cells, or copy the file again if it was cut short"
-        if record.width < width
-        else "Put quotes around any cell that holds the separator, as a decimal comma may"
-    )
-    return ValueError(
-        f"Line {record.line} has {record.width} fields, but the table has {width} columns. {cause}; if the table is "
-        "misread, pass --sep or --header."
-    )
-
-
-def _open_quote(line: int) -> ValueError:
-    return ValueError(f"Line {line} opens a quote that its row does not close. Close or remove the quote.")
-
-
-def _parse(table: Table, content: bytes, sep: str, head: Sequence[Sequence[str]], request: Request) -> None:
-    """Fill in the columns: as numbers where pandas can read every cell as one, and otherwise as text."""
-    roles = {folded(name) for name in request.roles}
-    tops = [[row[j] for row in head if j < len(row)] for j in range(len(table.names))]
-    as_written = {
-        j
-        for j, (name, top) in enumerate(zip(table.names, tops, strict=True))
-        if not name or folded(name) in roles or named_like_bookkeeping(name) or not all(map(_PLAIN.fullmatch, top))
-    }
-    numeric = (top for name, top in zip(table.names[:200], tops, strict=False) if folded(name) not in roles)
-    table.marks = frozenset(marks_in({cell for top in numeric for cell in top}))
-    # With no mark to go by, one that never occurs leaves pandas only the whole numbers.
-    mark = request.decimal or (min(table.marks) if len(table.marks) == 1 else not table.marks and table.usual_mark)
-    frame = _read_csv(
-        table,
-        content,
-        sep,
-        converters=dict.fromkeys(as_written, str),
-        na_values=_NOT_AVAILABLE,
-        decimal=mark if mark and mark != sep else "\x01",
-        **({"float_precision": "round_trip"} if len(content) < _EXACT_SIZE else {}),
-    )
-    table.columns = [column.to_numpy() for _, column in frame.items()]
-    # Text in which pandas may have taken "NA" or "None" for missing is read again.
-    again = [
-        j
-        for j, column in enumerate(table.columns)
-        if (pd.isna(column).any() if j in as_written else column.dtype.kind not in "iuf" or np.isnan(column).all())
-    ]
-    if again:
-        for j, column in _read_csv(table, content, sep, dtype=object, na_filter=False, usecols=again).items():
-            table.columns[j] = column.to_numpy()
-
-
-def _read_csv(table: Table, content: bytes, sep: str, **options: Any) -> pd.DataFrame:
-    with decoding("a table of delimited text"), warnings.catch_warnings():
-        warnings.simplefilter("ignore", pd.errors.DtypeWarning)
-        frame = pd.read_csv(
-            io.BytesIO(content),
-            sep=r"\s+" if sep == " " else sep,
-            names=range(len(table.names)),
-            header=None,
-            skipinitialspace=True,
-            keep_default_na=False,
-            **options,
+def _cells(text: str, sep: str, head: Head, request: Request) -> tuple[Any, np.ndarray]:
+    """The table's body as text, and each row's line. Rows of another width are kept only if they lose no cell."""
+    names, odd = [str(j) for j in range(len(head.names))], dict[int, str]()
+    size, types = max(2**22, min(2**30, 20_000 * len(names))), dict.fromkeys(names, pa.string())
+    reading = pa.csv.ReadOptions(use_threads=False, block_size=size, skip_rows=head.start - 1, column_names=names)
+    parsing = pa.csv.ParseOptions(delimiter=sep, newlines_in_values=True, ignore_empty_lines=False)
+    parsing.invalid_row_handler = lambda row: odd.update({row.number: row.text}) or "skip"
+    with decoding("a table of delimited text"):
+        content = pa.BufferReader((text if text.endswith("\n") else text + "\n").encode(errors="replace"))
+        cells = pa.csv.read_csv(content, reading, parsing, pa.csv.ConvertOptions(check_utf8=False, column_types=types))
+    lines = np.delete(np.arange(len(cells) + len(odd)), np.array(list(odd), int) - head.start) + head.start
+    rows = {line: row for line, each in odd.items() for _, row in _rows([each], sep) if not row[0].startswith("#")}
+    if rows:
+        padded = zip(*((row + [""] * len(names))[: len(names)] for row in rows.values()), strict=True)
+        cells = pa.concat_tables([cells, pa.table(list(map(list, padded)), names)]).take(
+            np.r_[lines, [*rows]].argsort()
         )
-    if len(frame) != len(table.lines) or not isinstance(frame.index, pd.RangeIndex):
-        raise ValueError("The quotes leave it unclear where the rows end. Export the table again.")
-    return frame
+        lines = np.sort(np.r_[lines, [*rows]])
+    if (repeats := _reading(cells, head.header)).any() and head.header and not repeats.all():
+        request.notes.append(f"Skipped {head.unit} {lines[repeats][0]} and any other that repeats the header.")
+    if (junk := _reading(cells, []) | (repeats & ~repeats.all())).any():
+        cells, lines = cells.filter(~junk), lines[~junk]
+    tail = zip(*(column.to_pylist() for column in cells[-len(head.rows) :].columns[:200]), strict=True)
+    lines = lines[: len(lines) - count_footer([[*map(as_text, row)] for row in tail], lines, head.unit, request)]
+    needed = max((j + 1 for j, name in enumerate(head.names) if name), default=0)
+    for line, row in rows.items():
+        if line <= lines[-1] and (len(row) < needed or any(row[len(names) :])):
+            raise head.ragged(line, row)
+    for column in cells.columns if '"' in text else ():
+        for index in pc.indices_nonzero(pc.greater(pc.count_substring(column, "\n"), 0)).to_pylist():
+            *inner, last = column[index].as_py().split("\n")
+            if index == len(cells) - 1 and not last or any(row.count(sep) >= len(names) - 1 > 0 for row in inner[1:]):
+                raise ValueError(f"Line {lines[: index + 1][-1]} opens a quote that its row does not close. Close it.")
+    if gaps := lines[-1] - lines[0] + 1 - len(lines):
+        request.notes.append(f"Skipped rows without data inside the table ({gaps}). To keep a step, write NA in it.")
+    return cells[: len(lines)], lines
+
+
+def _reading(cells: Any, row: list[str]) -> np.ndarray:
+    """Which rows read as ``row`` does, and are empty beyond it."""
+    same = np.ones(len(cells), bool)
+    for column, cell in zip(cells.columns, [*row, *[""] * cells.num_columns], strict=False):
+        if not (same := same & pc.equal(pc.utf8_trim(column, ' \t\f\xa0"'), cell).to_numpy()).any():
+            break
+    return same
+
+
+def _plain_numbers(column: Any, mark: str) -> np.ndarray | None:
+    """Arrow's reading of a column, if it can read every cell and would lose no leading zeros or digits of an id."""
+    if pc.any(pc.match_substring_regex(column[:120], r"^ *(0\d+|\d{16,}) *$")).as_py():
+        return None
+    if mark != ".":  # and without a known mark, only whole numbers pass
+        *rest, letters = (column := column.combine_chunks()).buffers()
+        swapped = letters.to_pybytes().translate(bytes.maketrans(b".,", b"!." if mark == "," else b"!!"))
+        column = pa.chunked_array(
+            [pa.Array.from_buffers(column.type, len(column), [*rest, pa.py_buffer(swapped)], offset=column.offset)]
+        )
+    with suppress(pa.ArrowInvalid):
+        return column.cast("float64").to_numpy()
+    with suppress(pa.ArrowInvalid):
+        column = pc.ascii_trim_whitespace(column)
+        values = pc.if_else(pc.is_in(column, _MISSING), None, column).cast("float64")
+        return values.to_numpy() if values.null_count < len(values) else None
+    return None

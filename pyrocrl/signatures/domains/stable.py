@@ -154,7 +154,7 @@ def rank_by_range(codes: Tensor, env: Tensor) -> Ranking:
 
 def _sources(white: Tensor) -> Tensor:
     """The independent components of white rows, as unit columns."""
-    ica = FastICA(fun="cube", max_iter=100, random_state=int(torch.randint(2**31, ())))
+    ica = FastICA(fun="cube", max_iter=100, random_state=int(torch.randint(2**31, ()))).set_output(transform="default")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # normal factors have no sources; callers check
         return torch.nn.functional.normalize(torch.from_numpy(ica.fit(white.numpy()).components_)).T
