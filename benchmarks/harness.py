@@ -7,11 +7,13 @@ was; pass --fresh after changing the library.
 import argparse
 import itertools
 import json
+import multiprocessing
 import os
 import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,12 +60,20 @@ def cost(fit: Callable[[], Any], X: Any, latent_dim: int) -> dict[str, float]:
     return {**figures, "peak_gb": peak_gb()}
 
 
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function in a new process, so that `peak_gb` there is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def peak_gb() -> float:
+    if sys.platform == "linux":  # where a new process inherits its parent's ru_maxrss
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset / 1e9
     import resource  # which Windows lacks
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
 
 
 def main(name: str, sections: dict[str, Section]) -> None:

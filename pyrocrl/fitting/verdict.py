@@ -94,12 +94,11 @@ def diagnose(representation: Representation, data: Examined, estimator: Any) -> 
 
 def _enough_data(fit: Fit, num_rows: int, needed: int) -> list[Check]:
     """Checks that are listed only where they fail."""
-    columns = fit.spec.num_columns if fit.spec.image_shape else int((fit.spec.scaling.spread > 0).sum())
     few = f"{num_rows} rows are too few to test any assumption on.", "Add rows or, if they are channels, transpose X."
     lone = "One column cannot tell a factor from noise.", "Add columns or, if the table is in long form, pivot it."
     checks = [
         Check("There are enough rows", "rows", num_rows, needed, False, *few),
-        Check("There are several columns", "columns that vary", columns, 2, False, *lone),
+        Check("There are several columns", "columns that vary", fit.spec.num_varying, 2, False, *lone),
     ]
     return [check for check in checks if not check.passed]
 

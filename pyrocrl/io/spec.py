@@ -98,6 +98,11 @@ class DataSpec:
         return self.scaling.image_shape
 
     @property
+    def num_varying(self) -> int:
+        """The number of columns that are not constant."""
+        return self.num_columns if self.image_shape else int((self.scaling.spread > 0).sum())
+
+    @property
     def sensor_label(self) -> str:
         """The label by which sensors differ, if they do."""
         return "domain" if self.batches else "env"

@@ -69,7 +69,7 @@ def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search
         z = (wide.codes @ wide.leading(directions, dim)).flatten(0, -2)
         degree, residuals = _degree(z, values.flatten(0, -2), options["degree"])
         room = width - dim if degree == 1 else min(width - dim, signal_rank(residuals[:3000]))
-    count = max(0, min(room, narrow.spec.num_columns - dim - 2)) if is_auto(wanted) else wanted
+    count = max(0, min(room, narrow.spec.num_varying - dim - 2)) if is_auto(wanted) else wanted
     row = {"latent_dim": dim, "degree": degree, "nuisance_dim": count, "directions": span(dim, degree) + count}
     table = pd.DataFrame([{**row, "directions_seen": width, "with_evidence": directions.shape[1], "chosen": True}])
     if narrow.evidence is not None:
@@ -104,7 +104,7 @@ def _leaves_directions(narrow: Mixing, x: Tensor, width: int, explained: bool | 
     if auto_dim and narrow.degree == 1:
         return width > 3
     # With few columns the width is theirs, and says nothing of the signal.
-    if width == narrow.spec.num_columns:
+    if width == narrow.spec.num_varying:
         return explained is False and width > spanned
     if width > spanned:
         # Gross rows, and the clipping that tames them, each add directions that are no nuisance.
