@@ -35,7 +35,7 @@ def figure(label, output):
 
 def test_import_loads_no_plotting_library_and_changes_no_state():
     code = (
-        "import sys, torch; state = torch.get_rng_state(); import pyrocrl;"
+        "import sys, torch; state = torch.get_rng_state(); from pyrocrl import *;"
         "print([name for name in ('arviz', 'matplotlib', 'seaborn') if name in sys.modules],"
         "torch.equal(state, torch.get_rng_state()))"
     )
@@ -43,7 +43,9 @@ def test_import_loads_no_plotting_library_and_changes_no_state():
 
 
 def test_demo(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(cli, "run_demo", lambda folder: demo.run_demo(folder, num_rows=2000, vae_steps=50))
+    monkeypatch.setattr(
+        "pyrocrl.cli.commands.run_demo", lambda folder: demo.run_demo(folder, num_rows=2000, vae_steps=50)
+    )
     assert cli.main(["demo", "--out", str(tmp_path / "new")]) == 0
     output = capsys.readouterr().out
     assert figure("pyrocrl", output) > 0.99 > max(figure(name, output) for name in ("PCA", "FastICA", "VAE"))

@@ -1,44 +1,17 @@
-"""The flags, and which method takes which."""
+"""The flags, and which method takes which. Nothing slow is imported here, so help and mistakes show at once."""
 
 import argparse
 import csv
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import fields
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pyrocrl._version import __version__
-from pyrocrl.estimators import (
-    AuxiliaryICA,
-    CausalRepresentation,
-    IndependentSupport,
-    Interventional,
-    MultiDomain,
-    SwitchingDynamics,
-)
-from pyrocrl.io.files import Request
-from pyrocrl.models.likelihoods import LIKELIHOODS
-from pyrocrl.signatures import Measured, Mixture, NonGaussian
 
-
-def _mixture(num_components: int | str = "auto", **options: Any) -> CausalRepresentation:
-    return CausalRepresentation([Mixture(num_components)], **options)
-
-
-METHODS: dict[str, Any] = {
-    "support": IndependentSupport,
-    "mixture": _mixture,
-    "non-gaussian": partial(CausalRepresentation, [NonGaussian()]),
-    "measured": partial(CausalRepresentation, [Measured()]),
-    "interventions": Interventional,
-    "domains": MultiDomain,
-    "auxiliary": AuxiliaryICA,
-    "switching": SwitchingDynamics,
-}
 LABELLED = ("interventions", "domains", "auxiliary")
 _ROWS = ("support", "mixture", "non-gaussian", "measured", *LABELLED)
+_LIKELIHOODS = ("normal", "student_t", "bernoulli", "poisson", "negative_binomial")
 # The estimators' options, by the flags that set them.
 OPTIONS = {
     "--latent-dim": "latent_dim",
@@ -126,7 +99,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     fit.add_argument("files", type=_path, nargs="+", metavar="FILE", help=_FILE)
     fit.add_argument(
-        "--method", required=True, type=_method, choices=METHODS, metavar="METHOD", help="one of those above"
+        "--method",
+        required=True,
+        type=_method,
+        choices=(*_ROWS, "switching"),
+        metavar="METHOD",
+        help="one of those above",
     )
     fit.add_argument("--out", required=True, type=_path, metavar="DIR", help="folder for the results")
     _add_model(fit)
@@ -161,11 +139,6 @@ def estimator_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {option: value for flag, option in OPTIONS.items() if (value := _value(arguments, flag)) is not None}
 
 
-def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {field.name: getattr(arguments, field.name, None) for field in fields(Request)}
-    return {name: value for name, value in given.items() if value is not None}
-
-
 def in_flags(message: str) -> str:
     """An estimator's message in the command line's terms."""
     message = _OPTION.sub(lambda found: f"{_FLAGS[found[1]]} " if found[1] else _FLAGS[found[2]], message)
@@ -179,7 +152,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--outliers", choices=("auto", "keep"), help="whether rows far from all others may be set aside (auto)")
     add("--degree", type=size, metavar="P", help="degree of the polynomial that mixes the factors (auto; switching: 2)")
     add("--decoder", choices=("auto", "polynomial", "mlp", "conv"), help="the mixing (auto; switching: mlp, or conv)")
-    add("--likelihood", choices=LIKELIHOODS, metavar="NAME", help=f"the noise: {', '.join(LIKELIHOODS)} (normal)")
+    add("--likelihood", choices=_LIKELIHOODS, metavar="NAME", help=f"the noise: {', '.join(_LIKELIHOODS)} (normal)")
     add(
         "--control",
         action="append",

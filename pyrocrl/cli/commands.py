@@ -1,28 +1,57 @@
-"""``pyrocrl fit`` and ``pyrocrl transform``."""
+"""What each command does."""
 
 import time
 from argparse import Namespace
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from pyrocrl.cli.arguments import LABELLED, METHODS, estimator_options, in_flags, reading_options
+from pyrocrl.cli.arguments import LABELLED, estimator_options, in_flags
 from pyrocrl.cli.console import Console
 from pyrocrl.cli.inputs import RowInput, SequenceInput, skipping_clock
 from pyrocrl.cli.outputs import Outputs
-from pyrocrl.estimators import SwitchingDynamics, load
+from pyrocrl.demo import run_demo
+from pyrocrl.estimators import (
+    AuxiliaryICA,
+    CausalRepresentation,
+    IndependentSupport,
+    Interventional,
+    MultiDomain,
+    SwitchingDynamics,
+    load,
+)
+from pyrocrl.inference import DivergenceError
 from pyrocrl.io.arrays import listing
-from pyrocrl.io.files import Data, read, write_csv
+from pyrocrl.io.files import Data, Request, read, write_csv
 from pyrocrl.io.files.names import as_text, folded
 from pyrocrl.io.matrices import annotations
 from pyrocrl.io.side import SideColumns
+from pyrocrl.signatures import Measured, Mixture, NonGaussian
 
 _CHOSEN = ("latent_dim", "nuisance_dim", "degree", "stable_dim", "num_components", "num_regimes", "lags")
 _SIDE = ("domain", "time", "labels")
+# torchrun ends every rank once one fails, so the silent ones give the first this many seconds to say why.
+_GRACE = 10
+
+
+def _mixture(num_components: int | str = "auto", **options: Any) -> CausalRepresentation:
+    return CausalRepresentation([Mixture(num_components)], **options)
+
+
+METHODS: dict[str, Any] = {
+    "support": IndependentSupport,
+    "mixture": _mixture,
+    "non-gaussian": partial(CausalRepresentation, [NonGaussian()]),
+    "measured": partial(CausalRepresentation, [Measured()]),
+    "interventions": Interventional,
+    "domains": MultiDomain,
+    "auxiliary": AuxiliaryICA,
+    "switching": SwitchingDynamics,
+}
 
 
 @dataclass
@@ -63,12 +92,41 @@ _PARTICULAR = {
 }
 
 
+def run(arguments: Namespace) -> int:
+    console = Console(getattr(arguments, "quiet", False))
+    try:
+        with console.plain_warnings():
+            if arguments.command == "demo":
+                return _demo(arguments.out)
+            return (run_fit if arguments.command == "fit" else run_transform)(arguments, console)
+    except (ValueError, DivergenceError) as error:
+        console.error(str(error))
+    except OSError as error:
+        console.error(f"{error.filename}: {error.strerror}. Check the path." if error.filename else str(error))
+    except MemoryError:
+        console.error("Ran out of memory. Use fewer rows or columns, or save the data as npy or h5ad.")
+    except KeyboardInterrupt:
+        console.error("Interrupted.")
+        return 130
+    if not console.leads:
+        time.sleep(_GRACE)
+    return 1
+
+
+def _demo(folder: Path) -> int:
+    try:
+        run_demo(folder)
+    except OSError as error:
+        raise ValueError(f"Cannot write to {folder} ({error.strerror}). Choose another --out.") from error
+    return 0
+
+
 def run_fit(arguments: Namespace, console: Console) -> int:
     derived = _PARTICULAR.get(arguments.method, {}) | DERIVED
     outputs = (
         Outputs(arguments.out, ["model.pt", *derived], _inputs(arguments), arguments.force) if console.leads else None
     )
-    data, options = read(arguments.files, **reading_options(arguments)), estimator_options(arguments)
+    data, options = read(arguments.files, **_reading_options(arguments)), estimator_options(arguments)
     console.describe(data)
     given = _prepare(arguments, data, options, console)
     model, start = METHODS[arguments.method](**options, progress=console.shows_bars), time.monotonic()
@@ -97,7 +155,7 @@ def run_transform(arguments: Namespace, console: Console) -> int:
     if target.is_dir() or target.suffix.lower() not in (".csv", ".tsv", ".txt", ".gz", ""):
         raise ValueError(f"--out must name a CSV or TSV file, such as factors.csv, got {target}.")
     outputs = Outputs(target.parent, [target.name], [*_inputs(arguments), source], arguments.force)
-    model, options = load(source), reading_options(arguments)
+    model, options = load(source), _reading_options(arguments)
     switching = isinstance(model, SwitchingDynamics)
     if (arguments.sequence or arguments.segments) and not switching:
         flag = "--sequence" if arguments.sequence else "--segments"
@@ -126,6 +184,11 @@ def run_transform(arguments: Namespace, console: Console) -> int:
     outputs.write(target.name, lambda path: write_csv(factors, path, "\t" if ".tsv" in target.name.lower() else ","))
     console.say(f"Wrote {len(factors):,} rows to {outputs.folder / target.name}.")
     return 0
+
+
+def _reading_options(arguments: Namespace) -> dict[str, Any]:
+    given = {field.name: getattr(arguments, field.name, None) for field in fields(Request)}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _inputs(arguments: Namespace) -> list[Path]:

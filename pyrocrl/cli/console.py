@@ -1,6 +1,5 @@
 """What the command says. Results go to stdout, and everything else to stderr."""
 
-import os
 import sys
 import warnings
 from collections import defaultdict
@@ -11,6 +10,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from pyrocrl.cli.arguments import in_flags
+from pyrocrl.inference import ranks
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.files import Data
 
@@ -21,7 +21,7 @@ class Console:
     """Of the processes that torchrun starts, only the one that ``leads`` prints or writes."""
 
     def __init__(self, quiet: bool) -> None:
-        self.leads = "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ.get("RANK", 0)) == 0
+        self.leads = ranks.leads()
         self.quiet = quiet
         self.shows_bars = self.leads and not quiet and sys.stderr.isatty()
         self._warned: set[str] = set()

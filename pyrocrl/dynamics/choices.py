@@ -17,6 +17,7 @@ from pyrocrl.dynamics.subjects import Population, subjects_differ
 from pyrocrl.dynamics.time_scales import agreement, choose_time_scale
 from pyrocrl.inference.training import Run
 from pyrocrl.models.switching import MarkovSwitching
+from pyrocrl.progress import stage
 
 # Fewer steps, or shorter sequences, leave nothing to choose by.
 _MIN_STEPS, _MIN_LENGTH = 1000, 40
@@ -37,6 +38,7 @@ class Chosen(NamedTuple):
     agreement: Tensor | None = None
 
 
+@stage("Finding the regimes")
 def choose_regimes(steps: Steps, count: int | None, plan: Plan, form: bool, subjects: bool) -> Chosen:
     """``form`` and ``subjects`` say whether lags, tails and time scale, and the calibration, are ours to choose."""
     form = form and len(steps) >= _MIN_STEPS and usual_length(steps.lengths) >= _MIN_LENGTH

@@ -7,14 +7,12 @@ from typing import NamedTuple
 
 import pandas as pd
 import torch
-from tqdm.auto import tqdm
 
 from pyrocrl.dynamics.em import Assignment, Priors, Regression
 from pyrocrl.dynamics.search import crowded_start, labelled_start, merged_start, one_start, settle, split_and_merge
 from pyrocrl.dynamics.steps import Steps, positions, split_windows, windows
 from pyrocrl.geometry.linear import covariance
 from pyrocrl.geometry.polynomial import num_monomials
-from pyrocrl.inference import ranks
 from pyrocrl.inference.checkpoints import freeze
 from pyrocrl.inference.guides import EmptyGuide
 from pyrocrl.inference.isolation import each_seeded
@@ -22,6 +20,7 @@ from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.inference.training import Run, Schedule, train
 from pyrocrl.models.switching import MarkovSwitching, SwitchingModel
 from pyrocrl.models.transitions import Transitions, lagged
+from pyrocrl.progress import counted
 
 _SEARCH_STEPS = 10_000
 _HIDDEN_DIM = 64
@@ -201,8 +200,7 @@ def _search(steps: Steps, prior: MarkovSwitching, plan: Plan) -> tuple[Regressio
         del starts[1:]
     best, best_bound = None, -math.inf
     try:
-        states, hidden = each_seeded(starts, plan.n_jobs), not plan.progress or ranks.rank() > 0
-        for state in tqdm(states, f"{num_regimes} regimes", len(starts), disable=hidden, leave=False):
+        for state in counted(each_seeded(starts, plan.n_jobs), f"{num_regimes} regimes", len(starts)):
             if (bound := on_all_steps(state).bound) > best_bound or best is None:
                 best, best_bound = state, bound
         assert best is not None

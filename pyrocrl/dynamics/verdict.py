@@ -14,11 +14,13 @@ from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import chunk_rows
 from pyrocrl.mixing.checks import above_noise, explains_data, explains_images
+from pyrocrl.progress import stage
 
 _MAX_STEPS = 30_000
 
 
 @torch.no_grad()
+@stage("Testing the assumptions")
 def diagnose(fit: SequenceFit, whole: Loaded) -> Report:
     prior, spec, regimes = fit.finder, fit.spec, fit.regime_names
     data = whole.first(_MAX_STEPS // (10 if spec.image_shape else 1), fit.plan.lags)

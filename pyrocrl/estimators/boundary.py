@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
+from pyrocrl import progress
+from pyrocrl.inference import ranks
 from pyrocrl.inference.isolation import shielded
 from pyrocrl.io.containers import familiar
 
@@ -27,7 +29,7 @@ def entry_point(method: Method) -> Method:
             keywords = {second: keywords.pop("y")} | keywords
         if takes_y and len(arguments) == 2 and second in keywords:
             arguments = arguments[:1]
-        with shielded():
+        with shielded(), progress.shown(getattr(self, "progress", False) is True and ranks.leads()):
             return method(self, *map(familiar, arguments), **{name: familiar(each) for name, each in keywords.items()})
 
     return cast(Method, enter)

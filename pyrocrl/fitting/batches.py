@@ -24,6 +24,7 @@ from pyrocrl.mixing.base import start_rows
 from pyrocrl.mixing.batches import batch_sensors, survey
 from pyrocrl.mixing.working import working_values
 from pyrocrl.models.sensors import Sensors
+from pyrocrl.progress import stage
 
 _SURVEY_ROWS = 12_000
 _APART = "Batches can be told from experiments"
@@ -44,6 +45,7 @@ class Batches(NamedTuple):
     confounded: dict[str, Any]
 
 
+@stage("Comparing batches")
 def find_batches(
     spec: DataSpec, options: Mapping[str, Any], rows: Rows, labels: Sequence[Hashable], codes: Tensor
 ) -> Batches:

@@ -16,8 +16,10 @@ from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import Examined
+from pyrocrl.progress import stage
 
 
+@stage("Drawing from the posterior")
 def to_arviz(representation: Representation, data: Examined, method: str, num_draws: int | None, seed: int) -> Any:
     fit, names, rows = representation.fit, representation.signatures.names, data.rows
     plan = export.sampling(method, num_draws, len(rows), len(names), fit.spec.decoding_work)

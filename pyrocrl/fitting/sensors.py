@@ -19,12 +19,14 @@ from pyrocrl.mixing.calibration import MIN_ROWS_EACH, find_sensors
 from pyrocrl.mixing.working import working_values
 from pyrocrl.models.gaps import has_gaps
 from pyrocrl.models.sensors import Sensors
+from pyrocrl.progress import stage
 from pyrocrl.signatures import Auxiliary, Domains, Signature
 from pyrocrl.signatures.domains.steady import steady_directions
 
 _MAX_ROWS = 12_000
 
 
+@stage("Calibrating sensors")
 def sensors_of(
     spec: DataSpec, signatures: Sequence[Signature], options: Mapping[str, Any], rows: Rows
 ) -> Sensors | None:

@@ -32,6 +32,7 @@ from pyrocrl.io.views import side_by_side
 from pyrocrl.mixing.selection import make_mixing, select_size
 from pyrocrl.mixing.wide_sizing import needs_network, with_nuisance
 from pyrocrl.models.likelihoods import COUNTS
+from pyrocrl.progress import stage
 from pyrocrl.signatures import Auxiliary, Domains, Signature
 from pyrocrl.signatures.combination import Combination
 from pyrocrl.signatures.inputs import (
@@ -109,6 +110,7 @@ def fingerprint(rows: Rows) -> str:
     return Rows(x=rows.x, **rows.given).first_view().fingerprint()
 
 
+@stage("Checking the rows")
 def _read(
     title: str, options: Mapping[str, Any], X: Any, env: Any, labelled: bool, side: Mapping[str, Any]
 ) -> tuple[DataSpec, Rows]:
@@ -129,6 +131,7 @@ def _read(
     return spec, spec.attach(rows, X, env, **side)
 
 
+@stage("Measuring uncertainty")
 def _open_directions(representation: Representation) -> list[str]:
     """Note the factors that the frame's posterior leaves in doubt, for queries to warn of. Return the warning."""
     uncertainty, owner = representation.uncertainty(), representation.signatures.owner

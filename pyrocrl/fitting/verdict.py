@@ -24,6 +24,7 @@ from pyrocrl.io.spec import Examined
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.base import Mixing
 from pyrocrl.mixing.checks import among
+from pyrocrl.progress import stage
 
 _MIN_ROWS = 20
 _NETWORK = (
@@ -41,6 +42,7 @@ _SENSORS = (
 _HIDDEN = "A factor that moves only one column, or less than the noise, cannot be told from noise."
 
 
+@stage("Testing the assumptions")
 def diagnose(representation: Representation, data: Examined, estimator: Any) -> Report:
     """``estimator`` is only named in the report, and handed to the plots of images."""
     signatures, builtin, own = representation.signatures, representation.builtin, representation.own

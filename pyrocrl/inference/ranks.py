@@ -13,6 +13,11 @@ def rank() -> int:
     return distributed.get_rank() if world_size() > 1 else 0
 
 
+def leads() -> bool:
+    """Whether this is the process that prints and writes. It is known before the group is formed."""
+    return rank() == 0 and ("TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ.get("RANK", 0)) == 0)
+
+
 def world_size() -> int:
     return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyrocrl.io.labels import MANY_LABELS
 from pyrocrl.io.stored import Observations, StoredRows, chunk_rows, one_view, read
+from pyrocrl.progress import counted
 
 CONDITIONS = ("dose", "parts")
 _MIN_ROWS_EACH = 16
@@ -83,7 +84,8 @@ class Rows:
     def chunks(self, copies: int = 1) -> Iterator["Rows"]:
         """Consecutive parts, small enough to hold ``copies`` of each in memory."""
         size = chunk_rows(copies * self.x.shape[1:].numel())
-        return (self[start : start + size] for start in range(0, len(self), size))
+        starts = range(0, len(self), size)
+        return (self[start : start + size] for start in counted(starts, "Passing over the rows", len(starts)))
 
     def mapped(self, function: Callable[["Rows"], Tensor]) -> Tensor:
         """Apply ``function`` to the chunks. Filling one tensor keeps their results from fragmenting the heap."""

@@ -34,6 +34,7 @@ from pyrocrl.models.frame import Frame
 from pyrocrl.models.gaps import has_gaps
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import LIKELIHOODS, NegativeBinomialLikelihood
+from pyrocrl.progress import stage
 
 # Beyond this many factors a neural decoder gets neither a polynomial start nor a flow.
 MAX_FLOW_DIM = 12
@@ -138,6 +139,7 @@ class Mixing:
         preparation = Preparation(width, extra) if extra or self.spec.scaling.counts else None
         return Fit(self.spec, model, RowGuide(encoder, model, preparation))
 
+    @stage("Warm start")
     def codes(self, fit: Fit, rows: Rows, held: Tensor, signatures: Guidance, options: FitOptions) -> Started:
         """Start the encoder, and a decoder that inverts it, on the rows that are not ``held`` out."""
         inputs, work = self._prepared(fit, rows)

@@ -26,6 +26,7 @@ from pyrocrl.mixing.unrolled import UnrolledImageMixing, UnrolledMixing
 from pyrocrl.mixing.views import ViewsMixing
 from pyrocrl.mixing.wide import WideMixing
 from pyrocrl.mixing.working import working_values
+from pyrocrl.progress import stage
 
 
 def make_mixing(spec: DataSpec, options: Mapping[str, Any], latent_dim: int, degree: int, **more: Any) -> Mixing:
@@ -49,6 +50,7 @@ def make_mixing(spec: DataSpec, options: Mapping[str, Any], latent_dim: int, deg
     )
 
 
+@stage("Choosing sizes")
 def select_size(spec: DataSpec, options: Mapping[str, Any], rows: Rows, pooled: bool = False) -> Mixing:
     """Decide the sizes that are "auto", and refuse those that the rows or the networks do not suit.
 

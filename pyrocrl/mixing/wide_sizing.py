@@ -24,6 +24,7 @@ from pyrocrl.mixing.sizing import MAX_AUTO_DEGREE, MAX_AUTO_DIM, span, unexplain
 from pyrocrl.mixing.wide import WideMixing
 from pyrocrl.mixing.wide_code import Wide, wide_code_of, wide_width, widen
 from pyrocrl.mixing.working import working_values
+from pyrocrl.progress import stage
 
 # From a wide code, its rows and the most directions wanted, to those for which the signatures have evidence.
 Search = Callable[[Wide, Rows, int], Tensor]
@@ -33,6 +34,7 @@ _MAX_ROWS = 10_000
 _ROWS_TO_PRUNE = 50
 
 
+@stage("Looking for nuisance")
 def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search: Search) -> Mixing:
     """Return a `WideMixing` if the options ask for one, or if the rows hold more than the ``narrow`` mixing spans."""
     if narrow.width:

@@ -23,6 +23,7 @@ from pyrocrl.mixing.codes import Codes
 from pyrocrl.mixing.pretraining import PretrainingLoss
 from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.penalties import ViewedPenalty
+from pyrocrl.progress import stage
 from pyrocrl.signatures.base import Factors, Identification, Setting, Signature
 from pyrocrl.signatures.canonical import canonical_form
 from pyrocrl.signatures.inputs import rows_for, search_together
@@ -77,6 +78,7 @@ class Combination:
         self._attach(fit, fit.model.prior)
         return fit
 
+    @stage("Finding the factors")
     def start(self, fit: Fit, rows: Rows) -> None:
         """Set the frame, prior and penalties from the training rows, whose codes the frame makes white."""
         codes, frames, sound = fit.factors(rows), [], list[list[Tensor]]()
@@ -108,6 +110,7 @@ class Combination:
         self._attach(fit, prior, turns)
         self._start_assay(fit, rows)
 
+    @stage("Describing the factors")
     def finish(self, fit: Fit, rows: Rows) -> None:
         """Give the trained factors their canonical form, and derive what else the signatures report."""
         for each in self.members:
