@@ -57,11 +57,11 @@ def ours(cells: anndata.AnnData, seed: int) -> tuple[crl.Interventional, float]:
     return model, time.perf_counter() - start
 
 
-def beside_svd(cells: anndata.AnnData, test: anndata.AnnData, seed: int) -> dict:
+def svd(seed: int, kind: str) -> dict:
     """The SVD has 50 components, and its best ten are matched to the truth."""
-    start = time.perf_counter()
-    svd = TruncatedSVD(50, random_state=seed)
-    svd.fit_transform(cells.X.log1p())
+    (cells, test), start = in_memory(seed, kind), time.perf_counter()
+    baseline = TruncatedSVD(50, random_state=seed)
+    baseline.fit_transform(cells.X.log1p())
     floor, (model, seconds) = time.perf_counter() - start, ours(cells, seed)
     return {
         "seconds": seconds,
@@ -69,13 +69,9 @@ def beside_svd(cells: anndata.AnnData, test: anndata.AnnData, seed: int) -> dict
         "times_svd": seconds / floor,
         "latent_dim": model.latent_dim_,
         "mcc": crl.metrics.mcc(test.obsm["truth"], model.transform(test)),
-        "svd_mcc": crl.metrics.mcc(test.obsm["truth"], svd.transform(test.X.log1p())),
+        "svd_mcc": crl.metrics.mcc(test.obsm["truth"], baseline.transform(test.X.log1p())),
         "elbo": model.score(test, "target"),
     }
-
-
-def svd(seed: int, kind: str) -> dict:
-    return beside_svd(*in_memory(seed, kind), seed)
 
 
 def scvi(seed: int) -> dict:
@@ -83,20 +79,21 @@ def scvi(seed: int) -> dict:
     import scvi
 
     cells, test = in_memory(seed)
-    figures, start = beside_svd(cells, test, seed), time.perf_counter()
+    start = time.perf_counter()
     scvi.settings.seed = seed
     scvi.model.SCVI.setup_anndata(cells)
     model = scvi.model.SCVI(cells)
     model.train(enable_progress_bar=False)
     model.get_latent_representation()
     seconds = time.perf_counter() - start
-    return {
-        **figures,
+    theirs = {
         "scvi_seconds": seconds,
-        "times_faster": seconds / figures["seconds"],
+        "scvi_epochs": len(model.history["elbo_train"]),
         "scvi_mcc": crl.metrics.mcc(test.obsm["truth"], model.get_latent_representation(test)),
-        "scvi_elbo": model.get_elbo(test),
+        "scvi_elbo": float(model.get_elbo(test)),
     }
+    figures = apart(svd, seed, "perfect")
+    return {**figures, **theirs, "times_faster": seconds / figures["seconds"]}
 
 
 def from_file(path: Path, test: anndata.AnnData, seed: int) -> dict:

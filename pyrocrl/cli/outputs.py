@@ -2,11 +2,11 @@
 
 import os
 import uuid
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pyrocrl.io.atomic import draft_of, put_in_place
+from pyrocrl.notices import warn
 
 
 class Outputs:
@@ -62,4 +62,4 @@ class Outputs:
     def _move_aside(self, cause: str) -> None:
         self.folder /= f"pyrocrl-{uuid.uuid4().hex[:8]}"
         self.folder.mkdir()
-        warnings.warn(f"{cause}, so the results go to {self.folder}.", stacklevel=2)
+        warn(f"{cause}, so the results go to {self.folder}.")

@@ -104,7 +104,7 @@ class Estimator(BaseEstimator):
     def _conclude(self, outcome: Outcome, options: Mapping[str, Any]) -> None:
         """Only a fit that succeeded gets here, so a failure at any point leaves the estimator as it was."""
         self._adopt(outcome.fitted, options)
-        outcome.warn(options["max_steps"], stacklevel=4)
+        outcome.warn(options["max_steps"])
 
     def _adopt(self, result: Any, options: Mapping[str, Any]) -> None:
         for name in self._attributes() if self.__sklearn_is_fitted__() else ():

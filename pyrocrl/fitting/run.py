@@ -1,6 +1,5 @@
 """The one fit sequence for rows: codes, the signatures' directions, SVI on the penalised ELBO, canonical form."""
 
-import warnings
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -20,6 +19,7 @@ from pyrocrl.inference.options import FitOptions
 from pyrocrl.inference.training import DivergenceError, Run, evaluate, train
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.base import Mixing, start_rows
+from pyrocrl.notices import warn
 from pyrocrl.signatures.combination import Combination
 
 
@@ -81,7 +81,7 @@ def _restarts(
             if isinstance(result, DivergenceError):
                 if restart == len(jobs) - 1 and not fits:
                     raise result
-                warnings.warn(f"Restart {restart} was dropped. {result}", ConvergenceWarning, stacklevel=7)
+                warn(f"Restart {restart} was dropped. {result}", ConvergenceWarning)
                 continue
             fits[restart] = result
             if result.run.status == "interrupted":

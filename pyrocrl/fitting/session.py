@@ -1,6 +1,5 @@
 """What surrounds any fit: its seed, its ranks and checkpoints, and its warnings."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from torch import nn
 from pyrocrl.inference import checkpoints, ranks
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.options import as_seed
+from pyrocrl.notices import warn
 
 # Options that may differ between ranks, and between a fit and its resumption.
 _FREE = ("progress", "device", "n_jobs", "checkpoint")
@@ -24,14 +24,14 @@ class Outcome(NamedTuple):
     status: str
     findings: list[str]
 
-    def warn(self, max_steps: int, stacklevel: int) -> None:
+    def warn(self, max_steps: int) -> None:
         for finding in self.findings:
-            warnings.warn(finding, stacklevel=stacklevel)
+            warn(finding)
         if self.status == "interrupted":
-            warnings.warn("Training was interrupted. The best model so far is kept.", ConvergenceWarning, stacklevel)
+            warn("Training was interrupted. The best model so far is kept.", ConvergenceWarning)
         elif self.status == "max_steps" and max_steps > 0:
             message = f"Training reached max_steps={max_steps} before the held-out loss was flat. Raise it to go on."
-            warnings.warn(message, ConvergenceWarning, stacklevel)
+            warn(message, ConvergenceWarning)
 
 
 def run_fit(options: Mapping[str, Any], fingerprint: str, job: Callable[[], Outcome]) -> Outcome:

@@ -1,5 +1,6 @@
 """Move each row's code to the mode of its posterior, and measure the curvature there."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,10 @@ from pyrocrl.models.gaps import has_gaps
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import PoissonLikelihood
 
-_CHUNK_CELLS = 2**21
+_CHUNK_SLOPES = 2**21
+# Rows that share their slopes are taken in blocks that stay in the processor's cache.
+_CHUNK_CELLS = 2**18
+_MAX_PRODUCTS = 2**25
 # A row is done once its step is this short, in posterior standard deviations, squared.
 _CLOSE = 0.05
 
@@ -46,10 +50,10 @@ def laplace(model: LatentModel, code: Tensor, x: Tensor, given: dict[str, Tensor
     dim = code.shape[1]
     if model.nuisance_dim:
         code = torch.cat([code, nuisance_dist(model, code, x, given).mean], 1)
-    size = max(1, _CHUNK_CELLS // (code.shape[1] * x.shape[1]))
+    equations = _Equations(model, code, x.shape[1])
     parts = [
-        _descend(model, code[rows].clone(), x[rows], {name: part[rows] for name, part in given.items()}, max_steps)
-        for rows in (slice(start, start + size) for start in range(0, len(x), size))
+        _descend(equations, code[rows].clone(), x[rows], {name: part[rows] for name, part in given.items()}, max_steps)
+        for rows in (slice(start, start + equations.num_rows) for start in range(0, len(x), equations.num_rows))
     ]
     mean, precision = (torch.cat(part) for part in zip(*parts, strict=True))
     # Reversing the factors turns the Cholesky factor of a precision into the inverse of its covariance's.
@@ -58,43 +62,88 @@ def laplace(model: LatentModel, code: Tensor, x: Tensor, given: dict[str, Tensor
     return Laplace(mean[:, :dim], torch.linalg.solve_triangular(root, identity, upper=False)[:, :dim, :dim].to(code))
 
 
+class _Equations:
+    """The normal equations of a step. Under a linear decoder, those of all rows are one matrix product."""
+
+    def __init__(self, model: LatentModel, code: Tensor, num_columns: int) -> None:
+        decoder, likelihood, dim = model.decoder, model.likelihood, code.shape[1]
+        self.model, self.num_rows = model, max(1, _CHUNK_SLOPES // (dim * num_columns))
+        self.keeps_total = isinstance(likelihood, PoissonLikelihood) and bool(likelihood.usual_total)
+        self.shared: Tensor | None = None
+        if isinstance(decoder, PolynomialDecoder) and decoder.degree == 1:
+            self.shared = decoder_slopes(model, code[:1].nan_to_num())[0]
+            if self.keeps_total:  # a last row for the level, which is then eliminated
+                self.shared = torch.cat([self.shared - self.shared.mean(1, True), torch.ones_like(self.shared[:1])])
+            self.num_rows = max(16, min(_CHUNK_CELLS // num_columns, _CHUNK_SLOPES // dim**2))
+
+    @cached_property
+    def products(self) -> tuple[Tensor, Tensor]:
+        """The distinct products of two slopes in each column, and their places in a symmetric matrix."""
+        assert self.shared is not None
+        first, second = torch.triu_indices(len(self.shared), len(self.shared))
+        places = torch.empty(len(self.shared), len(self.shared), dtype=torch.long)
+        places[first, second] = places[second, first] = torch.arange(len(first))
+        return (self.shared[first] * self.shared[second]).T.contiguous(), places
+
+    def __call__(self, code: Tensor, output: Tensor, x: Tensor, seen: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The curvature and the gradient of each row's log-likelihood in its code."""
+        likelihood, shares = self.model.likelihood, None
+        gradient, curvature = likelihood.slopes(output, x)
+        if seen is not None:
+            gradient, curvature = gradient.nan_to_num() * seen, curvature.nan_to_num() * seen
+        if self.keeps_total:
+            shares = likelihood.mean(output) if seen is None else likelihood.mean(output) * seen
+        if (slopes := self.shared) is None:
+            slopes = decoder_slopes(self.model, code)
+            if shares is not None:
+                slopes = slopes - slopes @ (shares / shares.sum(1, keepdim=True).clamp_min(1e-20))[..., None]
+            return ((slopes * curvature[:, None]) @ slopes.mT).double(), (slopes @ gradient[..., None])[..., 0]
+        if curvature.stride(0) == 0:  # the same in every row
+            system = ((slopes * curvature[0]) @ slopes.T).expand(len(x), -1, -1)
+        elif len(slopes) * slopes.numel() <= _MAX_PRODUCTS:
+            system = (curvature @ self.products[0])[:, self.products[1]]
+        else:
+            system = torch.stack([(slopes * row) @ slopes.T for row in curvature])
+        system, gradient = system.double(), gradient @ slopes.T
+        if shares is None:
+            return system, gradient
+        sums, identity = shares @ slopes.T, torch.eye(len(slopes)).to(slopes)
+        centring = identity[:-1] - (sums[:, :-1] / sums[:, -1:].clamp_min(1e-20))[..., None] * identity[-1]
+        return centring.double() @ system @ centring.double().mT, (centring @ gradient[..., None])[..., 0]
+
+
 def _descend(
-    model: LatentModel, code: Tensor, x: Tensor, given: dict[str, Tensor], max_steps: int
+    equations: _Equations, code: Tensor, x: Tensor, given: dict[str, Tensor], max_steps: int
 ) -> tuple[Tensor, Tensor]:
-    dim, likelihood, gappy = code.shape[1], model.likelihood, has_gaps(x)
+    model, dim, seen = equations.model, code.shape[1], ~x.isnan() if has_gaps(x) else None
     pull = (4 * dim / code.square().sum(1, keepdim=True)).clamp_max(1)
     precision, reach = code.new_empty(len(x), dim, dim, dtype=torch.float64), torch.ones_like(pull)
 
-    def measure(rows: Tensor, at: Tensor) -> tuple[Tensor, Tensor]:
-        cells = x[rows]
-        output = model.output(at, cells, **{name: part[rows] for name, part in given.items()})
-        density = likelihood(output).base_dist.log_prob(cells.nan_to_num() if gappy else cells)
-        density = density * ~cells.isnan() if gappy else density
-        return output, (pull[rows] * at.square()).sum(1) / 2 - density.sum(1)
+    def cost(at: Tensor, output: Tensor, which: Tensor) -> Tensor:
+        cells = x[which] if seen is None else x[which].nan_to_num()
+        fits = model.likelihood.log_kernel(output[which], cells)
+        return (pull[rows] * at.square())[which].sum(1) / 2 - (fits if seen is None else fits * seen[which]).sum(1)
 
-    rows = torch.arange(len(x), device=x.device)
-    output, cost = measure(rows, code)
-    for _ in range(max_steps):
-        gradient, curvature = likelihood.slopes(output, x[rows])
-        seen, slopes = ~x[rows].isnan() if gappy else 1, decoder_slopes(model, code[rows])
-        if gappy:
-            gradient, curvature = gradient.nan_to_num(), curvature.nan_to_num() * seen
-        if isinstance(likelihood, PoissonLikelihood) and likelihood.usual_total:  # the row's total does not move
-            shares = likelihood.mean(output) * seen
-            slopes = slopes - slopes @ (shares / shares.sum(1, keepdim=True).clamp_min(1e-20))[..., None]
-        system = ((slopes * curvature[:, None]) @ slopes.mT).double()
+    rows, output = torch.arange(len(x), device=x.device), model.output(code, x, **given)
+    for left in reversed(range(max_steps)):
+        system, gradient = equations(at := code[rows], output, x, seen)
         system = system + (pull[rows] + 1e-6 * system.diagonal(dim1=1, dim2=2)).diag_embed()
-        gradient = (slopes @ gradient[..., None])[..., 0] - pull[rows] * code[rows]
+        gradient = gradient - pull[rows] * at
         step = torch.linalg.solve_ex(system, gradient.double()).result.to(code) * reach[rows]
-        moved, moved_cost = measure(rows, code[rows] + step)
         gain = (step * gradient).sum(1)
         # A gain under 1 can be lost in the rounding of the cost, and so short a step is safe.
-        better = (moved_cost < cost) | (gain < 1)
-        precision[rows], code[rows] = system, torch.where(better[:, None], code[rows] + step, code[rows])
-        reach[rows] = (reach[rows] * torch.where(better, 2.0, 0.25)[:, None]).clamp_max(1)
-        going = gain > _CLOSE
-        output, cost = torch.where(better[:, None], moved, output)[going], torch.where(better, moved_cost, cost)[going]
-        if not len(rows := rows[going]):
+        precision[rows], better, going = system, gain < 1, gain > _CLOSE
+        code[rows] = torch.where(better[:, None], at + step, at)
+        if not (going := going if left else going & ~better).any():
             break
+        if not going.all():
+            rows, at, step, better, output, x = (each[going] for each in (rows, at, step, better, output, x))
+            given, seen = {name: part[going] for name, part in given.items()}, None if seen is None else seen[going]
+        moved = model.output(at + step, x, **given)
+        if (doubted := ~better).any():
+            better[doubted] = cost(at + step, moved, doubted) < cost(at, output, doubted)
+            moved[~better] = output[~better]
+        code[rows], output = torch.where(better[:, None], at + step, at), moved
+        reach[rows] = (reach[rows] * torch.where(better, 2.0, 0.25)[:, None]).clamp_max(1)
     identity = torch.eye(dim).to(precision)
     return code, torch.where(precision.isfinite().all(2, keepdim=True).all(1, keepdim=True), precision, identity)

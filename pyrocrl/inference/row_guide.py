@@ -36,7 +36,8 @@ class Preparation(nn.Module):
 
     def sizes(self, x: Tensor) -> Tensor:
         """Each row's total over the usual total of the cells that it has."""
-        return x.nansum(-1).clamp_min(0.1) / (self.shares * ~x.isnan()).sum(-1).clamp_min(0.1)
+        usual = (self.shares * ~x.isnan() if has_gaps(x) else self.shares).sum(-1)
+        return x.nansum(-1).clamp_min(0.1) / usual.clamp_min(0.1)
 
     def forward(self, x: Tensor, covariates: Tensor | None = None, size: Tensor | None = None) -> Tensor:
         if self.shares.any():

@@ -48,6 +48,9 @@ class Schedule:
     tolerance
         The least drop in the loss that counts as a gain. So does a global latent whose posterior spread is still
         changing. With ``math.inf`` nothing does, and the rates fall every ``patience * check_every`` steps.
+    warm
+        Whether the weights start as a fit. Training then ends at the first check if that finds the loss neither lower
+        by ``tolerance`` nor higher by a quarter of it, for lower rates could only add less.
 
     Examples
     --------
@@ -61,6 +64,7 @@ class Schedule:
     patience: int = 2
     num_decays: int = 2
     tolerance: float = 0.05
+    warm: bool = False
 
 
 @dataclass
@@ -187,7 +191,8 @@ def _note_gain(
     if math.isfinite(schedule.tolerance) and _spread_moved(state, entropies):
         state.stalls = 0
     if state.stalls >= schedule.patience:
-        if state.decays == schedule.num_decays:
+        idle = schedule.warm and len(state.run.history) == 2 and loss < state.reference + schedule.tolerance / 4
+        if idle or state.decays == schedule.num_decays:
             state.run.status = "converged"
         state.stalls, state.decays = 0, state.decays + 1
         _lower_rates(optimizer)

@@ -1,7 +1,8 @@
 """Rows as the estimators take them: dense, memory-mapped, sparse or in an AnnData, and never copied whole."""
 
 import importlib
-from collections.abc import Hashable, Mapping, Sequence
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import h5py
@@ -11,6 +12,8 @@ from scipy import sparse
 
 from pyrocrl.io.arrays import as_matrix, blocks, check_cells, check_names, check_shape, column_names, listing
 from pyrocrl.io.memory import check_memory
+from pyrocrl.io.stored import chunk_rows
+from pyrocrl.progress import counted
 
 
 class LazyMatrix:
@@ -27,13 +30,23 @@ class LazyMatrix:
         return self.shape[0]
 
     def __getitem__(self, index: np.ndarray | slice) -> np.ndarray:
-        # HDF5 reads each row once and in order, and a run of rows far faster than a list of them.
         wanted = np.arange(*index.indices(len(self))) if isinstance(index, slice) else index
-        rows, order = np.unique(wanted, return_inverse=True)
-        run = len(rows) and rows[-1] - rows[0] < 2 * len(rows)
-        block = self.source[int(rows[0]) : int(rows[-1]) + 1][rows - rows[0]] if run else self.source[rows]
-        block = (block.toarray() if sparse.issparse(block) else np.asarray(block))[order]
+        block = self.stored(wanted)
+        block = block.toarray() if sparse.issparse(block) else block
         return block if self.columns is None else block[:, self.columns]
+
+    def stored(self, wanted: np.ndarray) -> Any:
+        """These rows as the source keeps them, sparse or dense, and with its order of columns."""
+        if sparse.issparse(self.source):
+            return self.source[wanted]
+        # HDF5 reads each row once and in order, and a run of rows far faster than a list of them.
+        rows, order = np.unique(wanted, return_inverse=True)
+        if len(rows) and rows[-1] - rows[0] < 2 * len(rows):
+            block, order = self.source[int(rows[0]) : int(rows[-1]) + 1], wanted - rows[0]
+        else:
+            block = self.source[rows]
+        block = block if sparse.issparse(block) else np.asarray(block)
+        return block if np.array_equal(order, np.arange(block.shape[0])) else block[order]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An open HDF5 file cannot go to another process, so that opens it again."""
@@ -53,6 +66,17 @@ def _reopened(path: str, name: str, columns: np.ndarray | None) -> LazyMatrix:
 
 
 Matrix = np.ndarray | LazyMatrix
+
+
+def all_values(X: Matrix, test: Callable[[np.ndarray], np.ndarray]) -> bool:
+    """Whether every cell passes a test that 0 does. Sparse rows are not made dense for it."""
+    size = chunk_rows(math.prod(X.shape[1:]))
+    for start in counted(starts := range(0, len(X), size), "Checking the cells", len(starts)):
+        rows = slice(start, start + size)
+        block = X.stored(np.arange(*rows.indices(len(X)))) if isinstance(X, LazyMatrix) else X[rows]
+        if not test(np.asarray(block.data) if sparse.issparse(block) else block).all():
+            return False
+    return True
 
 
 def is_anndata(X: Any) -> bool:
@@ -115,7 +139,7 @@ def as_rows(X: Any, name: str = "X", columns: Sequence[str] | None = None) -> Ma
     values = (
         X if isinstance(X, np.ndarray) and order is None else LazyMatrix(X.tocsr() if sparse.issparse(X) else X, order)
     )
-    if X.dtype.kind == "f" and not (sparse.issparse(X) and np.isfinite(values.source.data).all()):  # type: ignore[union-attr]
+    if X.dtype.kind == "f" and not all_values(values, lambda cells: ~np.isinf(cells)):
         check_cells(values, name, names, allow_missing=True)
     return values
 

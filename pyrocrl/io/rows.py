@@ -180,7 +180,7 @@ class Rows:
         if isinstance(self.x, StoredRows) and self.x.holds_images and len(groups) * _MIN_ROWS_EACH > batch_size:
             groups, tiny = [torch.arange(len(self))], []  # images cost too much to give every environment its minimum
         least = _MIN_ROWS_EACH if len(groups) + len(tiny) > 1 else 1
-        groups, crowd = self._without_crowd(groups, batch_size)
+        groups, crowd = self._without_crowd(groups, batch_size, MANY_LABELS // 2)
         sizes = [min(len(group), max(least, batch_size * len(group) // len(self))) for group in groups]
         streams = [_cycle(group, size, generator) for group, size in zip(groups, sizes, strict=True)]
         if tiny:
@@ -204,10 +204,12 @@ class Rows:
         least = least if len(groups) > 1 else 0
         return [group for group in groups if len(group) >= least], [group for group in groups if len(group) < least]
 
-    def _without_crowd(self, groups: list[Tensor], count: int) -> tuple[list[Tensor], list[Tensor]]:
+    def _without_crowd(
+        self, groups: list[Tensor], count: int, many: int = MANY_LABELS
+    ) -> tuple[list[Tensor], list[Tensor]]:
         """Set apart those whose share of ``count`` rows is too small, if they are many. The first may be a control."""
         small = {k for k, group in enumerate(groups) if k and count * len(group) < _MIN_ROWS_EACH * len(self)}
-        small = small if len(small) > MANY_LABELS else set()
+        small = small if len(small) > many else set()
         return [group for k, group in enumerate(groups) if k not in small], [groups[k] for k in sorted(small)]
 
     def _groups(self) -> list[Tensor]:

@@ -1,7 +1,6 @@
 """The map between the user's units and the standardised ones that models work in."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +8,9 @@ import numpy as np
 import torch
 
 from pyrocrl.io.arrays import blocks
-from pyrocrl.io.matrices import Matrix
+from pyrocrl.io.matrices import Matrix, all_values
 from pyrocrl.io.stored import Observations, StoredRows, chunk_rows
+from pyrocrl.notices import warn
 
 _MAX_ROWS = 20_000
 _MAX_CELLS = 10_000_000
@@ -48,12 +48,14 @@ class Scaling:
             return cls(np.zeros(X.shape[1]), np.ones(X.shape[1]), None, bounded, counts)
         rows = np.array(X[:: -(-len(X) // min(_MAX_ROWS, max(500, _MAX_CELLS // X.shape[1])))], float, order="F")
         rows[:, np.isnan(rows).all(0)] = 0
-        low, high = (np.nanquantile if np.isnan(rows).any() else np.quantile)(rows, [0.025, 0.975], axis=0)
+        quantile = np.nanquantile if np.isnan(rows).any() else np.quantile
+        low, high = quantile(rows, [0.025, 0.975], axis=0, method="nearest")
         mostly_constant = np.asarray(high - low <= 1e-13 * np.abs(high))
         # A reading that now and then flickers by one count, or by under 1%, would be blown up to gross outliers.
         flicker = np.nanmax(np.abs(rows - high), 0) <= np.maximum(0.01 * np.abs(high), np.abs(high) >= 10)
-        mostly_constant &= ~flicker
-        rows = np.clip(rows, np.where(mostly_constant, -np.inf, low), np.where(mostly_constant, np.inf, high))
+        rows = np.clip(
+            rows, *(np.where(mostly_constant & ~flicker, *ends) for ends in ((-np.inf, low), (np.inf, high)))
+        )
         size = np.nanmax(np.abs(rows), 0)
         rows /= np.where(size > 0, size, 1)  # squares of very large or small units would overflow
         spread = np.nanstd(rows, 0)
@@ -75,8 +77,8 @@ class Scaling:
         if self.bounded or self.image_shape:
             ends = [(np.fmin.reduce(block, None), np.fmax.reduce(block, None)) for _, block in blocks(X)]
             self._check_range(float(np.fmin.reduce(ends, None)), float(np.fmax.reduce(ends, None)), name)
-        for start, block in blocks(X) if self.counts else ():
-            if (bad := (block < 0) | (np.abs(block - np.rint(block)) > 1e-3)).any():
+        for start, block in blocks(X) if self.counts and not all_values(X, _is_count) else ():
+            if (bad := ~_is_count(block)).any():
                 row, column = np.argwhere(bad)[0]
                 raise ValueError(
                     f"{name} has {block[row, column]:g} at row {start + row}, column {column}, but this likelihood "
@@ -89,7 +91,7 @@ class Scaling:
     def standardize(self, X: np.ndarray) -> torch.Tensor:
         X, divisor = X.reshape(len(X), -1), np.where(self.spread > 0, self.spread, np.inf)
         if self.counts:
-            return torch.from_numpy(np.rint(np.array(X, np.float32, order="C")))
+            return torch.from_numpy(np.rint(X, out=np.empty(X.shape, np.float32), casting="unsafe"))
         if X.dtype == np.uint8 and self.image_shape:
             return torch.tensor(X).float().sub_(float(self.centre[0])).div_(float(divisor[0]))
         result, size = np.empty(X.shape, np.float32), chunk_rows(X.shape[1])
@@ -114,8 +116,12 @@ class Scaling:
                 f"{top:g} (integer images may run to 255). Rescale them, or use likelihood='normal'."
             )
         if self.image_shape and (high - low > 20 * span > 0 or 0 < high - low < span / 100):
-            warnings.warn(
+            warn(
                 f"{name} has pixels from {low:g} to {high:g}, but the training images ran from {top - span:g} to "
-                f"{top:g}. Pass images on the same scale.",
-                stacklevel=5,
+                f"{top:g}. Pass images on the same scale."
             )
+
+
+def _is_count(cells: np.ndarray) -> np.ndarray:
+    """A missing cell may be one."""
+    return ~((cells < 0) | (np.abs(cells - np.rint(cells)) > 1e-3))

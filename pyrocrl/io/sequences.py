@@ -1,6 +1,5 @@
 """Sequences in any of the forms that users hold them, checked one by one and laid end to end."""
 
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from pyrocrl.io.arrays import as_array, as_matrix, by_position, column_names, li
 from pyrocrl.io.images import as_images
 from pyrocrl.io.labels import plain
 from pyrocrl.io.matrices import check_measured
+from pyrocrl.notices import warn
 
 # Rows of fewer numbers than this are taken for steps, not for sequences.
 _MIN_STEPS = 10
@@ -71,17 +71,16 @@ def check_columns(data: SequenceData) -> None:
     labels = np.array(data.columns or range(data.values.shape[1]), dtype=object)
     seen = ~np.isnan(data.values)
     if not seen.all(1).any() and len(apart := np.argwhere(np.triu(seen.T.astype(np.float32) @ seen == 0, 1))):
-        warnings.warn(
+        warn(
             f"Columns {listing([tuple(labels[pair]) for pair in apart], 3)} are never measured in the same step, so "
-            "how they vary together is guessed. If they are sampled at other times, round the times to one grid.",
-            stacklevel=4,
+            "how they vary together is guessed. If they are sampled at other times, round the times to one grid."
         )
     changes = np.diff(data.values[: min(data.lengths[0], 200)], axis=0)
     if len(changes) > 5 and (
         clocks := labels[np.isclose(changes, changes[0], 1e-6, 0).all(0) & (changes[0] > 0)].tolist()
     ):
         message = f"Columns {listing(clocks)} rise evenly, like a clock, and are modelled as data."
-        warnings.warn(f"{message} Name a time column in time=, or leave it out.", stacklevel=4)
+        warn(f"{message} Name a time column in time=, or leave it out.")
 
 
 def by_lengths(sequences: Any, lengths: Any) -> Any:

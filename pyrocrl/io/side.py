@@ -1,6 +1,5 @@
 """Columns that describe a row without being among its features: its label, nuisance covariates and size factor."""
 
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 from pyrocrl.io.arrays import as_array, as_matrix, as_tensor, listing
 from pyrocrl.io.labels import ordered, plain
 from pyrocrl.io.matrices import named_column
+from pyrocrl.notices import warn
 
 MAX_LEVELS = 1000
 
@@ -61,10 +61,9 @@ class SideColumns:
                     f"the limit is {MAX_LEVELS:,} or half the rows. Leave it out if it is an id, or make it numeric."
                 )
             if lone := [plain(level) for level, count in column.value_counts().items() if count == 1]:
-                warnings.warn(
+                warn(
                     f"The covariate {name!r} has only one row of {listing(lone)}, whose effect can then absorb that "
-                    "row's factors. Correct the label, or merge it with another.",
-                    stacklevel=6,
+                    "row's factors. Correct the label, or merge it with another."
                 )
         unit = 1.0 if size is None else float(np.median(_sizes(X, size)))
         named = {key: name for key, name in _arrays(data).items() if isinstance(name, str)}

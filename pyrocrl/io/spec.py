@@ -1,7 +1,6 @@
 """From users' containers, units, names, labels and side columns to tensors."""
 
 import math
-import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from pyrocrl.io.scaling import Scaling
 from pyrocrl.io.side import SideColumns, read_data, read_dose
 from pyrocrl.io.stored import chunk_rows, paired
 from pyrocrl.io.views import check_pairing, widened
+from pyrocrl.notices import warn
 
 
 class Examined(NamedTuple):
@@ -198,10 +198,9 @@ class DataSpec:
         unseen = len(self.labels["domain"])
         codes = rows.get("domain") if "domain" in rows.tensors else torch.full((len(rows),), unseen)
         if count := int((codes == unseen).sum()):
-            warnings.warn(
+            warn(
                 f"{count:,} rows name no batch that fit saw, so they are taken to be from an average one, and their "
-                "batch may move their factors. Pass domain=, or fit again with the new batches included.",
-                stacklevel=6,
+                "batch may move their factors. Pass domain=, or fit again with the new batches included."
             )
         return rows.having(covariates=self.side.with_batches(rows.given.get("covariates"), codes), domain=None)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 _CHUNK_ROWS = 8192
 _CHUNK_CELLS = 2**21
+_CACHE_CELLS = 2**17
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,12 @@ def one_view(x: Observations, index: int) -> Observations:
 def chunk_rows(row_size: int) -> int:
     """How many rows of this many numbers to handle at once."""
     return max(1, min(_CHUNK_ROWS, _CHUNK_CELLS // row_size))
+
+
+def cached_blocks(x: Tensor) -> list[slice]:
+    """Rows in blocks that stay in the processor's cache, where arithmetic on each cell is several times faster."""
+    size = max(1, _CACHE_CELLS // x.shape[1:].numel())
+    return [slice(start, start + size) for start in range(0, len(x), size)]
 
 
 def chunks(x: Observations) -> Iterator[Tensor]:

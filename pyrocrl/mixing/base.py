@@ -176,8 +176,9 @@ class Mixing:
 
     def schedule(self, row_size: int, options: FitOptions) -> Schedule:
         # A thousandth of a nat for each column is a 0.1% change in the noise. An unsolved frame crosses plateaus.
-        tolerance, patience = (0.02 + 1e-3 * row_size, 1) if options.init == "geometric" else (0.05, 5)
-        return Schedule(options.max_steps, options.batch_size, check_every=40, patience=patience, tolerance=tolerance)
+        warm = options.init == "geometric"
+        tolerance, patience = (0.02 + 1e-3 * row_size, 1) if warm else (0.05, 5)
+        return Schedule(options.max_steps, options.batch_size, 40, patience, tolerance=tolerance, warm=warm)
 
     def rates(self, noise: float, init: str) -> tuple[float, float]:
         """The decoder's and the encoder's learning rates. Steps larger than the noise would undo a good start."""

@@ -16,7 +16,7 @@ from pyrocrl.mixing.base import Guidance, Mixing, start_rows
 from pyrocrl.mixing.checks import explains_data
 from pyrocrl.mixing.rates import affordable_rows, fit_rates
 from pyrocrl.mixing.sizing import span
-from pyrocrl.mixing.weights import assign, nearest_linear, start_decoder, start_encoder, start_noise
+from pyrocrl.mixing.weights import nearest_linear, start_decoder, start_encoder, start_noise
 from pyrocrl.mixing.working import Working
 from pyrocrl.models.likelihoods import NormalLikelihood
 
@@ -73,18 +73,16 @@ class PolynomialMixing(Mixing):
         x, values, outputs = read(inputs.x).flatten(0, -2)[chosen], codes.values[chosen], work.select(chosen).outputs
         if codes.nearly_linear and not self.steps:
             guide.refines = "all"
-        start_encoder(guide.encoder, x, values, nearest_linear(x, values) if guide.refines == "all" else codes.linear)
         start_decoder(model, model.likelihood.target(outputs), values)
+        counts, fitting = self.spec.scaling.counts, usable & ~held
+        if counts and (count := affordable_rows(1 + span(self.latent_dim, self.degree), self.spec.num_columns)):
+            start_noise(model, guide, outputs, values, True)
+            known = rows.having(code=codes.values.reshape(*rows.x.shape[:-1], -1), prepared=inputs.x)[fitting].flat()
+            some = known[known.some(count)]
+            x, values = some.get("prepared"), fit_rates(model, some.code, read(some.x), some.given)
+            start_encoder(guide.encoder, x, values, nearest_linear(x, values))
+            return self._encoded(fit, inputs), usable
+        start_encoder(guide.encoder, x, values, nearest_linear(x, values) if guide.refines == "all" else codes.linear)
         with torch.no_grad():
             start_noise(model, guide, outputs, values if guide.refines == "all" else guide.encoder(x), True)
-        if self.spec.scaling.counts:
-            self._fit_counts(fit, rows[usable & ~held].flat(), inputs[usable & ~held].flat())
         return self._encoded(fit, inputs), usable
-
-    @torch.no_grad()
-    def _fit_counts(self, fit: Fit, rows: Rows, inputs: Rows) -> None:
-        if count := affordable_rows(1 + span(self.latent_dim, self.degree), self.spec.num_columns):
-            some = rows.some(count)
-            x, prepared, given = read(rows.x[some]), read(inputs.x[some]), rows[some].given
-            codes = fit_rates(fit.model, fit.guide.code(x, given), x, given)
-            assign(fit.guide.encoder.linear, *nearest_linear(prepared, codes))

@@ -8,9 +8,10 @@ from torch import Tensor
 from pyrocrl.geometry.linear import covariance, inverse_root, least_squares
 from pyrocrl.geometry.polynomial import monomials
 from pyrocrl.inference.newton import laplace
+from pyrocrl.io.stored import cached_blocks
 from pyrocrl.mixing.working import overdispersion
 from pyrocrl.models.decoders import PolynomialDecoder
-from pyrocrl.models.gaps import WithGaps
+from pyrocrl.models.gaps import WithGaps, has_gaps
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import NegativeBinomialLikelihood
 
@@ -21,6 +22,7 @@ _MAX_ROUNDS = 40
 # The rounds are random, so one of them may gain nothing while a bent code is still straightening.
 _WINDOW = 5
 _MIN_GAIN = 0.05
+_JUDGED_CELLS = 2**21
 
 
 def affordable_rows(num_terms: int, num_columns: int) -> int:
@@ -32,29 +34,37 @@ def affordable_rows(num_terms: int, num_columns: int) -> int:
 @torch.no_grad()
 def fit_rates(model: LatentModel, codes: Tensor, x: Tensor, given: dict[str, Tensor]) -> Tensor:
     """Alternate Newton steps on the rows' codes and on the columns' coefficients. Return the codes, which are white."""
-    decoder, likelihood, seen = cast(PolynomialDecoder, model.decoder), model.likelihood, ~x.isnan()
-    coefficients, degree, levels = decoder.coefficients, decoder.degree, []
-    terms = len(coefficients)
+    decoder, likelihood = cast(PolynomialDecoder, model.decoder), model.likelihood
+    coefficients, degree, levels, gappy = decoder.coefficients, decoder.degree, [], has_gaps(x)
+    terms, window, blocks = len(coefficients), _WINDOW if degree > 1 else 2, cached_blocks(x)
+    judged = slice(None, None, 1 + x.numel() // _JUDGED_CELLS)
+
+    def output(codes: Tensor, rows: slice) -> Tensor:
+        return model.output(codes[rows], x[rows], **{name: part[rows] for name, part in given.items()})
+
+    def seen(cells: Tensor, rows: slice) -> Tensor:
+        return cells.nan_to_num() * ~x[rows].isnan() if gappy else cells
+
     for _ in range(_MAX_ROUNDS):
-        codes, scale_tril = laplace(model, codes, x, given, 1)
-        levels.append(float(WithGaps(likelihood(model.output(codes, x, **given))).log_prob(x).mean()))
-        if len(levels) > _WINDOW and levels[-1] < levels[-1 - _WINDOW] + _MIN_GAIN:
+        codes, scale_tril = laplace(model, codes, x, given, 1 if levels else 10)
+        levels.append(float(WithGaps(likelihood(output(codes, judged))).log_prob(x[judged]).mean()))
+        if len(levels) > window and levels[-1] < levels[-1 - window] + max(_MIN_GAIN, 2e-4 * x.shape[1]):
             break
         # Coefficients fitted to the modes alone would take the codes' errors for signal.
         drawn = codes + (scale_tril @ torch.randn(*codes.shape, 1))[..., 0]
         centre, whitener = drawn.mean(0), inverse_root(covariance(drawn))
-        output, before = model.output(drawn, x, **given), decoder(drawn)
         codes, features = (codes - centre) @ whitener, monomials((drawn - centre) @ whitener, degree)
-        gradient, curvature = (part.nan_to_num() * seen for part in likelihood.slopes(output, x))
-        systems = sum(
-            weights.T @ (part[:, :, None] * part[:, None]).flatten(1)
-            for part, weights in zip(features.split(1024), curvature.split(1024), strict=True)
-        )
-        systems = torch.as_tensor(systems).unflatten(1, (terms, terms)).double() + torch.eye(terms)
-        step = torch.linalg.solve(systems, (gradient.T @ features).double()).T.float()
-        step = step / ((features @ step).abs().amax(0) / 3).clamp_min(1)
-        coefficients.copy_(least_squares(features.double(), before.double(), ridge=1e-9) + step)
+        systems, gradients = torch.zeros(x.shape[1], terms**2), torch.zeros_like(coefficients)
+        for rows in blocks:
+            gradient, curvature = (seen(part, rows) for part in likelihood.slopes(output(drawn, rows), x[rows]))
+            systems.addmm_(curvature.T, (features[rows, :, None] * features[rows, None]).flatten(1))
+            gradients.addmm_(features[rows].T, gradient)
         if isinstance(likelihood, NegativeBinomialLikelihood):
-            excess = overdispersion(x.nan_to_num(), seen, likelihood.mean(output), likelihood.excess)
-            likelihood.log_excess.copy_(excess.log())
+            pairs = ((seen(x[rows], rows), seen(likelihood.mean(output(drawn, rows)), rows)) for rows in blocks)
+            likelihood.log_excess.copy_(overdispersion(pairs, likelihood.excess).log())
+        systems = systems.unflatten(1, (terms, terms)).double() + torch.eye(terms)
+        step = torch.linalg.solve(systems, gradients.T.double()).T.float()
+        reach = torch.stack([(features[rows] @ step).abs_().amax(0) for rows in blocks]).amax(0)
+        whitening = least_squares(features.double(), monomials(drawn.double(), degree), ridge=1e-9)
+        coefficients.copy_(whitening @ coefficients.double() + step / (reach / 3).clamp_min(1))
     return codes

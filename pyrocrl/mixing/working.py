@@ -4,15 +4,17 @@ Standardised rows are that already. Gaps are filled from the principal component
 out, and counts become noisy log-rates, as in the iteratively reweighted least squares of a generalised linear model.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyrocrl.geometry.completion import complete
-from pyrocrl.geometry.components import noise_edge, principal_components
+from pyrocrl.geometry.components import Components, noise_edge, principal_components
 from pyrocrl.geometry.linear import affine_regression
 from pyrocrl.inference.row_guide import Preparation
+from pyrocrl.io.stored import cached_blocks
 from pyrocrl.models.gaps import has_gaps
 
 
@@ -78,43 +80,60 @@ def _filled(x: Tensor, rank: int) -> Tensor:
     return noise * complete(x / noise, components.centre / noise, loadings)
 
 
-def overdispersion(x: Tensor, seen: Tensor, mean: Tensor, guess: Tensor) -> Tensor:
-    """Each column's variance beyond its ``mean``, over the squared mean. ``guess`` only weighs the cells."""
-    weight = seen / (1 + guess * mean).square()
-    return ((((x - mean).square() - mean) * weight).sum(0) / (mean.square() * weight).sum(0).clamp_min(1e-6)).clamp(
-        1e-3, 20
-    )
+def overdispersion(blocks: Iterable[tuple[Tensor, Tensor]], guess: Tensor) -> Tensor:
+    """Each column's variance beyond its mean, over the squared mean. ``guess`` only weighs the cells.
+
+    A block holds counts and their means, both of which are 0 in a gap.
+    """
+    beyond, squares = torch.zeros_like(guess), torch.zeros_like(guess)
+    for x, mean in blocks:
+        weight = (guess * mean).add_(1).square_().reciprocal_()
+        beyond = beyond + (x - mean).square_().sub_(mean).mul_(weight).sum(0)
+        squares = squares + mean.square().mul_(weight).sum(0)
+    return (beyond / squares.clamp_min(1e-6)).clamp(1e-3, 20)
 
 
 def _log_rates(x: Tensor, given: dict[str, Tensor], rank: int) -> Working:
-    seen, x, slope = ~x.isnan(), x.nan_to_num(), None
+    x, seen = (x.nan_to_num(), (~x.isnan()).to(x)) if has_gaps(x) else (x, x.new_ones(()).expand_as(x))
+    slope, blocks = None, cached_blocks(x)
     usual = (x.sum(0) + 0.5) / (seen.sum(0) + 1)
-    size = given["size"] if "size" in given else x.sum(1).clamp_min(0.1) / (usual * seen).sum(1).clamp_min(0.1)
-    centre = ((x.sum(0) + 0.5) / (size @ seen.to(x) + 1)).log()
-    offset, excess = size.log()[:, None] + centre, torch.full_like(usual, 0.1)
-    values, weight = ((x + 1) / (offset.exp() + 1)).log() * seen, usual / (1 + excess * usual)
+    size = given["size"] if "size" in given else x.sum(1).clamp_min(0.1) / (seen @ usual).clamp_min(0.1)
+    centre = ((x.sum(0) + 0.5) / (size @ seen + 1)).log()
+    excess = torch.full_like(usual, 0.1)
+    weight, values, white, mean = usual / (1 + excess * usual), *(torch.empty_like(x) for _ in range(3))
+    for rows in blocks:
+        values[rows] = ((x[rows] + 1) / (size[rows, None] * centre.exp() + 1)).log() * seen[rows]
     for _ in range(8):
-        explained = values.mean(0).expand_as(values)
+        baseline, unit = values.mean(0), weight.rsqrt()
         if "covariates" in given:
-            slope, bias = affine_regression(given["covariates"], values, ridge=1e-4)
-            explained = given["covariates"] @ slope + bias
-        # A total mixes a row's size with its factors, so each row keeps a free level instead.
-        level = 0 if "size" in given else ((values - explained) @ weight / weight.sum())[:, None]
-        unit, known = weight.rsqrt(), explained + level
-        white = (values - known) / unit
-        some = white[:: 1 + len(x) // 6000]
-        components = principal_components(some, rank)
-        # A component of noise that was kept would feed on itself from round to round.
-        strength = components.scale.square() / some.var(0).median().clamp_min(1e-6)
-        kept = (1 - 1 / strength) * (strength > noise_edge(*some.shape))
-        signal = known + (white @ components.axes * kept) @ components.axes.T * unit
-        mean = (offset + signal).clamp(-25, 25).exp()
-        excess = overdispersion(x, seen, mean, excess)
-        curvature = mean / (1 + excess * mean) * seen
-        weight = curvature.mean(0).clamp_min(1e-4)
-        values = signal + ((x - mean) / (1 + excess * mean) * seen / curvature.maximum(weight)).clamp(-8, 8)
-    white = (values - known) / unit
+            slope, baseline = affine_regression(given["covariates"], values, ridge=1e-4)
+        for rows in blocks:
+            left = values[rows] - (baseline if slope is None else given["covariates"][rows] @ slope + baseline)
+            if "size" not in given:  # a total mixes a row's size with its factors, so each keeps a free level instead
+                left -= (left @ weight / weight.sum())[:, None]
+            values[rows] -= left
+            white[rows] = left / unit
+        components, kept = _signal(white[:: 1 + len(x) // 6000], rank)
+        for rows in blocks:
+            white[rows] = (white[rows] @ components.axes * kept) @ components.axes.T
+            values[rows] += white[rows] * unit
+            mean[rows] = (values[rows] + centre + size[rows, None].log()).clamp_(-25, 25).exp_() * seen[rows]
+        excess = overdispersion(((x[rows], mean[rows]) for rows in blocks), excess)
+        curvatures = [(mean[rows] / (excess * mean[rows]).add_(1)).sum(0) for rows in blocks]
+        weight = (torch.stack(curvatures).sum(0) / len(x)).clamp_min(1e-4)
+        for rows in blocks:
+            step = (x[rows] - mean[rows]) / (excess * mean[rows]).add_(1).mul_(weight).maximum(mean[rows])
+            values[rows] += step.clamp_(-8, 8)
+            white[rows] += step / unit
     if "size" not in given:  # the level took the noise out of one direction, which would then look perfectly known
-        white = white + torch.randn(len(x), 1) * (components.noise * weight / weight.sum()).sqrt()
-    spread, baseline = white.std().clamp_min(1e-6), explained[0] if slope is None else bias
-    return Working(white / spread, unit * spread, centre + baseline, slope, excess)
+        white.addr_(torch.randn(len(x)), (components.noise * weight / weight.sum()).sqrt())
+    spread = white.std().clamp_min(1e-6)
+    return Working(white.div_(spread), unit * spread, centre + baseline, slope, excess)
+
+
+def _signal(white: Tensor, rank: int) -> tuple[Components, Tensor]:
+    """The components, and the share of each to keep. Noise that was kept would feed on itself from round to round."""
+    components = principal_components(white, rank)
+    squares = torch.stack([(white[rows] - components.centre).square_().sum(0) for rows in cached_blocks(white)])
+    strength = components.scale.square() / (squares.sum(0).median() / (len(white) - 1)).clamp_min(1e-6)
+    return components, (1 - 1 / strength) * (strength > noise_edge(*white.shape))

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyrocrl.docstrings import documented
+from pyrocrl.models.gaps import has_gaps
 
 _MAX_LOG_RATE = 25.0
+_TABLE_ROWS = 16
 
 
 class Likelihood(nn.Module):
@@ -56,6 +58,10 @@ class Likelihood(nn.Module):
     def slopes(self, output: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient of each cell's log-density in ``output``, and the curvature that a Newton step should use."""
         return (x - output) / self.scale**2, self.scale.pow(-2).expand_as(output)
+
+    def log_kernel(self, output: Tensor, x: Tensor) -> Tensor:
+        """Each cell's log-density, up to terms that do not depend on ``output``."""
+        return self(output).base_dist.log_prob(x)
 
 
 class _ColumnNormal(dist.Normal):
@@ -205,6 +211,8 @@ class PoissonLikelihood(Likelihood):
             return output if size is None else output + size.log()[..., None]
         if x is None:
             return output.log_softmax(-1) + self.usual_total.log()
+        if not has_gaps(x):
+            return output.log_softmax(-1) + x.sum(-1, keepdim=True).clamp_min(0.1).log()
         seen = output.masked_fill(x.isnan() & ~x.isnan().all(-1, keepdim=True), -torch.inf)
         return output - seen.logsumexp(-1, keepdim=True) + x.nansum(-1, keepdim=True).clamp_min(0.1).log()
 
@@ -213,11 +221,42 @@ class PoissonLikelihood(Likelihood):
 
     def slopes(self, output: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         mean = self.mean(output)
-        dispersion = 1 + self.excess * mean
+        dispersion = (self.excess * mean).add_(1)
         return (x - mean) / dispersion, mean / dispersion
+
+    def log_kernel(self, output: Tensor, x: Tensor) -> Tensor:
+        return x * output.clamp(-_MAX_LOG_RATE, _MAX_LOG_RATE) - self.mean(output)
 
     def forward(self, output: Tensor) -> Distribution:
         return dist.Poisson(self.mean(output)).to_event(1)
+
+
+class _ColumnNegativeBinomial(dist.NegativeBinomial):
+    """Most counts are small, so their gamma functions are looked up in a table with a row for each value."""
+
+    def __init__(self, total_count: Tensor, logits: Tensor) -> None:
+        super().__init__(total_count, logits=logits)
+        self.column_count = total_count
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "_ColumnNegativeBinomial":
+        return _ColumnNegativeBinomial(self.column_count, self.logits.expand(batch_shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        count, cells = self.column_count, value.reshape(-1, value.shape[-1] if value.dim() else 1)
+        small = cells.clamp(0, _TABLE_ROWS - 1).long()
+        if cells.shape[1:] != count.shape or len(cells) < _TABLE_ROWS or has_gaps(cells):
+            return super().log_prob(value)
+        if self._validate_args:
+            self._validate_sample(value)
+        ways = _log_ways(torch.arange(_TABLE_ROWS).to(count)[:, None], count).gather(0, small)
+        rows, columns = (cells != small).nonzero().T
+        ways = ways.index_put((rows, columns), _log_ways(cells[rows, columns], count[columns]).to(ways))
+        failures = nn.functional.logsigmoid(-self.logits)
+        return ways.reshape(value.shape) + value * (self.logits + failures) + count * failures
+
+
+def _log_ways(value: Tensor, count: Tensor) -> Tensor:
+    return (value + count).lgamma() - count.lgamma() - (value + 1).lgamma()
 
 
 @documented(PoissonLikelihood)
@@ -244,9 +283,13 @@ class NegativeBinomialLikelihood(PoissonLikelihood):
     def excess(self) -> Tensor:
         return self.log_excess.exp() + 1e-3  # nearer to Poisson, the density loses its digits in float32
 
+    def log_kernel(self, output: Tensor, x: Tensor) -> Tensor:
+        output = output.clamp(-_MAX_LOG_RATE, _MAX_LOG_RATE)
+        return x * output - (x + 1 / self.excess) * (self.excess * output.exp()).log1p()
+
     def forward(self, output: Tensor) -> Distribution:
         logits = output.clamp(-_MAX_LOG_RATE, _MAX_LOG_RATE) + self.excess.log()
-        return dist.NegativeBinomial(1 / self.excess, logits=logits).to_event(1)
+        return _ColumnNegativeBinomial(1 / self.excess, logits).to_event(1)
 
 
 COUNTS = ("poisson", "negative_binomial")

@@ -1,6 +1,5 @@
 """A factor's effect on a measured outcome, by back-door adjustment."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.arrays import as_matrix, as_tensor, listing
 from pyrocrl.io.options import check_choice, check_level, check_value
 from pyrocrl.io.rows import Rows
+from pyrocrl.notices import warn
 from pyrocrl.signatures.interventions.regressions import features
 from pyrocrl.signatures.interventions.summary import Summary
 
@@ -157,10 +157,9 @@ def _check_usable(y: Tensor, law: Family, needed: int) -> None:
 
 def _warn_if_beyond(levels: Tensor, values: Tensor, name: str) -> None:
     if levels.min() < values.min() or levels.max() > values.max():
-        warnings.warn(
+        warn(
             f"contrast goes beyond the values of {name!r} in the rows with an outcome, {values.min():.3g} to "
-            f"{values.max():.3g}, so the effect is extrapolated. It is in the units that transform returns.",
-            stacklevel=4,
+            f"{values.max():.3g}, so the effect is extrapolated. It is in the units that transform returns."
         )
 
 

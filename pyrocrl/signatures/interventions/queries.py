@@ -1,6 +1,5 @@
 """Rows under experiments, new or counterfactual, from a fitted SCM."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
@@ -14,6 +13,7 @@ from pyrocrl.io.arrays import listing
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import chunk_rows, chunks, read
 from pyrocrl.models.interventions import Kind
+from pyrocrl.notices import warn
 from pyrocrl.signatures.interventions.posterior import World
 from pyrocrl.signatures.interventions.summary import Summary
 
@@ -23,13 +23,11 @@ def warn_if_mixed(summary: Summary, indices: Iterable[int]) -> None:
     for index in indices:
         name = summary.scm_.names[index]
         if summary.ancestral[index]:
-            warnings.warn(
-                f"{name!r} is identified only up to its ancestors, so this is no causal answer.", stacklevel=4
-            )
+            warn(f"{name!r} is identified only up to its ancestors, so this is no causal answer.")
         elif not summary.identified[index]:
-            warnings.warn(f"{name!r} is a mixture of factors (see blocks_), so this is no causal answer.", stacklevel=4)
+            warn(f"{name!r} is a mixture of factors (see blocks_), so this is no causal answer.")
         elif doubted[index]:
-            warnings.warn(f"{name!r} is not identified (see diagnose), so this may be no causal answer.", stacklevel=4)
+            warn(f"{name!r} is not identified (see diagnose), so this may be no causal answer.")
 
 
 def treatment(fit: Fit, under: Any, dose: Any, num_rows: int) -> dict[str, Tensor]:
@@ -115,7 +113,7 @@ def _warn_of_dose(fit: Fit, code: int, dose: Tensor) -> None:
     curves = fit.model.prior.curves
     if curves is not None and code and not curves.graded[code] and ((dose > 0) & (dose != curves.tried[code, 0])).any():
         label = fit.spec.labels["env"][code]
-        warnings.warn(f"{label!r} was seen at one dose only, so it has the same effect at any other.", stacklevel=4)
+        warn(f"{label!r} was seen at one dose only, so it has the same effect at any other.")
 
 
 def _redrawn(fit: Fit, x: Tensor, z: Tensor, changed: Tensor) -> np.ndarray:
