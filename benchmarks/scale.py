@@ -10,8 +10,9 @@ import numpy as np
 import psutil
 import pyro
 import torch
-from harness import Section, grid, main, peak_gb
+from harness import Section, apart, grid, main, peak_gb
 from plain_torch import published_seconds, seconds_a_step, support_loss
+from sklearn.decomposition import PCA
 
 import pyrocrl as crl
 
@@ -98,6 +99,25 @@ def large(seed: int, d: int, columns: int, rows: int) -> dict:
     return {"mcc": crl.metrics.mcc(test.Z, model.transform(test.X)), "seconds": seconds, "peak_gb": peak_gb()}
 
 
+def _fit_wide(path: Path, seed: int) -> dict:
+    X, start = np.load(path), time.perf_counter()
+    model = crl.IndependentSupport(progress=False, random_state=seed).fit(X)
+    figures = {"seconds": time.perf_counter() - start, "peak_gb": peak_gb(), "latent_dim": model.latent_dim_}
+    return {**figures, "model": model}
+
+
+def wide(seed: int) -> dict:
+    """500 rows of 100,000 columns, with automatic sizes. The fit has a process of its own, whose peak memory counts."""
+    train, test = crl.datasets.make_factors(700, 4, num_columns=100_000, noise=0.05, random_state=seed).split(200)
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(path := Path(folder, "X.npy"), train.X)
+        figures = apart(_fit_wide, path, seed)
+    mcc, start = crl.metrics.mcc(test.Z, figures.pop("model").transform(test.X)), time.perf_counter()
+    pca = PCA(4, random_state=seed).fit(train.X)
+    baseline = {"pca_seconds": time.perf_counter() - start, "pca_mcc": crl.metrics.mcc(test.Z, pca.transform(test.X))}
+    return {**figures, "mcc": mcc, **baseline}
+
+
 def seeds(seed: int) -> dict:
     train, test = crl.datasets.make_factors(12_000, 6, random_state=seed).split(2000)
     model = crl.IndependentSupport(6, progress=False, random_state=seed).fit(train.X)
@@ -112,6 +132,7 @@ SECTIONS = {
     "large": Section(
         large, [*grid(d=[20], columns=[500], rows=[10_000]), *grid(d=[6], columns=[20_000], rows=[5000])], 2
     ),
+    "wide": Section(wide, num_seeds=2),
     "seeds": Section(seeds, num_seeds=100),
 }
 

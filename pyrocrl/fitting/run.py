@@ -123,7 +123,7 @@ def _start_and_train(signatures: Combination, rows: Rows, held: Tensor, options:
     signatures.start(fit, started.having(proposed=proposed)[inliers & ~held[some]])
     usable = inliers if whole else mixing.screen(fit, rows, signatures).index_put((some,), inliers)
     fit.record.outliers = (~usable).nonzero().squeeze(1).numpy()
-    holding = mixing.holds_encoder(signatures) and options.init == "geometric"
+    holding = (mixing.holds_encoder(signatures) or mixing.too_wide(rows)) and options.init == "geometric"
     rows = started if whole and (holding or refined) else rows
     schedule, rates = mixing.schedule(rows.x.shape[1:].numel(), options), _rates(fit, mixing, options, holding, refined)
     run = train(

@@ -1,5 +1,7 @@
 """Principal components, and how many of them stand above the noise."""
 
+from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -7,6 +9,8 @@ from torch import Tensor
 
 # With more rows and columns than this, a few leading components are found by a randomised SVD.
 _MAX_EXACT = 800
+_BLOCK_CELLS = 2**20
+_ENOUGH_COLUMNS = 5000
 # The variance that rounding and the likelihood's floor leave in a standardised column.
 _MIN_NOISE = 1e-6
 
@@ -25,16 +29,52 @@ def principal_components(x: Tensor, max_components: int) -> Components:
     centre = x.mean(0)
     if min(x.shape) > max(_MAX_EXACT, 2 * max_components + 20):
         return _randomized(x - centre, centre, max_components)
-    centred = (x - centre).double()
     wide = x.shape[1] > len(x)
-    variances, vectors = torch.linalg.eigh((centred @ centred.T if wide else centred.T @ centred) / len(x))
+    variances, vectors = torch.linalg.eigh(_gram(x, centre) / len(x))
     variances, vectors = variances.flip(0), vectors.flip(1)
     rank = int((variances > 1e-10 * variances[0]).sum())
     count = min(max_components, rank)
     scale = variances[:count].sqrt()
-    axes = centred.T @ vectors[:, :count] / (scale * len(x) ** 0.5) if wide else vectors[:, :count]
+    axes = vectors[:, :count]
+    if wide:
+        axes = torch.cat([part @ axes / (scale * len(x) ** 0.5) for part in _long_side(x, centre)])
     noise = float(variances[count:rank].mean()) if rank > count else 0.0
     return Components(centre, axes.to(x), scale.to(x), noise)
+
+
+def _long_side(x: Tensor, centre: Tensor) -> Iterator[Tensor]:
+    """Centred blocks, in double precision, with the longer of the two axes first."""
+    size = max(1, _BLOCK_CELLS // max(1, min(x.shape)))
+    if x.shape[1] <= len(x):
+        return ((rows - centre).double() for rows in x.split(size))
+    return ((part - mean).double().T for part, mean in zip(x.split(size, 1), centre.split(size), strict=True))
+
+
+def _gram(x: Tensor, centre: Tensor) -> Tensor:
+    return reduce(torch.add, (part.T @ part for part in _long_side(x, centre)))
+
+
+def row_space(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Turn wide rows into as many columns as there are rows, keeping their products and their mean squares.
+
+    Also returns the function that takes weights on those columns to the same weights on the old ones.
+    """
+    origin, shrink = torch.zeros_like(x[0]), (len(x) / x.shape[1]) ** 0.5
+    values, vectors = torch.linalg.eigh(_gram(x, origin))
+    lengths = values.clamp_min(0).sqrt() * (values > 1e-13 * values[-1])
+    # Turned once more, so that each new column has its share of the signal, as the old ones do.
+    turn = torch.linalg.qr(torch.randn(len(x), len(x), generator=torch.Generator().manual_seed(0)).double()).Q
+    back = shrink * vectors * torch.where(lengths > 0, 1 / lengths, 0) @ turn
+
+    def widened(weight: Tensor) -> Tensor:
+        return torch.cat([part @ (back @ weight.double()) for part in _long_side(x, origin)]).to(x)
+
+    return (shrink * vectors * lengths @ turn).to(x), widened
+
+
+def some_columns(x: Tensor) -> Tensor:
+    """Evenly spaced columns of a very wide table, which are enough to count its directions by."""
+    return x if x.shape[1] <= _ENOUGH_COLUMNS else x[:, torch.linspace(0, x.shape[1] - 1, _ENOUGH_COLUMNS).long()]
 
 
 def _randomized(centred: Tensor, centre: Tensor, count: int) -> Components:

@@ -165,6 +165,10 @@ class Mixing:
         """Under a neural decoder, reconstruction would undo what labels or pairs identified."""
         return signatures.holds_encoder and not self.affine
 
+    def too_wide(self, rows: Rows) -> bool:
+        """Whether there are so many columns for each row that an encoder, once solved for, could learn only noise."""
+        return self.affine and self.spec.num_columns > max(2000, len(rows))
+
     def starts_on_all(self, rows: Rows) -> bool:
         return self.steps or len(rows) <= start_rows(rows)
 
@@ -183,7 +187,7 @@ class Mixing:
     def rates(self, noise: float, init: str) -> tuple[float, float]:
         """The decoder's and the encoder's learning rates. Steps larger than the noise would undo a good start."""
         rate = (3e-3 if init == "random" else 1e-3) * noise
-        return rate, rate
+        return rate, rate * min(1, 1000 / self.spec.num_columns)  # the steps of all its inputs add up
 
     def screen(self, fit: Fit, rows: Rows, signatures: Guidance) -> Tensor:
         """Mask the rows that are no gross outliers, in one pass."""

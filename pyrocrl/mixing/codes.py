@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyrocrl.geometry.components import row_space
 from pyrocrl.geometry.linear import affine_regression, covariance, inverse_root, least_squares
 from pyrocrl.geometry.outliers import typical_rows, unexplained_rows
 from pyrocrl.geometry.polynomial import monomials, num_monomials
@@ -14,6 +15,8 @@ from pyrocrl.mixing.manifold import descend_rows, fit_surface, project, relax
 
 _LINEAR_ROWS = 3000
 _SURFACE_ROWS = 1000
+# So few rows, if they have many more columns, are solved for in the space that they span.
+_MAX_TURNED = 2500
 # Below this share of the variance, what a linear encoder leaves is too little to risk bending the codes for.
 _CLOSE_ENOUGH = 0.002
 
@@ -37,6 +40,10 @@ def affine_codes(x: Tensor, fitting: Tensor, latent_dim: int, degree: int, env: 
     An environment that looks like outliers may be all that shows a factor which barely varies elsewhere. It is taken
     in if the polynomial can then explain it at no cost to the other rows.
     """
+    if len(x) <= _MAX_TURNED and x.shape[1] > max(4 * len(x), _MAX_TURNED):
+        turned, widened = row_space(x)
+        codes = affine_codes(turned, fitting, latent_dim, degree, env)
+        return codes if codes.linear is None else codes._replace(linear=(widened(codes.linear[0]), codes.linear[1]))
     codes = _solve(x, fitting, latent_dim, degree, torch.zeros_like(fitting))
     if env is None or not (lost := (env.bincount(codes.inliers.double()) < 0.7 * env.bincount())[env]).any():
         return codes

@@ -35,7 +35,7 @@ def affordable_rows(num_terms: int, num_columns: int) -> int:
 def fit_rates(model: LatentModel, codes: Tensor, x: Tensor, given: dict[str, Tensor]) -> Tensor:
     """Alternate Newton steps on the rows' codes and on the columns' coefficients. Return the codes, which are white."""
     decoder, likelihood = cast(PolynomialDecoder, model.decoder), model.likelihood
-    coefficients, degree, levels, gappy = decoder.coefficients, decoder.degree, [], has_gaps(x)
+    coefficients, degree, levels, gappy = decoder.coefficients, decoder.degree, list[float](), has_gaps(x)
     terms, window, blocks = len(coefficients), _WINDOW if degree > 1 else 2, cached_blocks(x)
     judged = slice(None, None, 1 + x.numel() // _JUDGED_CELLS)
 

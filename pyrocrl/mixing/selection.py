@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from pyrocrl.diagnostics.tolerances import EXPLAINED
-from pyrocrl.geometry.components import principal_components
+from pyrocrl.geometry.components import principal_components, some_columns
 from pyrocrl.geometry.polynomial import num_monomials
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.labels import MIN_LABEL_ROWS
@@ -110,8 +110,13 @@ def _check_enough_data(x: Observations, latent_dim: int, degree: int) -> None:
     numbers = 5 * x.shape[-1] * (3 * num_monomials(latent_dim, degree) + 256) + 20 * 512 * (latent_dim**2 + x.shape[-1])
     what = f"A fit of {x.shape[-1]:,} columns with latent_dim={latent_dim} at degree={degree}"
     check_memory(4 * numbers, what, "Select columns, or lower latent_dim or degree.")
-    for count in (500, len(x) if isinstance(x, torch.Tensor) else 2000):
-        rows = some_rows(x, count).nan_to_num()
+    for thorough in (False, True):
+        rows = (
+            some_rows(x, len(x) if isinstance(x, torch.Tensor) else 2000)
+            if thorough
+            else some_columns(some_rows(x, 500))
+        )
+        rows = rows.nan_to_num()
         # Beside one enormous row all the others would look flat.
         size = rows.norm(dim=1, keepdim=True)
         rank = len(principal_components(rows[size[:, 0] <= 1e3 * (1 + size.median())], latent_dim).scale)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pyrocrl.diagnostics.tolerances import EXPLAINED
-from pyrocrl.geometry.components import has_floor, principal_components, signal_rank
+from pyrocrl.geometry.components import has_floor, principal_components, signal_rank, some_columns
 from pyrocrl.geometry.linear import least_squares
 from pyrocrl.geometry.outliers import typical_rows
 from pyrocrl.geometry.polynomial import monomials, num_monomials
@@ -52,8 +52,8 @@ def unexplained(x: Tensor, latent_dim: int, degree: int) -> float:
 
 
 def usual_rows(x: Tensor) -> Tensor:
-    """Shuffle the rows and leave out gross ones, each of which would count as a direction."""
-    x = x[torch.randperm(len(x))[:3000]]
+    """Shuffle the rows and leave out gross ones, each of which would count as a direction. Keep `some_columns`."""
+    x = some_columns(x)[torch.randperm(len(x))[:3000]]
     return x[typical_rows(x, min(100, x.shape[1] - 1))] if x.shape[1] > 1 else x
 
 

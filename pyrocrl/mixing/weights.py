@@ -11,6 +11,7 @@ from pyrocrl.inference.guides import AmortizedGuide
 from pyrocrl.inference.newton import decoder_slopes
 from pyrocrl.inference.training import Schedule, train
 from pyrocrl.io.rows import Rows
+from pyrocrl.io.stored import chunk_rows
 from pyrocrl.models.decoders import PolynomialDecoder
 from pyrocrl.models.latent import LatentModel
 
@@ -97,6 +98,8 @@ def _regress(network: nn.Module, inputs: Tensor, targets: Tensor) -> None:
 
 def _laplace_spread(model: LatentModel, codes: Tensor) -> Tensor:
     """The Cholesky factor of a typical row's posterior covariance, from the decoder's slope and the noise."""
-    slopes = (decoder_slopes(model, codes) / model.likelihood.scale.to(codes)).double()
-    precision = (slopes @ slopes.mT).mean(0) + torch.eye(codes.shape[1])
+    scale, precision = model.likelihood.scale.to(codes), torch.eye(codes.shape[1]).double()
+    for part in codes.split(chunk_rows(codes.shape[1] * len(scale))):
+        slopes = (decoder_slopes(model, part) / scale).double()
+        precision += (slopes @ slopes.mT).sum(0) / len(codes)
     return torch.linalg.cholesky(precision.inverse())
