@@ -71,7 +71,9 @@ class _Fit:
         report.to_html(path)
 
     def write_posterior(self, path: Path) -> None:
-        self.given.call(self.model.to_arviz).to_netcdf(str(path))
+        draws = self.given.call(self.model.to_arviz)
+        # ArviZ's own container would spend seconds on compressing random numbers by a tenth.
+        (draws.to_datatree() if hasattr(draws, "to_datatree") else draws).to_netcdf(str(path), engine="h5netcdf")
 
     def write_segments(self, path: Path) -> None:
         write_csv(self.given.call(self.model.segments), path)

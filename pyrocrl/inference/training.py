@@ -25,6 +25,9 @@ _DECAY = 0.3
 # that changes by this share counts as a gain, and later weights are preferred if they lose fewer nats than this.
 _SPREAD_STEP = 0.03
 _SLACK = 0.05
+_LARGE_BATCH_CELLS = 2**17
+# Longer steps than this many ranks take might diverge, so further ranks only make them less noisy.
+_MAX_PACE = 4
 
 
 class DivergenceError(RuntimeError):
@@ -113,7 +116,8 @@ def train(
 
     That is so however training ends, Ctrl-C included. A loss that is not finite rolls back to those weights and lowers
     the learning rates; if it keeps happening, `DivergenceError` is raised. In a process group each rank draws batches
-    of its own, and gradients are averaged.
+    of its own, and gradients are averaged. If batches are large, as those of images are, the ranks share the steps:
+    one step of two ranks counts as two, and is longer by the root of two.
 
     A `PenalizedELBO` is told the number of training rows. If it has global latents, the weights kept are the latest
     whose held-out loss is near the best: within 0.05, or a finite ``tolerance`` if that is more.
@@ -136,12 +140,15 @@ def train(
     for elbo in elbos:
         elbo.num_rows = len(training)
     slack = max(_SLACK, schedule.tolerance if math.isfinite(schedule.tolerance) else 0.0)
-    groups = [{"params": [p for p in group if p.requires_grad], "lr": rate} for group, rate in rates]
+    large = min(schedule.batch_size, len(training)) * training.x.shape[1:].numel() >= _LARGE_BATCH_CELLS
+    pace = min(ranks.world_size(), _MAX_PACE) if large else 1
+    groups = [{"params": [p for p in group if p.requires_grad], "lr": rate * pace**0.5} for group, rate in rates]
     optimizer, replica = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True), ranks.replicated(objective)
     # Every draw follows from this seed and the step, so a resumed run repeats those of an unbroken one.
     seed, slot = int(torch.randint(2**31, ())) + 1_000_003 * ranks.rank(), Slot()
     state, best = _resume(slot, objective, optimizer)
-    batches, run = training.batches(schedule.batch_size, torch.Generator().manual_seed(seed), state.step), state.run
+    taken = state.step // schedule.check_every * math.ceil(schedule.check_every / pace)
+    batches, run = training.batches(schedule.batch_size, torch.Generator().manual_seed(seed), taken), state.run
     hidden = progress is None or ranks.rank() > 0
     try:
         with tqdm(total=schedule.max_steps, initial=state.step, desc=progress, disable=hidden, leave=False) as bar:
@@ -149,7 +156,7 @@ def train(
                 count, terms = min(schedule.check_every, schedule.max_steps - state.step) if run.history else 0, {}
                 if count:
                     with seeded(seed + 1 + state.step):
-                        terms = _descend(replica, optimizer, [next(batches) for _ in range(count)])
+                        terms = _descend(replica, optimizer, [next(batches) for _ in range(0, count, pace)])
                     state.step += count
                 # Pyro's checks cost a fifth of a step, and what they catch shows on the first pass.
                 with pyro.validation_enabled(state.step == 0):

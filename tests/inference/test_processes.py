@@ -53,6 +53,20 @@ model.set_params(max_steps=100, checkpoint="kept").fit(X)
 RANK = """
 model.set_params(init="affine", max_steps=240).fit(X).save(f"rank{os.environ['RANK']}.pt")
 torch.save([model.model_.state_dict(), model.guide_.state_dict()], f"weights{os.environ['RANK']}")
+
+class Level(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.level, self.calls = torch.nn.Parameter(torch.zeros(())), 0
+
+    def forward(self, x):
+        self.calls += self.training
+        return {"loss": (self.level - x.mean()) ** 2}
+
+level, rows = Level(), crl.inference.Rows(x=torch.ones(64, 4096))
+run = crl.inference.train(level, [([level.level], 1e-3)], rows, rows, crl.inference.Schedule(40, 64, 20))
+assert (level.calls, run.kept_step) == (20, 40), "large batches are shared"
+assert abs(level.level.item() - 20e-3 * 2**0.5) < 1e-3
 """
 
 
