@@ -15,6 +15,25 @@ from pyrocrl.geometry import support
 from pyrocrl.io.arrays import as_matrix, as_tensor
 from pyrocrl.io.options import as_seed, check_choice, check_count
 
+__all__ = [
+    "BlockScores",
+    "Matching",
+    "RegimeMatching",
+    "affine_r2",
+    "block_r2",
+    "edge_f1",
+    "ioss",
+    "irs",
+    "match_factors",
+    "match_regimes",
+    "mcc",
+    "regime_f1",
+    "regime_graph_f1",
+    "shd",
+    "total_correlation",
+    "wasserstein_dependency",
+]
+
 
 class Matching(NamedTuple):
     """True factor ``true[i]`` is matched to estimate ``estimated[i]``, with the signed ``correlations[i]``.

@@ -70,7 +70,7 @@ class Check:
 class Claim(NamedTuple):
     """What a signature says of a factor, provided that its checks pass.
 
-    Parameters
+    Attributes
     ----------
     verdict
         ``"identified"``, ``"identified up to its ancestors"``, ``"identified as a block"`` or ``"not identified"``.

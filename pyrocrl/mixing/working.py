@@ -103,7 +103,7 @@ def _log_rates(x: Tensor, given: dict[str, Tensor], rank: int) -> Working:
     weight, values, white, mean = usual / (1 + excess * usual), *(torch.empty_like(x) for _ in range(3))
     for rows in blocks:
         values[rows] = ((x[rows] + 1) / (size[rows, None] * centre.exp() + 1)).log() * seen[rows]
-    for _ in range(8):
+    for turn in range(8):
         baseline, unit = values.mean(0), weight.rsqrt()
         if "covariates" in given:
             slope, baseline = affine_regression(given["covariates"], values, ridge=1e-4)
@@ -114,6 +114,8 @@ def _log_rates(x: Tensor, given: dict[str, Tensor], rank: int) -> Working:
             values[rows] -= left
             white[rows] = left / unit
         components, kept = _signal(white[:: 1 + len(x) // 6000], rank)
+        if turn < 3:  # a column whose overdispersion is not yet known would become a component, and stay one
+            kept = kept * (components.axes.square().amax(0) < max(0.15, 15 / x.shape[1]))
         for rows in blocks:
             white[rows] = (white[rows] @ components.axes * kept) @ components.axes.T
             values[rows] += white[rows] * unit

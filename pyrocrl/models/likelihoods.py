@@ -18,7 +18,7 @@ _TABLE_ROWS = 16
 class Likelihood(nn.Module):
     """The law of a row, given the decoder's output. Both are ``(..., num_columns)``.
 
-    Subclasses define ``forward(output)``, and say how that output relates to a row. The base takes no arguments.
+    Subclasses define ``forward(output)``, and say how that output relates to a row.
 
     Parameters
     ----------
@@ -38,6 +38,9 @@ class Likelihood(nn.Module):
     >>> Laplace()(torch.zeros(5, 3)).event_shape
     torch.Size([3])
     """
+
+    def __init__(self, num_columns: int = 1) -> None:
+        super().__init__()
 
     @property
     def scale(self) -> Tensor:
@@ -160,9 +163,6 @@ class BernoulliLikelihood(Likelihood):
     >>> crl.models.BernoulliLikelihood()(torch.zeros(2)).mean.tolist()
     [0.5, 0.5]
     """
-
-    def __init__(self, num_columns: int = 1) -> None:
-        super().__init__()
 
     def mean(self, output: Tensor) -> Tensor:
         return output.sigmoid()

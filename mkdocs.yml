@@ -1,0 +1,65 @@
+site_name: pyrocrl
+site_description: Causal representation learning on Pyro
+site_dir: site
+use_directory_urls: false
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+exclude_docs: "*.py"
+hooks: [docs/hooks.py]
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, navigation.footer, content.code.copy]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 2}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: ["docs/hooks.py:Completed"]
+            docstring_style: numpy
+            docstring_section_style: list
+            filters: ["!^_"]
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+
+nav:
+  - Home: index.md
+  - Worked studies:
+      - studies/rig.md
+      - studies/screen.md
+      - studies/images.md
+      - studies/recording.md
+      - studies/own_model.md
+  - Basics: [methods.md, mathematics.md, estimators.md, own-data.md, command-line.md, diagnostics.md, posteriors.md]
+  - Without labels: [independent-support.md, unlabelled.md, real-measurements.md, curved.md]
+  - With labels: [interventions.md, queries.md, batches.md, domains.md, images.md]
+  - Sequences: [switching.md, recordings.md]
+  - Going further: [scale.md, pyro.md, signatures.md]
+  - API reference:
+      - Overview: api.md
+      - api/estimators.md
+      - api/signatures.md
+      - api/diagnostics.md
+      - api/metrics.md
+      - api/plots.md
+      - api/datasets.md
+      - api/models.md
+      - api/inference.md
+      - api/geometry.md
+  - The project: [benchmarks.md, data.md, architecture.md]

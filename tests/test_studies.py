@@ -1,0 +1,87 @@
+"""The worked studies at a small size, and the pages that show them."""
+
+import io
+import re
+import runpy
+import sys
+import zipfile
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pandas as pd
+import pytest
+
+ROOT = Path(__file__).parents[1]
+NAMES = [path.stem for path in sorted((ROOT / "studies").glob("*.py")) if path.read_text("utf-8").startswith("# %%")]
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    def run(name, size):
+        monkeypatch.chdir(tmp_path)
+        source = (ROOT / "studies" / f"{name}.py").read_text("utf-8")
+        source, count = re.subn(r"^(ROWS|STEPS) = \S+", rf"\1 = {size}", source, flags=re.MULTILINE)
+        assert count == 1
+        Path("study.py").write_text(source, "utf-8")
+        runpy.run_path("study.py")
+        assert plt.get_fignums()
+        return capsys.readouterr().out
+
+    plt.close("all")
+    yield run
+    plt.close("all")
+
+
+def figure(label, output):
+    return float(re.search(rf"{label}\s+(\d+\.\d+)", output)[1])
+
+
+def test_rig(run, data_folder):
+    output = run("rig", 2000)
+    assert figure("pol_1", output) > 0.98
+    assert figure("green +100", output) < 0.6
+
+
+def test_screen(run):
+    output = run("screen", 400)
+    assert figure("pyrocrl: error", output) < figure("adding effects: error", output)
+    assert re.search(r"E +none", output)
+
+
+def test_images(run, monkeypatch):
+    monkeypatch.setattr("pyrocrl.mixing.pretraining._MAX_STEPS", 300)
+    ours, pca = re.findall(r"accuracy (\S+); R² of the ink (\S+),", run("images", 0))
+    assert float(ours[0]) > 0.7
+    assert float(ours[1]) < 0.2 < float(pca[1])
+
+
+def test_recording(run, data_folder):
+    output = run("recording", 2900)
+    assert figure("default: accuracy", output) > 0.85 > figure("lags=1: accuracy", output)
+
+
+def test_own_model(run):
+    assert figure("Under the intervention", run("own_model", 1500)) == pytest.approx(0.119, abs=0.04)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_page_shows_the_script_as_it_is(name):
+    assert f"test_{name}" in globals()
+    page = (ROOT / "docs" / "studies" / f"{name}.md").read_text("utf-8")
+    lines = (ROOT / "studies" / f"{name}.py").read_text("utf-8").splitlines()
+    assert [line for line in lines if not line.startswith("# %%") and line.removeprefix("#").strip() not in page] == []
+
+
+def test_fetching_converts_the_makers_files(monkeypatch, tmp_path):
+    text = '"date","Temperature","Occupancy"\n"140","2015-02-02 14:19:00",23.7,1\n'
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name in ("datatest.txt", "datatraining.txt", "datatest2.txt"):
+            archive.writestr(name, text)
+    monkeypatch.setattr("urllib.request.urlopen", lambda _: io.BytesIO(content.getvalue()))
+    monkeypatch.setattr(sys, "argv", ["fetch.py", "occupancy.csv"])
+    monkeypatch.setenv("PYROCRL_DATA", str(tmp_path / "new"))
+    runpy.run_path(str(ROOT / "studies" / "fetch.py"), run_name="__main__")
+    table = pd.read_csv(tmp_path / "new" / "occupancy.csv")
+    assert table.iloc[2].to_dict() == {"Temperature": 23.7, "occupied": 1, "sequence": 2, "time": "2015-02-02 14:19:00"}
