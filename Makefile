@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(notdir $(PYTHON))
 PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo test test-lowest docs studies
+.PHONY: install demo test lint pytest test-lowest docs studies
 
 install: $(INSTALLED)
 
@@ -26,11 +26,16 @@ studies: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[studies]"
 	$(BIN)/python studies/render.py
 
-test: docs
+test: $(INSTALLED)
+	$(MAKE) --jobs 2 pytest lint docs
+
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
 
 # The oldest version of each dependency that pyproject.toml allows, in an environment of its own.

@@ -14,7 +14,8 @@ hooks: [docs/hooks.py]
 theme:
   name: material
   font: false
-  features: [navigation.sections, navigation.footer, content.code.copy]
+  features: [navigation.sections, navigation.footer, content.code.copy, toc.integrate]
+extra_css: [style.css]
 
 markdown_extensions:
   - pymdownx.highlight

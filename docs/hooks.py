@@ -35,7 +35,7 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     if page.file.src_uri != "mathematics.md":
         return markdown
     markdown = re.sub(r"\$\$(.+?)\$\$", lambda tex: convert(tex[1], display="block"), markdown, flags=re.DOTALL)
-    return re.sub(r"\$(.+?)\$", lambda tex: convert(tex[1]), markdown)
+    return re.sub(r"\$(.+?)\$", lambda tex: f"<span>{convert(tex[1])}</span>", markdown)
 
 
 def _reference(title: str, names: list[str]) -> str:

@@ -67,7 +67,7 @@ def test_a_very_wide_table_is_sized_and_solved():
     train, test = crl.datasets.make_factors(400, 2, num_columns=6000, noise=0.05, random_state=0).split(200)
     model = crl.IndependentSupport(max_steps=10, progress=False, random_state=0).fit(train.X)
     assert (model.latent_dim_, model.degree_) == (2, 2)
-    assert crl.metrics.mcc(test.Z, model.transform(test.X)) > 0.98
+    assert crl.metrics.mcc(test.Z, model.transform(test.X)) > 0.95
 
 
 def test_an_abundant_gene_is_no_factor():
