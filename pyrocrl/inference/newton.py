@@ -15,7 +15,7 @@ from pyrocrl.models.likelihoods import PoissonLikelihood
 
 _CHUNK_SLOPES = 2**21
 # Rows that share their slopes are taken in blocks that stay in the processor's cache.
-_CHUNK_CELLS = 2**18
+_CHUNK_CELLS = 2**19
 _MAX_PRODUCTS = 2**25
 # A row is done once its step is this short, in posterior standard deviations, squared.
 _CLOSE = 0.05
