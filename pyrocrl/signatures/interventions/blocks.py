@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pyrocrl.diagnostics.tolerances import BOUNDED, MIN_DEPENDENCE, MIN_MOVE, SIGNIFICANCE
 from pyrocrl.geometry.box import smallest_box
-from pyrocrl.geometry.linear import affine_regression, inverse_root
+from pyrocrl.geometry.linear import affine_regression, inverse_root, whiten
 from pyrocrl.geometry.subspaces import orthonormal
 from pyrocrl.geometry.support import ioss
 from pyrocrl.signatures.interventions.regressions import features
@@ -69,6 +69,9 @@ def support_blocks(rows: Tensor, control: Tensor) -> tuple[Tensor, Tensor] | Non
     If the support is a product of two blocks, no face of its smallest box mixes them: the box's volume is multilinear
     in the faces. Returns ``None`` if there is no such split.
     """
+    # Mardia's kurtosis needs no frame. Rows with tails heavier than a normal's fill no box, and are spared the search.
+    if whiten(rows).square().sum(1).square().mean() > (rows.shape[1] + 1) ** 2:
+        return None
     frame = smallest_box(rows.float(), num_starts=8).double()
     faces, before = rows @ frame, control @ frame
     # Even among normal rows the search finds faces with light tails, by about a standard error for each direction.
