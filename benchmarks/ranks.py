@@ -37,4 +37,4 @@ if __name__ == "__main__":
     if "TORCHELASTIC_RUN_ID" in os.environ:
         fit(int(sys.argv[1]))
     else:
-        main("ranks", {"images": Section(images, num_seeds=3)})
+        main("ranks", {"images": Section(images, num_seeds=2)})

@@ -114,7 +114,7 @@ def backed(seed: int) -> dict:
 
 
 SECTIONS = {
-    "svd": Section(svd, grid(kind=["perfect", "shift"]), num_seeds=3),
+    "svd": Section(svd, grid(kind=["perfect", "shift"]), num_seeds=2),
     "scvi": Section(scvi, num_seeds=1),
     "backed": Section(backed, num_seeds=1),
 }
