@@ -2,8 +2,9 @@
 
 import atexit
 import os
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, distributed, nn
@@ -41,19 +42,31 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
-def mean(value: Tensor) -> float:
-    """The mean of a scalar over the ranks."""
-    if world_size() > 1:
-        distributed.all_reduce(value := value.detach().clone(), group=_group(value.device))
-    return value.item() / world_size()
+def mean(terms: dict[str, float]) -> dict[str, float]:
+    """Each term's mean over the ranks."""
+    every = gather(terms)
+    return {name: sum(each.get(name, 0.0) for each in every) / len(every) for name in terms}
 
 
-def replicated(objective: nn.Module) -> nn.Module:
-    """The objective with rank 0's weights, and with its gradients averaged over the ranks."""
+def synchronize(module: nn.Module) -> None:
+    """Give every rank the first's weights and buffers."""
+    for tensor in module.state_dict().values() if world_size() > 1 else ():
+        distributed.broadcast(received := tensor.contiguous(), 0, _group(tensor.device))
+        tensor.copy_(received)
+
+
+def average_gradients(loss: Tensor, parameters: Sequence[nn.Parameter]) -> float:
+    """Return the ranks' mean loss. It travels with the gradients in one message, since each makes the ranks wait."""
     if world_size() == 1:
-        return objective
-    group = _group(next(objective.parameters()).device)
-    return nn.parallel.DistributedDataParallel(objective, process_group=group, find_unused_parameters=True)
+        return loss.item()
+    for parameter in parameters:
+        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    parts = [loss.detach().clone(), *(cast(Tensor, parameter.grad) for parameter in parameters)]
+    message = torch.cat([part.flatten() for part in parts])
+    distributed.all_reduce(message, group=_group(message.device))
+    for part, total in zip(parts, message.div_(world_size()).split([part.numel() for part in parts]), strict=True):
+        part.copy_(total.view(part.shape))
+    return parts[0].item()
 
 
 def _group(device: torch.device) -> Any:

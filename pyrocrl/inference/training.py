@@ -28,6 +28,7 @@ _SLACK = 0.05
 _LARGE_BATCH_CELLS = 2**17
 # Longer steps than this many ranks take might diverge, so further ranks only make them less noisy.
 _MAX_PACE = 4
+_MIN_SHARE = 64
 
 
 class DivergenceError(RuntimeError):
@@ -143,12 +144,14 @@ def train(
     large = min(schedule.batch_size, len(training)) * training.x.shape[1:].numel() >= _LARGE_BATCH_CELLS
     pace = min(ranks.world_size(), _MAX_PACE) if large else 1
     groups = [{"params": [p for p in group if p.requires_grad], "lr": rate * pace**0.5} for group, rate in rates]
-    optimizer, replica = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True), ranks.replicated(objective)
+    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
     # Every draw follows from this seed and the step, so a resumed run repeats those of an unbroken one.
     seed, slot = int(torch.randint(2**31, ())) + 1_000_003 * ranks.rank(), Slot()
     state, best = _resume(slot, objective, optimizer)
     taken = state.step // schedule.check_every * math.ceil(schedule.check_every / pace)
     batches, run = training.batches(schedule.batch_size, torch.Generator().manual_seed(seed), taken), state.run
+    if pace > 1 and len(validation) >= _MIN_SHARE * ranks.world_size():
+        validation = validation[ranks.rank() :: ranks.world_size()]
     hidden = progress is None or ranks.rank() > 0
     try:
         with tqdm(total=schedule.max_steps, initial=state.step, desc=progress, disable=hidden, leave=False) as bar:
@@ -156,12 +159,14 @@ def train(
                 count, terms = min(schedule.check_every, schedule.max_steps - state.step) if run.history else 0, {}
                 if count:
                     with seeded(seed + 1 + state.step):
-                        terms = _descend(replica, optimizer, [next(batches) for _ in range(0, count, pace)])
+                        terms = _descend(objective, optimizer, [next(batches) for _ in range(0, count, pace)])
                     state.step += count
+                ranks.synchronize(objective)
                 # Pyro's checks cost a fifth of a step, and what they catch shows on the first pass.
                 with pyro.validation_enabled(state.step == 0):
                     held_out = evaluate(objective, validation)
-                held_out, entropies = ranks.gather((held_out, [each for elbo in elbos for each in elbo.entropies]))[0]
+                held_out = ranks.mean(held_out)
+                entropies = ranks.gather([each for elbo in elbos for each in elbo.entropies])[0]
                 if broken := [name for name, value in {**terms, **held_out}.items() if not math.isfinite(value)]:
                     state.divergences += 1
                     if state.step == 0 or state.divergences >= _MAX_DIVERGENCES:
@@ -248,17 +253,16 @@ def evaluate(objective: nn.Module, rows: Rows, seed: int = 0) -> dict[str, float
 def _descend(objective: nn.Module, optimizer: torch.optim.Optimizer, batches: Sequence[Rows]) -> dict[str, float]:
     """Take a step on each batch. Return the mean loss, or the terms of the first loss that is not finite."""
     objective.train()
-    total = 0.0
+    total, parameters = 0.0, [parameter for group in optimizer.param_groups for parameter in group["params"]]
     with pyro.validation_enabled(False), torch.enable_grad():
         for batch in batches:
             terms: dict[str, Tensor] = objective(**batch.read())
-            total += ranks.mean(terms["loss"])
-            if not math.isfinite(total):
-                if ranks.world_size() > 1:  # the ranks expect a backward pass after each forward one
-                    terms["loss"].backward()
-                return {f"training {name}": ranks.mean(value) for name, value in terms.items()}
             optimizer.zero_grad()
-            terms["loss"].backward()
+            terms["loss"].backward(inputs=parameters or None)
+            total += ranks.average_gradients(terms["loss"], parameters)
+            if not math.isfinite(total):
+                found = ranks.mean({name: value.item() for name, value in terms.items()})
+                return {f"training {name}": value for name, value in found.items()}
             optimizer.step()
     return {"loss": total / len(batches)}
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import Check
 from pyrocrl.geometry.outliers import clustered_rows
+from pyrocrl.inference import ranks
 from pyrocrl.inference.backbones import Backbone
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.inference.fit import Fit
@@ -280,4 +281,6 @@ class Mixing:
 
     @torch.no_grad()
     def _encoded(self, fit: Fit, inputs: Rows) -> Tensor:
-        return inputs.mapped(lambda part: fit.guide.encoder.eval()(read(part.x)))
+        """Each rank encodes its share of the rows."""
+        share = inputs[slice(*(len(inputs) * (ranks.rank() + k) // ranks.world_size() for k in (0, 1)))]
+        return torch.cat(ranks.gather(share.mapped(lambda part: fit.guide.encoder.eval()(read(part.x)))))

@@ -51,7 +51,7 @@ crl.inference.checkpoints.Slot.write = write_then_die
 model.set_params(max_steps=100, checkpoint="kept").fit(X)
 """
 RANK = """
-model.set_params(init="affine", max_steps=240).fit(X).save(f"rank{os.environ['RANK']}.pt")
+model.set_params(init="affine", max_steps=360).fit(X).save(f"rank{os.environ['RANK']}.pt")
 torch.save([model.model_.state_dict(), model.guide_.state_dict()], f"weights{os.environ['RANK']}")
 
 class Level(torch.nn.Module):
@@ -206,6 +206,6 @@ def test_cpu_work_gets_a_group_of_its_own_beside_nccl(monkeypatch):
     )
     for name, value in fakes.items():
         monkeypatch.setattr(torch.distributed, name, lambda *_, value=value, **__: value)
-    monkeypatch.setattr(torch.nn.parallel, "DistributedDataParallel", lambda _, **options: seen.update(options))
-    crl.inference.ranks.replicated(torch.nn.Linear(1, 1))
-    assert seen["process_group"] == "gloo"
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda _, **options: seen.update(options))
+    crl.inference.ranks.average_gradients(torch.zeros(()), list(torch.nn.Linear(1, 1).parameters()))
+    assert seen["group"] == "gloo"
