@@ -74,10 +74,10 @@ factors = model.transform(machines)
 alone = [np.polyfit(column, machines["failed"], 1)[0] for column in factors.T]
 print("Slope of failure on each factor alone:", np.round(alone, 2))
 
-plt.figure(figsize=(6, 2.4), layout="constrained")
-plt.violinplot(weights, range(3), orientation="horizontal", showextrema=False)
-plt.axvline(0, color="grey", linewidth=1)
-plt.gca().set(yticks=range(3), yticklabels=model.get_feature_names_out(), xlabel="weight on the log-odds of failure")
+plt.figure(figsize=(5, 3), layout="constrained")
+plt.violinplot(weights, range(3), showextrema=False)
+plt.axhline(0, color="grey", linewidth=1)
+plt.gca().set(xticks=range(3), xticklabels=model.get_feature_names_out(), ylabel="weight on the log-odds of failure")
 plt.show()
 
 # %% [markdown]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RELEASE = runpy.run_path(str(FIXTURES / "record_release.py"))
@@ -19,6 +20,7 @@ def assert_same(results, recorded):
         np.testing.assert_allclose(results[name], expected, atol=1e-3 * np.abs(expected).max(), err_msg=name)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the answers were recorded under PyTorch 2.13")
 @pytest.mark.parametrize("name", RELEASE["FITS"])
 def test_a_seeded_fit_gives_the_released_answers(name):
     recorded = np.load(FIXTURES / "release_9d45767" / "fits.npz")

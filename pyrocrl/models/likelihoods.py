@@ -18,12 +18,7 @@ _TABLE_ROWS = 16
 class Likelihood(nn.Module):
     """The law of a row, given the decoder's output. Both are ``(..., num_columns)``.
 
-    Subclasses define ``forward(output)``, and say how that output relates to a row.
-
-    Parameters
-    ----------
-    num_columns
-        The width of a row, for likelihoods with a parameter in each column. Bernoulli and Poisson ones ignore it.
+    Subclasses define ``forward(output)``, and say how that output relates to a row. The base takes no arguments.
 
     Attributes
     ----------
@@ -38,9 +33,6 @@ class Likelihood(nn.Module):
     >>> Laplace()(torch.zeros(5, 3)).event_shape
     torch.Size([3])
     """
-
-    def __init__(self, num_columns: int = 1) -> None:
-        super().__init__()
 
     @property
     def scale(self) -> Tensor:
@@ -88,6 +80,8 @@ class NormalLikelihood(Likelihood):
 
     Parameters
     ----------
+    num_columns
+        The width of a row.
     min_scale
         The scale's floor, without which noise-free, constant and duplicated columns would have unbounded density.
 
@@ -158,11 +152,19 @@ class StudentTLikelihood(NormalLikelihood):
 class BernoulliLikelihood(Likelihood):
     """Binary cells, given logits. Values between 0 and 1, such as grey pixels, are scored by cross-entropy.
 
+    Parameters
+    ----------
+    num_columns
+        Ignored, since no column has a parameter.
+
     Examples
     --------
     >>> crl.models.BernoulliLikelihood()(torch.zeros(2)).mean.tolist()
     [0.5, 0.5]
     """
+
+    def __init__(self, num_columns: int = 1) -> None:
+        super().__init__()
 
     def mean(self, output: Tensor) -> Tensor:
         return output.sigmoid()
@@ -181,6 +183,11 @@ class BernoulliLikelihood(Likelihood):
 @documented(Likelihood)
 class PoissonLikelihood(Likelihood):
     """Counts, given log-rates. `sized` turns a decoder's output into those of a row of known size.
+
+    Parameters
+    ----------
+    num_columns
+        The width of a row, which only the negative binomial needs.
 
     Attributes
     ----------

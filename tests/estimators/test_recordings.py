@@ -266,7 +266,8 @@ def test_counts_behind_a_latent_state_of_automatic_size(plain):
     model = linear(latent_dim="auto", likelihood="poisson", decoder="polynomial", degree=1, max_steps=20).fit(X[:10])
     assert model.latent_dim_ == 2
     assert crl.metrics.regime_f1(plain[1][10:], model.predict(X[10:])) > 0.95
-    assert ((drawn := model.sample(20, random_state=0)) == drawn.round()).all()
+    drawn = model.sample(20, random_state=0)
+    assert (drawn == drawn.round()).all()
     assert model.diagnose(X[10:]).factors["verdict"].iloc[0] == "identified"
     assert np.isfinite(model.to_arviz(X[10], num_draws=10)["log_likelihood"]["x"]).all()
     assert pyro.infer.Trace_ELBO().loss(model.model_, model.guide_, **model.prepare(X[10:])) < np.inf

@@ -173,7 +173,7 @@ def test_matlab(tmp_path):
 def test_deep_colour_keeps_its_bits(tmp_path, suffix):
     images = RNG.integers(300, 4000, (2, 5, 6, 3), dtype=np.uint16)
     for index, image in enumerate(images):
-        imagecodecs.imwrite(tmp_path / f"{index}.{suffix}", image)
+        (tifffile if suffix == "tif" else imagecodecs).imwrite(tmp_path / f"{index}.{suffix}", image)
     np.testing.assert_array_equal(read(tmp_path).X, images)
 
 
