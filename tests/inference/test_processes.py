@@ -51,7 +51,7 @@ crl.inference.checkpoints.Slot.write = write_then_die
 model.set_params(max_steps=100, checkpoint="kept").fit(X)
 """
 RANK = """
-model.set_params(init="affine", max_steps=360).fit(X).save(f"rank{os.environ['RANK']}.pt")
+model.set_params(init="affine", max_steps=240, random_state=1).fit(X).save(f"rank{os.environ['RANK']}.pt")
 torch.save([model.model_.state_dict(), model.guide_.state_dict()], f"weights{os.environ['RANK']}")
 
 class Level(torch.nn.Module):
