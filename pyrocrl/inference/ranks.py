@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, cast
@@ -31,7 +32,14 @@ def join(device: str) -> None:
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
-    atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+    # gloo's threads need the interpreter to free their last tensors, and abort the process if it has begun to exit.
+    time.sleep(0.2)
 
 
 def gather(value: Any) -> list[Any]:
