@@ -72,9 +72,9 @@ def row_space(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     return (shrink * vectors * lengths @ turn).to(x), widened
 
 
-def some_columns(x: Tensor) -> Tensor:
-    """Evenly spaced columns of a very wide table, which are enough to count its directions by."""
-    return x if x.shape[1] <= _ENOUGH_COLUMNS else x[:, torch.linspace(0, x.shape[1] - 1, _ENOUGH_COLUMNS).long()]
+def some_columns(x: Tensor, count: int = _ENOUGH_COLUMNS) -> Tensor:
+    """At most ``count`` evenly spaced columns: by default, enough to count a very wide table's directions by."""
+    return x if x.shape[1] <= count else x[:, torch.linspace(0, x.shape[1] - 1, count).long()]
 
 
 def _randomized(centred: Tensor, centre: Tensor, count: int) -> Components:
@@ -126,7 +126,7 @@ def signal_rank(x: Tensor, least: float = 1.0) -> int:
     A column's noise is what the other columns cannot predict, so columns need not be equally noisy.
     """
     x = x[:, x.std(0) > 0]
-    x = x[:, torch.linspace(0, x.shape[1] - 1, min(x.shape[1], 600, max(2, len(x) // 3))).long()].double()
+    x = some_columns(x, min(600, max(2, len(x) // 3))).double()
     (rows, columns), x = x.shape, x - x.mean(0)
     second = x.T @ x / rows + _MIN_NOISE * torch.eye(columns)
     noise = own_noise(second, rows)

@@ -28,6 +28,7 @@ _SLACK = 0.05
 _LARGE_BATCH_CELLS = 2**17
 # Longer steps than this many ranks take might diverge, so further ranks only make them less noisy.
 _MAX_PACE = 4
+# Ranks that share the steps divide the held-out rows too, if each then has this many.
 _MIN_SHARE = 64
 
 

@@ -53,9 +53,8 @@ class Scaling:
         mostly_constant = np.asarray(high - low <= 1e-13 * np.abs(high))
         # A reading that now and then flickers by one count, or by under 1%, would be blown up to gross outliers.
         flicker = np.nanmax(np.abs(rows - high), 0) <= np.maximum(0.01 * np.abs(high), np.abs(high) >= 10)
-        rows = np.clip(
-            rows, *(np.where(mostly_constant & ~flicker, *ends) for ends in ((-np.inf, low), (np.inf, high)))
-        )
+        mostly_constant &= ~flicker
+        rows = np.clip(rows, np.where(mostly_constant, -np.inf, low), np.where(mostly_constant, np.inf, high))
         size = np.nanmax(np.abs(rows), 0)
         rows /= np.where(size > 0, size, 1)  # squares of very large or small units would overflow
         spread = np.nanstd(rows, 0)

@@ -250,11 +250,11 @@ class _ColumnNegativeBinomial(dist.NegativeBinomial):
 
     def log_prob(self, value: Tensor) -> Tensor:
         count, cells = self.column_count, value.reshape(-1, value.shape[-1] if value.dim() else 1)
-        small = cells.clamp(0, _TABLE_ROWS - 1).long()
         if cells.shape[1:] != count.shape or len(cells) < _TABLE_ROWS or has_gaps(cells):
             return super().log_prob(value)
         if self._validate_args:
             self._validate_sample(value)
+        small = cells.clamp(0, _TABLE_ROWS - 1).long()
         ways = _log_ways(torch.arange(_TABLE_ROWS).to(count)[:, None], count).gather(0, small)
         rows, columns = (cells != small).nonzero().T
         ways = ways.index_put((rows, columns), _log_ways(cells[rows, columns], count[columns]).to(ways))
