@@ -36,6 +36,26 @@ class Section(NamedTuple):
     num_seeds: int = 5
 
 
+class Result(NamedTuple):
+    """A row of the scorecard. ``output`` holds the test rows' factors, or their regimes as integers."""
+
+    score: float
+    baseline: float
+    ceiling: float
+    false_claims: float
+    confirmed: float
+    cpu_seconds: float
+    output: Any
+
+
+class Case(NamedTuple):
+    """``measure(draw, seed)`` fits with the ``random_state`` ``seed``. ``draw`` seeds a simulator or a split."""
+
+    measure: Callable[[int, int], Result]
+    real: bool
+    quick: bool = False
+
+
 def grid(**axes: Sequence[Any]) -> list[dict[str, Any]]:
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 

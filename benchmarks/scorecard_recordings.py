@@ -1,0 +1,5 @@
+"""The scorecard's rows for sequences."""
+
+from harness import Case
+
+CASES: dict[str, Case] = {}
