@@ -63,4 +63,4 @@ nav:
       - api/models.md
       - api/inference.md
       - api/geometry.md
-  - The project: [benchmarks.md, data.md, architecture.md]
+  - The project: [benchmarks.md, data.md, architecture.md, changelog.md]

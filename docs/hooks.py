@@ -1,4 +1,4 @@
-"""The pages of the site that are generated: the README as its front, the API reference, and formulae as MathML."""
+"""The pages of the site that are generated: the README as its front, the changelog, the API reference, and MathML."""
 
 import inspect
 import pkgutil
@@ -16,10 +16,12 @@ MODULES = ("signatures", "diagnostics", "metrics", "plots", "datasets", "models"
 
 
 def on_files(files: Files, config: Any) -> Files:
-    readme = (Path(config.config_file_path).parent / "README.md").read_text("utf-8")
+    root = Path(config.config_file_path).parent
+    readme, changelog = ((root / name).read_text("utf-8") for name in ("README.md", "CHANGELOG.md"))
     estimators = [f"pyrocrl.{name}" for name in crl.__all__ if callable(getattr(crl, name))]
     pages = {
-        "index.md": readme.replace("](docs/", "]("),
+        "index.md": readme.replace("](docs/", "](").replace("](CHANGELOG.md", "](changelog.md"),
+        "changelog.md": changelog.replace("](docs/", "]("),
         "api/estimators.md": _reference("Estimators", [*estimators, "pyrocrl.io.files.read"]),
     }
     for module in MODULES:

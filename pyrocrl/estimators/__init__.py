@@ -3,6 +3,7 @@
 from pyrocrl.estimators.auxiliary_ica import AuxiliaryICA
 from pyrocrl.estimators.independent_support import IndependentSupport
 from pyrocrl.estimators.interventional import Interventional
+from pyrocrl.estimators.legacy import register_released_classes
 from pyrocrl.estimators.loading import load
 from pyrocrl.estimators.multi_domain import MultiDomain
 from pyrocrl.estimators.paired_views import PairedViews
@@ -19,3 +20,5 @@ __all__ = [
     "SwitchingDynamics",
     "load",
 ]
+
+register_released_classes()

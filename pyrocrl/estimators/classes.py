@@ -1,10 +1,13 @@
 """Users' classes and modules in a model file, which names them and never holds or imports their code."""
 
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from torch import nn
+
+from pyrocrl.signatures import Signature
 
 MODULES = ("decoder", "encoder", "model", "guide")
 
@@ -44,6 +47,35 @@ def stored_options(options: Mapping[str, Any]) -> dict[str, Any]:
             {"class": described(type(each)), "options": each.get_params(deep=False)} for each in stored["signatures"]
         ]
     return stored
+
+
+def pickled_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace each signature of ours by its name and options, so that a pickle does not depend on where it lives."""
+
+    def packed(each: Any) -> Any:
+        if not isinstance(each, Signature) or type(each) is not library_class(type(each)):
+            return each
+        taken = inspect.signature(type(each)).parameters
+        return {"class": described(type(each)), "options": {k: v for k, v in vars(each).items() if k in taken}}
+
+    return _each_signature(options, packed)
+
+
+def unpickled_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `pickled_options`."""
+
+    def unpacked(each: Any) -> Any:
+        is_packed = isinstance(each, dict) and each.keys() == {"class", "options"}
+        return find_class(Signature, each["class"])(**each["options"]) if is_packed else each
+
+    return _each_signature(options, unpacked)
+
+
+def _each_signature(options: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    signatures: Any = options.get("signatures")
+    if type(signatures) not in (list, tuple):  # none, or a value that fit will refuse
+        return dict(options)
+    return {**options, "signatures": type(signatures)(map(convert, signatures))}
 
 
 def _subclasses(base: Any) -> Iterator[type]:

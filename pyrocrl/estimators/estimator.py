@@ -11,13 +11,13 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
-from pyrocrl.estimators import migration
+from pyrocrl.estimators import legacy
 from pyrocrl.estimators.boundary import entry_points
-from pyrocrl.estimators.classes import described, library_class, stored_options
+from pyrocrl.estimators.classes import described, library_class, pickled_options, stored_options, unpickled_options
 from pyrocrl.fitting.session import Outcome
 from pyrocrl.inference import ranks
 from pyrocrl.inference.isolation import isolated
-from pyrocrl.io.model_file import write_model
+from pyrocrl.io.model_file import FORMAT, ModelFileError, write_model
 from pyrocrl.io.spec import DataSpec
 
 
@@ -52,11 +52,29 @@ class Estimator(BaseEstimator):
         result.weights.eval().load_state_dict(tensors)
         self._adopt(result, options)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The options, any attributes of the user's, and what a model file holds. It names no internal class."""
+        fit, ours = None, []
+        if self.__sklearn_is_fitted__():
+            fit = {
+                "format": FORMAT,
+                "options": pickled_options(self._fitted_options),
+                "state": self._result.get_state(),
+                "tensors": dict(self._result.weights.state_dict()),
+            }
+            ours = ["_result", "_fitted_options", *self._attributes()]
+        attributes = {name: value for name, value in vars(self).items() if name not in ours}
+        return {**pickled_options(attributes), "_saved_fit": fit}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        current, fitted = migration.from_pickle(library_class(type(self)).__name__, state)
-        super().__setstate__({**self._defaults(), **current})
-        if fitted is not None:
-            self.restore(*fitted)
+        name = library_class(type(self)).__name__
+        attributes = unpickled_options(state if "_saved_fit" in state else legacy.from_pickle(name, state))
+        fit = attributes.pop("_saved_fit")
+        if fit is not None and fit["format"] > FORMAT:
+            raise ModelFileError(f"This {name} was pickled by a newer pyrocrl. Upgrade pyrocrl to open it.")
+        super().__setstate__({**self._defaults(), **attributes})
+        if fit is not None:
+            self.restore(unpickled_options(fit["options"]), legacy.from_file(fit)["state"], fit["tensors"])
 
     def __getattr__(self, name: str) -> NoReturn:
         if _is_fitted_name(name) or name == "_fitted":  # Python comes here after a property's NotFittedError too

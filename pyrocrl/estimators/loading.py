@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from pyrocrl.estimators import migration
+from pyrocrl.estimators import legacy
 from pyrocrl.estimators.classes import find_class, library_class
 from pyrocrl.estimators.estimator import Estimator
 from pyrocrl.io.arrays import listing
@@ -39,7 +39,7 @@ def load(
     metadata, tensors = read_model(path)
     modules = {"decoder": decoder, "encoder": encoder, "model": model, "guide": guide}
     try:
-        metadata = migration.from_file(metadata)
+        metadata = legacy.from_file(metadata)
         kind, options = _estimator_class(path, metadata, cls), _with_modules(path, metadata["options"], modules)
         if "signatures" in options:
             options["signatures"] = _signatures(path, options["signatures"], signatures)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from functools import partial
 from itertools import product
-from typing import Any
 
 import networkx as nx
 import pyro
@@ -91,12 +90,6 @@ class InterventionalPrior(nn.Module):
         self.curves = DoseCurves(num_environments) if doses else None
         self.parts: Tensor | None
         self.register_buffer("parts", parts, persistent=False)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for name in ("efficacy", "curves", "parts"):  # a pickle may be older than these
-            if not hasattr(self, name):
-                setattr(self, name, None)
 
     def forward(self, env: Tensor | None = None, **conditions: Tensor) -> Distribution:
         return LabelledLaw(self, env, len(self.scm.names), (), **conditions)
