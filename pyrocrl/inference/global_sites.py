@@ -1,8 +1,10 @@
 """The sites of a Pyro program that all rows share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
+from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, distributions
 
@@ -36,6 +38,28 @@ def global_names(model: Sites, guide: Sites, plates: Mapping[str, Any], batch: M
         return any(plate.name in plates for plate in site["cond_indep_stack"])
 
     return {name for name, site in {**guide, **model}.items() if not has_rows(site)}
+
+
+@torch.no_grad()
+def sums_over_rows(
+    name: str, program: Callable[..., Any], sites: Sites, plates: Mapping[str, Any], batch: Mapping[str, Tensor]
+) -> bool:
+    """Whether the factor statement ``name`` doubles when the program is given every row of the batch twice.
+
+    ``sites`` are those of its run on ``batch``, and the second run keeps their latent values.
+    """
+    shared = global_names(sites, {}, plates, batch)
+
+    def twice(site: Any) -> Tensor:
+        axes = [plate.dim - site["fn"].event_dim for plate in site["cond_indep_stack"] if plate.name in plates]
+        return torch.cat([site["value"]] * 2, axes[0] if axes else 0)
+
+    latents = {key: site for key, site in sites.items() if not site["is_observed"]}
+    values = {key: site["value"] if key in shared else twice(site) for key, site in latents.items()}
+    doubled = {key: torch.cat([part, part]) for key, part in batch.items()}
+    again: Any = poutine.trace(poutine.condition(program, values)).get_trace(doubled.pop("x"), **doubled).nodes[name]
+    first, second = (site["fn"].log_factor.sum() for site in (sites[name], again))
+    return bool((second - 2 * first).abs() < (second - first).abs())
 
 
 class Antithetic(Messenger):

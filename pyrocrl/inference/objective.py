@@ -9,7 +9,7 @@ from pyro import poutine
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
-from pyrocrl.inference.global_sites import Antithetic, Sites, global_names, row_plates
+from pyrocrl.inference.global_sites import Antithetic, Sites, global_names, row_plates, sums_over_rows
 from pyrocrl.inference.isolation import bookmark
 
 _EVALUATION_PAIRS = 4
@@ -28,9 +28,10 @@ class PenalizedELBO(nn.Module):
     Calling it returns ``"loss"``, ``"elbo"`` and one entry for each factor statement, with
     ``loss = -elbo + the sum of those entries``. Pyro's own ELBO would count the penalties as likelihood.
 
-    Factor statements, and sites in the plate over rows, are divided by the batch size. That plate is named ``"rows"``
-    or ``"sequences"``, or has the size ``len(x)``. Other sites are global, and are divided by ``num_rows``. The
-    estimate is one draw; with global latents it is an antithetic pair, and four pairs in evaluation mode.
+    Sites in the plate over rows are divided by the batch size. That plate is named ``"rows"`` or ``"sequences"``, or
+    has the size ``len(x)``. Other sites are global, and are divided by ``num_rows``. So is a factor statement outside
+    the plate, unless it grows with the batch, as a sum over rows and `pyrocrl.models.penalty_factor` do. The estimate
+    is one draw; with global latents it is an antithetic pair, and four pairs in evaluation mode.
 
     Parameters
     ----------
@@ -63,6 +64,7 @@ class PenalizedELBO(nn.Module):
         if num_rows is not None and num_rows < 1:
             raise ValueError(f"num_rows must be at least 1, got {num_rows!r}. Pass the number of training rows.")
         self.model, self.guide, self.num_rows = model, guide, num_rows
+        self._sums_rows: dict[str, bool] = {}
 
     def forward(self, x: Tensor, **context: Tensor) -> dict[str, Tensor]:
         draws: list[_Draw] = []
@@ -81,6 +83,7 @@ class PenalizedELBO(nn.Module):
 
     def _draw(self, x: Tensor, context: dict[str, Tensor]) -> _Draw:
         guide_trace = poutine.trace(self.guide).get_trace(x, **context)
+        whole_batch = {"x": x, **context}
         context = {name: part for name, part in context.items() if name != "code"}  # that is for the guide alone
         replayed: Callable[..., Any] = poutine.replay(self.model, trace=guide_trace)
         model, guide = _samples(poutine.trace(replayed).get_trace(x, **context)), _samples(guide_trace)
@@ -90,18 +93,36 @@ class PenalizedELBO(nn.Module):
         # A plate that subsamples has already scaled its rows up to the whole data set.
         scaled = any(plate.full_size not in (None, plate.size) for plate in plates.values())
         num_rows = len(x) if scaled or self.num_rows is None else self.num_rows
+        if num_rows != len(x):
+            shared -= self._row_sums(self.model, model, shared, plates, {"x": x, **context})
+            shared -= self._row_sums(self.guide, guide, shared, plates, whole_batch)
         elbo, penalties, entropies = torch.zeros((), device=x.device), {}, {}
         for sign, sites in ((1, model), (-1, guide)):
             for name, site in sites.items():
                 log_prob = site["fn"].log_prob(site["value"])
                 total = dist.util.scale_and_mask(log_prob, site["scale"], site["mask"]).sum()
+                per_row = total * (sign / (num_rows if name in shared else len(x)))
                 if isinstance(site["fn"], dist.Unit):
-                    penalties[name] = -total * (sign / len(x))
+                    penalties[name] = -per_row
                     continue
-                elbo = elbo + total * (sign / (num_rows if name in shared else len(x)))
+                elbo = elbo + per_row
                 if sign < 0 and name in shared and not _is_point_mass(site["fn"]):
                     entropies[name] = -log_prob.detach().sum() / max(1, site["value"].numel())
         return _Draw({"loss": sum(penalties.values(), -elbo), "elbo": elbo, **penalties}, entropies)
+
+    def _row_sums(
+        self, program: nn.Module, sites: Sites, shared: set[str], plates: dict[str, Any], batch: dict[str, Tensor]
+    ) -> set[str]:
+        """The factor statements among the ``shared`` sites that grow with the batch. Each is tested once."""
+        factors = {name: site for name, site in sites.items() if name in shared and isinstance(site["fn"], dist.Unit)}
+        for name, site in factors.items():
+            if site["infer"].get("sums_rows"):
+                self._sums_rows[name] = True
+            elif name not in self._sums_rows and site["fn"].log_factor.any():  # twice 0 would tell nothing
+                rewind = bookmark(batch["x"].device)
+                self._sums_rows[name] = sums_over_rows(name, program, sites, plates, batch)
+                rewind()
+        return {name for name in factors if self._sums_rows.get(name)}
 
 
 def _samples(trace: poutine.Trace) -> Sites:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import pyro
+from pyro import poutine
 from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 
@@ -37,10 +38,11 @@ def penalty_factor(name: str, penalty: Tensor, *, weight: float, num_rows: int, 
     if not shape and penalty.numel() != 1:
         raise ValueError(f"Penalty {name!r} has shape {tuple(penalty.shape)}. Reduce it to a scalar, with .mean() say.")
     total = weight * num_rows * penalty.reshape(shape)
-    if in_guide:
-        pyro.factor(name, total, has_rsample=True)
-    else:
-        pyro.factor(name, -total)
+    with poutine.infer_config(config_fn=lambda _: {"sums_rows": True}):  # type: ignore[typeddict-unknown-key]
+        if in_guide:
+            pyro.factor(name, total, has_rsample=True)
+        else:
+            pyro.factor(name, -total)
 
 
 class Penalty(nn.Module):

@@ -9,6 +9,7 @@ from pyro.infer import SVI, Trace_ELBO
 from torch import nn
 
 from pyrocrl.inference import DivergenceError, PenalizedELBO, Rows, Schedule, register, train
+from pyrocrl.models import penalty_factor
 
 
 class Mean(nn.Module):
@@ -141,16 +142,47 @@ def test_batches_add_up_to_the_whole_elbo(plate, num_columns):
 
 
 @pytest.mark.parametrize("plate", [nullcontext, lambda: pyro.plate("data", 1000, subsample=torch.arange(4))])
-def test_global_observations_count_once_and_penalties_for_each_batch(plate):
+def test_global_observations_count_once_and_penalties_for_each_row(plate):
     def model(x):
         pyro.sample("known", dist.Exponential(1.0), obs=torch.tensor(500.0))
-        pyro.factor("penalty", torch.tensor(-8.0))
+        penalty_factor("penalty", torch.tensor(2.0), weight=1, num_rows=len(x))
         with plate():
             pyro.sample("x", dist.Exponential(1.0), obs=x[:, 0])
 
     terms = PenalizedELBO(model, lambda x: None, num_rows=1000)(torch.ones(4, 1))
     assert terms["elbo"].item() == pytest.approx(-1.5 * (1 if plate is nullcontext else 250))
     assert terms["penalty"].item() == 2
+
+
+@pytest.mark.parametrize("batch_size", [10, 50, 200])
+def test_factor_statements_outside_the_plate_give_the_exact_posterior(batch_size):
+    """A prior, 200 rows with a latent each, one term about the mean alone, and one that sums over the rows."""
+    x = 1 + torch.randn(200, 2)
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+            pyro.factor("expert", -100 * (mean + 1) ** 2 / 2)
+            with pyro.plate("rows", len(x)):
+                z = pyro.sample("z", dist.Normal(0.0, 1.0))
+                pyro.sample("x", dist.Normal(mean, 1.0), obs=x[:, 0])
+            pyro.factor("second column", -((x[:, 1] - mean) ** 2 + 0 * z).sum() / 2)
+
+    class Guide(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.loc, self.log_scale = torch.nn.Parameter(torch.tensor(0.0)), torch.nn.Parameter(torch.tensor(-2.0))
+
+        def forward(self, x):
+            pyro.sample("mean", dist.Normal(self.loc, self.log_scale.exp()))
+            with pyro.plate("rows", len(x)):
+                pyro.sample("z", dist.Normal(0.0, 1.0))
+
+    guide, precision = Guide(), 1 + 100 + x.numel()
+    schedule = Schedule(500, batch_size, check_every=100, patience=1, num_decays=4, tolerance=math.inf)
+    train(PenalizedELBO(Model(), guide), [(guide.parameters(), 0.03)], Rows(x=x), Rows(x=x), schedule)
+    assert guide.loc.item() == pytest.approx((x.sum().item() - 100) / precision, abs=0.02)
+    assert guide.log_scale.exp().item() == pytest.approx(precision**-0.5, rel=0.2)
 
 
 def test_a_pair_reflects_global_draws_and_repeats_those_of_rows():
