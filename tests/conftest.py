@@ -7,8 +7,10 @@ import torch
 from hypothesis import settings
 
 import pyrocrl as crl
+from pyrocrl.diagnostics.export import import_arviz
 
 matplotlib.use("Agg")
+import_arviz()  # before any worker starts, so that none races another for its daily stamp file
 torch.set_num_threads(1)  # the models here are small, and a second thread only adds contention
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")

@@ -4,9 +4,11 @@ import sys
 import warnings
 
 import anndata
+import arviz as az
 import numpy as np
 import pandas as pd
 import pytest
+import xarray
 from PIL import Image
 from scipy import sparse
 
@@ -68,6 +70,18 @@ def test_fit_gives_what_the_estimator_gives(frame, results):
     assert list(factors) == ["id", "env", "z0", "z1"]
     assert (list(factors["id"]), list(factors["env"][:3])) == (list(frame["id"]), ["NA", "01", "'=x"])
     np.testing.assert_allclose(factors[["z0", "z1"]], model.transform(frame[FEATURES]), atol=1e-4)
+
+
+def test_the_posterior_holds_rows_only_on_request(frame, table, results, tmp_path, monkeypatch):
+    plain = az.from_netcdf(results / "posterior.nc")
+    assert plain["posterior"]["frame"].shape == (1, 200, 2, 2)
+    with xarray.open_datatree(results / "posterior.nc") as tree:
+        assert {dim for group in tree.subtree for dim in group.dims}.isdisjoint({"row", "column"})
+    monkeypatch.delitem(cli.commands.DERIVED, "report.html")
+    assert run("fit", table, "--method", "support", "--out", tmp_path, "--posterior-rows", *QUICK) == 0
+    whole = az.from_netcdf(tmp_path / "posterior.nc")
+    np.testing.assert_allclose(whole["observed_data"]["x"], frame[FEATURES], atol=1e-4)
+    assert whole["posterior"]["z"].shape == (1, 200, 240, 2)
 
 
 def test_transform_finds_its_columns_by_name(frame, results, tmp_path):
@@ -215,7 +229,8 @@ def test_a_failure_after_the_fit_keeps_the_model_and_nothing_stale(table, tmp_pa
     monkeypatch.setattr(crl.IndependentSupport, "to_arviz", lambda *_: Posterior())
     for name in [*RESULTS, "mine.txt"]:
         (tmp_path / name).write_text("old")
-    assert run("fit", table, "--method", "support", "--out", tmp_path, "--force", "--quiet", *QUICK) == 1
+    flags = ["--force", "--quiet", "--posterior-rows"]
+    assert run("fit", table, "--method", "support", "--out", tmp_path, *flags, *QUICK) == 1
     assert sorted(path.name for path in tmp_path.iterdir()) == ["factors.csv", "mine.txt", "model.pt", "report.html"]
     assert crl.load(tmp_path / "model.pt").n_features_in_ == 4
     said = capsys.readouterr()

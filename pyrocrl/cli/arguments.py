@@ -107,6 +107,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="one of those above",
     )
     fit.add_argument("--out", required=True, type=_path, metavar="DIR", help="folder for the results")
+    fit.add_argument(
+        "--posterior-rows",
+        action="store_true",
+        help="add each row's id, cells, factors and predictions to posterior.nc, which otherwise holds only parameters",
+    )
     _add_model(fit)
     _add_columns(fit, fitting=True)
 

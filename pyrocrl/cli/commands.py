@@ -15,6 +15,7 @@ from pyrocrl.cli.console import Console
 from pyrocrl.cli.inputs import RowInput, SequenceInput, skipping_clock
 from pyrocrl.cli.outputs import Outputs
 from pyrocrl.demo import run_demo
+from pyrocrl.diagnostics.export import without_rows
 from pyrocrl.estimators import (
     AuxiliaryICA,
     CausalRepresentation,
@@ -60,6 +61,7 @@ class _Fit:
 
     model: Any
     given: RowInput | SequenceInput
+    posterior_rows: bool
     verdict: str | None = None
 
     def write_factors(self, path: Path) -> None:
@@ -73,7 +75,8 @@ class _Fit:
     def write_posterior(self, path: Path) -> None:
         draws = self.given.call(self.model.to_arviz)
         # ArviZ's own container would spend seconds on compressing random numbers by a tenth.
-        (draws.to_datatree() if hasattr(draws, "to_datatree") else draws).to_netcdf(str(path), engine="h5netcdf")
+        tree = draws.to_datatree() if hasattr(draws, "to_datatree") else draws
+        (tree if self.posterior_rows else without_rows(tree)).to_netcdf(str(path), engine="h5netcdf")
 
     def write_segments(self, path: Path) -> None:
         write_csv(self.given.call(self.model.segments), path)
@@ -147,7 +150,7 @@ def run_fit(arguments: Namespace, console: Console) -> int:
     ]
     if stale and (outputs.folder / "model.pt").exists():
         console.warn(f"This fit does not write {listing(stale)}. Delete what is left of an earlier one.")
-    return _write_results(_Fit(model, given), derived, outputs, console)
+    return _write_results(_Fit(model, given, arguments.posterior_rows), derived, outputs, console)
 
 
 def run_transform(arguments: Namespace, console: Console) -> int:

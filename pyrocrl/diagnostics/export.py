@@ -2,7 +2,10 @@
 
 import warnings
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from importlib import import_module
 from importlib.metadata import version
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,8 +108,26 @@ def container(groups: Groups, num_chains: int = 1) -> Any:
         )
     if int(version("arviz").split(".")[0]) >= 1:
         return xarray.DataTree.from_dict(datasets)
+    return import_arviz().InferenceData(**datasets)
+
+
+def import_arviz() -> ModuleType:
+    """Import ArviZ quietly, even while other processes do.
+
+    On its first import of a day, ArviZ 0.23 writes a stamp file by renaming a scratch file whose name all processes
+    share. One that loses the race gets ``FileNotFoundError``, and finds the winner's stamp when it tries again.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\s*ArviZ is undergoing", FutureWarning)
-        import arviz
+        for _ in range(3):
+            with suppress(FileNotFoundError):
+                return import_module("arviz")
+        return import_module("arviz")
 
-    return arviz.InferenceData(**datasets)
+
+def without_rows(draws: Any) -> Any:
+    """An ``xarray.DataTree`` of the parameters' draws alone: no variable or coordinate that is about single rows."""
+    import xarray
+
+    groups = {name: draws[name].to_dataset() for name in ("posterior", "sample_stats") if name in draws}
+    return xarray.DataTree.from_dict({name: each.drop_dims("row", errors="ignore") for name, each in groups.items()})
