@@ -8,105 +8,66 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from harness import Section, data_file, grid, main
-from scipy.stats import ortho_group
-from sklearn.cluster import KMeans
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
-from switching import read_mocap
+import recording_data as data
+from harness import Section, grid, main
+from recording_data import Task, follow
+from sklearn.metrics import adjusted_rand_score
 
 import pyrocrl as crl
 from pyrocrl.datasets import make_switching
 
-
-def accuracy(true: Any, found: Any) -> float:
-    return crl.metrics.match_regimes(true, found).accuracy
+REAL = {"muscles": data.muscles, "bees": data.bees, "office": data.office, "mocap": data.mocap}
+REAL |= {f"phone {person}": lambda person=person: data.phone(person) for person in range(3)}
 
 
 def fit(count: Any, seed: int, X: Any, known: dict | None = None, **options: Any) -> crl.SwitchingDynamics:
     return crl.SwitchingDynamics(count, progress=False, random_state=seed, **options).fit(X, **known or {})
 
 
-def baselines(seed: int, count: int, train: np.ndarray, test: np.ndarray) -> dict[str, np.ndarray]:
-    from hmmlearn.hmm import GaussianHMM
-
-    scale = StandardScaler().fit(train).transform
-    starts = [GaussianHMM(count, "full", n_iter=50, random_state=3 * seed + i).fit(scale(train)) for i in range(3)]
+def judged(seed: int, task: Task, count: Any = None, known: dict | None = None, **options: Any) -> dict:
+    start = time.process_time()
+    model = fit(count or task.count, seed, task.train, known, **options)
+    seconds, path, scored = time.process_time() - start, np.hstack(model.predict(task.test)), task.labels >= 0
     return {
-        "hmmlearn": max(starts, key=lambda model: model.score(scale(train))).predict(scale(test)),
-        "kmeans": make_pipeline(StandardScaler(), KMeans(count, n_init=5, random_state=seed)).fit(train).predict(test),
+        "accuracy": task.accuracy(path),
+        "rand_index": adjusted_rand_score(task.labels[scored], path[scored]),
+        "regimes": model.num_regimes_,
+        "switches": np.count_nonzero(np.diff(path)),
+        "true_switches": np.count_nonzero(np.diff(task.labels)),
+        "claims": (model.diagnose(task.train).factors["verdict"] == "identified").sum(),
+        "cpu_seconds": seconds,
     }
 
 
-def judged(seed: int, count: int, X: list, labels: list, scored: np.ndarray, known: Any = None, **options: Any) -> dict:
-    """Fit the first recording, and score the ``scored`` steps of the second."""
-    start = time.perf_counter()
-    model = fit(count, seed, X[0], None if known is None else {"labels": known}, **options)
-    seconds, path = time.perf_counter() - start, model.predict(X[1])[0]
-    figures = {"accuracy": accuracy(labels[1][scored], path[scored]), "seconds": seconds}
-    figures |= {"switches": np.count_nonzero(np.diff(path)), "true_switches": np.count_nonzero(np.diff(labels[1]))}
-    figures["called_factors"] = model.diagnose(X[0]).level == "factors"
-    if known is not None:
-        return figures | {"by_name": np.mean(np.array(model.regime_names_)[path[scored]] == labels[1][scored])}
-    peers = {} if options else baselines(seed, count, *X)
-    return figures | {name: accuracy(labels[1][scored], found[scored]) for name, found in peers.items()}
+def real(seed: int, name: str, count: Any = None) -> dict:
+    return judged(seed, REAL[name](), count)
 
 
-def phone(seed: int, person: int, labelled: bool = False, **options: Any) -> dict:
+def baselines(seed: int, name: str) -> dict:
+    task, figures = REAL[name](), {}
+    for method in (data.gaussian_hmm, data.k_means, data.supervised):
+        start = time.process_time()
+        figures[method.__name__] = task.accuracy(method(task, seed))
+        figures[f"{method.__name__}_cpu_seconds"] = time.process_time() - start
+    return figures
+
+
+def other_phones(seed: int, change: str, person: int) -> dict:
+    return judged(seed, data.phone(person, change, seed))
+
+
+def labelled(seed: int, person: int) -> dict:
     """The labelled steps are the first ten seconds of each activity."""
-    data = dict(np.load(data_file("activities.npz")))
-    own = data["user"] == np.unique(data["user"])[person]
-    parts = [own & (data["sequence"] == each) for each in np.unique(data["sequence"][own])]
-    X, labels = [data["X"][part] for part in parts], [data["label"][part] for part in parts]
-    early = (pd.Series(labels[0]).groupby(labels[0]).cumcount() < 500) & (labels[0] >= 1) & (labels[0] <= 6)
-    known = np.where(early, labels[0].astype(int), -1) if labelled else None
-    return judged(seed, 6, X, labels, (labels[1] >= 1) & (labels[1] <= 6), known, **options)
-
-
-def office(seed: int, **options: Any) -> dict:
-    table = pd.read_csv(data_file("occupancy.csv"))
-    parts = [table[table["sequence"] == each] for each in (1, 2)]
-    X, labels = [part.iloc[:, :5].to_numpy() for part in parts], [part["occupied"].to_numpy() for part in parts]
-    return judged(seed, 2, X, labels, labels[1] >= 0, **options)
-
-
-def mocap(seed: int) -> dict:
-    """Scored on the fitted steps, as no two takes hold the same exercises."""
-    sequences, labels = read_mocap()
-    model, X = fit(12, seed, sequences), np.concatenate(sequences)
-    figures = {name: accuracy(labels, found) for name, found in baselines(seed, 12, X, X).items()}
-    called = model.diagnose(sequences).level == "factors"
-    return {"accuracy": accuracy(labels, model.predict(sequences)), "called_factors": called, **figures}
-
-
-def follow(regimes: np.ndarray, rng: np.random.Generator, apart: float = 1.0) -> np.ndarray:
-    """Three variables under stable linear dynamics, along paths of shape ``(sequences, steps)``."""
-    count, X = regimes.max() + 1, 0.5 * rng.normal(size=(*regimes.shape, 3))
-    slopes, levels = ortho_group.rvs(3, count + 1, rng), rng.normal(size=(count, 3))
-    slopes = 0.7 * (apart * slopes[1:] + (1 - apart) * slopes[0])
-    for step, now in enumerate(regimes.T[1:], 1):
-        X[:, step] += np.einsum("ni,nij->nj", X[:, step - 1], slopes[now]) + 0.5 * apart * levels[now]
-    return X
+    task = data.phone(person)
+    early = pd.Series(task.train_labels).groupby(task.train_labels).cumcount() < 500
+    return judged(seed, task, known={"labels": np.where(early, task.train_labels, -1)})
 
 
 def troubles(seed: int, trouble: str) -> dict:
-    """Ten of forty sequences are held out. The baseline is the plain model, with nothing left to choose."""
-    rng, data = np.random.default_rng(seed), make_switching(40, 300, 3, random_state=seed)
-    X, spread = data.X.copy(), data.X.std((0, 1))
-    if trouble in ("offsets", "gains"):
-        X = X * np.exp(0.3 * (trouble == "gains") * rng.normal(size=(40, 1, 3))) + spread * rng.normal(size=(40, 1, 3))
-    elif trouble == "glitches":
-        X += 20 * spread * rng.normal(size=X.shape) * (rng.random(X.shape) < 0.003)
-    elif trouble == "rounded":
-        X = np.round(2 * X / spread)
-    elif trouble == "stuck":
-        for sequence, start, column in rng.integers((40, 280, 3), size=(40, 3)):
-            X[sequence, start : start + 20, column] = X[sequence, start, column]
-    elif trouble == "collinear":
-        X = np.concatenate([X, X[..., :1] - 2 * X[..., 1:2]], 2)
-    models = {"accuracy": fit(3, seed, X[:30]), "plain": fit(3, seed, X[:30], lags=1, shrinkage=1)}
-    figures = {name: accuracy(data.regimes[30:], model.predict(X[30:])) for name, model in models.items()}
-    return figures | {f"{name}_confirmed": model.diagnose(X[:30]).level == "factors" for name, model in models.items()}
+    """The baseline is the plain model, with nothing left to choose."""
+    task = data.subjects(4, seed) if trouble == "unshared regimes" else data.flawed(trouble, seed)
+    ours, plain = judged(seed, task), judged(seed, task, lags=1, shrinkage=1)
+    return {"accuracy": ours["accuracy"], "claims": ours["claims"], "plain": plain["accuracy"]}
 
 
 def rare(seed: int, share: float) -> dict:
@@ -145,42 +106,38 @@ def durations(seed: int, law: str) -> dict:
 
 def counts(seed: int, mean_count: float) -> dict:
     """A state of 2 dimensions behind 60 Poisson columns. The baseline is the normal likelihood on their logs."""
-    rng, data = np.random.default_rng(seed), make_switching(60, 200, 2, random_state=seed)
+    rng, truth = np.random.default_rng(seed), make_switching(60, 200, 2, random_state=seed)
     X = rng.poisson(
-        mean_count * np.exp((data.Z - data.Z.mean((0, 1))) / data.Z.std((0, 1)) @ rng.normal(0, 0.4, (2, 60)))
+        mean_count * np.exp((truth.Z - truth.Z.mean((0, 1))) / truth.Z.std((0, 1)) @ rng.normal(0, 0.4, (2, 60)))
     )
     model, plain = (
         fit(3, seed, X[:50], latent_dim="auto", likelihood="poisson"),
         fit(3, seed, np.log1p(X[:50]), latent_dim=2),
     )
     return {
-        "f1": crl.metrics.regime_f1(data.regimes[50:], model.predict(X[50:])),
+        "f1": crl.metrics.regime_f1(truth.regimes[50:], model.predict(X[50:])),
         "latent_dim": model.latent_dim_,
-        "normal": crl.metrics.regime_f1(data.regimes[50:], plain.predict(np.log1p(X[50:]))),
+        "normal": crl.metrics.regime_f1(truth.regimes[50:], plain.predict(np.log1p(X[50:]))),
     }
 
 
 def null(seed: int, kind: str) -> dict:
-    noise = np.random.default_rng(seed).normal(size=(6000, 3))
-    smooth = pd.DataFrame(noise).rolling(20, min_periods=1).mean().ewm(span=10).mean()
-    X = {"noise": noise, "walk": noise.cumsum(0), "smooth": smooth, "rounded walk": (noise.cumsum(0) / 3).round()}[kind]
-    return {"claims": (fit(3, seed, X).diagnose(X).factors["verdict"] == "identified").sum()}
+    return {"claims": judged(seed, data.no_regimes(kind, seed))["claims"]}
 
 
+TROUBLES = ["none", "offsets", "gains", "unshared regimes", "glitches", "rounded", "stuck", "collinear"]
 SECTIONS = {
-    "phone": Section(phone, grid(person=range(3)), 3),
-    "labelled": Section(phone, grid(person=range(3), labelled=[True]), 1),
-    "office": Section(office, num_seeds=3),
-    "mocap": Section(mocap, num_seeds=20),
-    "plain_phone": Section(phone, grid(person=range(3), lags=[1]), 1),
-    "plain_office": Section(office, grid(lags=[1]), 1),
-    "troubles": Section(
-        troubles, grid(trouble=["none", "offsets", "gains", "glitches", "rounded", "stuck", "collinear"]), 3
-    ),
+    "real": Section(real, grid(name=list(REAL)), 3),
+    "baselines": Section(baselines, grid(name=list(REAL)), 1),
+    "auto": Section(real, grid(name=list(REAL), count=["auto"]), 1),
+    "phones": Section(other_phones, grid(change=["rotated", "25 Hz", "100 Hz", "second half"], person=range(3)), 3),
+    "labelled": Section(labelled, grid(person=range(3)), 1),
+    "troubles": Section(troubles, grid(trouble=TROUBLES), 3),
     "rare": Section(rare, grid(share=[0.03]), 10),
     "durations": Section(durations, grid(law=["poisson", "gamma", "geometric"]), 3),
     "counts": Section(counts, grid(mean_count=[2, 10]), 3),
     "null": Section(null, grid(kind=["noise", "walk", "smooth", "rounded walk"]), 3),
+    "identity": Section(null, grid(kind=["identity"]), 20),
 }
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import recording_data
 from harness import Section, cost, data_file, grid, main
 from peers import fit_dynamax, fit_hmmlearn
 
@@ -68,13 +69,10 @@ def read_mocap() -> tuple[list[np.ndarray], np.ndarray]:
 
 
 def salsa(seed: int) -> dict:
-    """Each seed holds out a different fifth of the dances, both partners of each. Joints are relative to the hip."""
-    table = pd.read_csv(data_file("cmu_salsa.csv"))
-    held = table["sequence"].str[-2:].astype(int) % 15 % 5 == seed % 5
-    table, scores = table.filter(regex="^(?!t$|hip)"), {}
+    (train, test), scores = recording_data.salsa(seed), {}
     for dynamics in ("linear", "neural"):
         model = crl.SwitchingDynamics(3, dynamics=dynamics, progress=False, random_state=seed)
-        scores[dynamics] = model.fit(table[~held], sequence="sequence").score(table[held])
+        scores[dynamics] = model.fit(train).score(test)
     return {**scores, "gain": scores["neural"] - scores["linear"]}
 
 
