@@ -159,8 +159,6 @@ MIN_POPULOUS = 0.7
 SENSOR_RATIO = 1.5
 # The ratio that suffices if calibration also removes four or more directions from the signal.
 SENSOR_RATIO_WITH_RANK = 1.03
-# The least share of the variance that calibration must remove.
-MIN_SENSOR_SHARE = 1e-5
 # What calibrated sensors may still change in a stable direction, over their variance divided by the columns.
 SENSOR_LEEWAY = 20
 # The most that a polynomial may leave of calibrated rows, in multiples of their noise, for it to set the offsets.
@@ -168,14 +166,8 @@ MAX_SURFACE_MISFIT = 2.5
 
 # --- Batches beside experiments
 
-# The variance between labels, over that of the noise, at which a direction that only noise varies in counts as offset.
-MIN_OFFSET = 0.5
-# The same, where only some labels have one.
-LONE_OFFSET = 10
-# The least share of the variance that such directions must hold together.
+# The least share of a column's variance that the labels' own offsets must have to be removed.
 MIN_OFFSET_SHARE = 1e-3
-# A direction that several labels share may be a factor if it has this many times the variance of the median one.
-SHARED_DIRECTION = 20
 # The share of a factor's variance that batches may account for.
 MAX_BATCH_SHARE = 0.1
 # A factor with less of its variance within labels may be a batch.

@@ -14,7 +14,6 @@ from pyrocrl.fitting.uncertainty import Uncertainty
 from pyrocrl.inference.fit import Fit, Record
 from pyrocrl.inference.own_fit import OwnFit
 from pyrocrl.inference.parameters import NO_SAMPLE
-from pyrocrl.inference.sensor_fit import SensorFit
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.matrices import annotations
 from pyrocrl.io.options import check_value
@@ -40,7 +39,7 @@ class Representation:
     signatures: Combination
     builtin: Fit
     own: OwnFit | None = None
-    sensed: SensorFit | None = None
+    sensed: Fit | None = None
 
     @property
     def fit(self) -> Fit:
@@ -179,7 +178,7 @@ class Representation:
         fit.record, fit.guide.refines = Record(**state["record"]), state["refines"]
         if rank := state.get("sensor_rank"):
             sensors = Sensors(len(fit.spec.labels[fit.spec.sensor_label]), fit.spec.num_columns, rank)
-            return cls(combination, fit, sensed=SensorFit(fit, sensors))
+            return cls(combination, fit, sensed=fit.with_sensors(sensors))
         if not state["own"]:
             return cls(combination, fit)
         own = OwnFit(fit, options["model"], options["guide"], state["own"]["arrays"])

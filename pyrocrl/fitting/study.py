@@ -9,16 +9,15 @@ from typing import Any
 import torch
 
 from pyrocrl.diagnostics.checks import Assessment
-from pyrocrl.fitting.batches import batch_caveats, batch_checks, find_batches
 from pyrocrl.fitting.controls import control_findings
+from pyrocrl.fitting.design import batch_caveats, batch_checks, find_design, leeway
 from pyrocrl.fitting.own import check_own, fit_own
 from pyrocrl.fitting.representation import Representation
 from pyrocrl.fitting.run import fit_rows
-from pyrocrl.fitting.sensors import leeway, sensors_of
 from pyrocrl.fitting.session import Outcome, run_fit
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.options import FitOptions
-from pyrocrl.inference.sensor_fit import SensorFit, calibrated_rows
+from pyrocrl.inference.sensor_guide import calibrated_rows
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.labels import check_sizes, labels_in, ordered, read_labels
 from pyrocrl.io.matrices import without_columns
@@ -37,7 +36,6 @@ from pyrocrl.signatures import Auxiliary, Domains, Signature
 from pyrocrl.signatures.combination import Combination
 from pyrocrl.signatures.inputs import (
     check_combination,
-    has_batches,
     search_together,
     with_measured,
     with_ordered_labels,
@@ -63,11 +61,8 @@ def fit_representation(
     plain = rows.having(**dict.fromkeys(own_names))
     if (dim := check_own(options, rows, own_names)) is not None:
         options = {**options, "latent_dim": dim}
-    if has_batches(signatures):
-        spec, plain, sensors, confounded = find_batches(spec, options, plain, given, codes)
-        rows = rows.having(**plain.given, domain=None) if spec.batches == "covariates" else rows
-    else:
-        sensors, confounded = sensors_of(spec, signatures, options, plain), {}
+    spec, plain, sensors, confounded = find_design(spec, signatures, options, plain, given, codes)
+    rows = rows.having(**plain.given, domain=None) if spec.batches == "covariates" else rows
     as_read, plain = plain, plain if sensors is None else calibrated_rows(sensors, spec.sensor_label, plain)
     pooled = all(isinstance(each, Auxiliary | Domains) for each in signatures if each.label)
     mixing = select_size(spec, options, plain, pooled)
@@ -96,7 +91,7 @@ def fit_representation(
         if has_own:
             own, status, more = fit_own(fit, found, options, rows, own_names, steering, status)
             findings += more
-        sensed = None if sensors is None else SensorFit(fit, sensors)
+        sensed = None if sensors is None else fit.with_sensors(sensors)
         representation = Representation(found, fit, own, sensed)
         if status != "interrupted" and not untrained:
             findings += _open_directions(representation)

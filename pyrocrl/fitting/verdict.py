@@ -13,7 +13,7 @@ from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check
 from pyrocrl.diagnostics.page import FACTORS_DRAWN
 from pyrocrl.diagnostics.predictive import predictive_table
 from pyrocrl.diagnostics.report import Picture, Report
-from pyrocrl.fitting.batches import batch_caveats, batch_checks
+from pyrocrl.fitting.design import batch_caveats, batch_checks
 from pyrocrl.fitting.own import own_checks
 from pyrocrl.fitting.representation import Representation
 from pyrocrl.fitting.study import fingerprint

@@ -7,12 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyrocrl.geometry.linear import covariance
+
 # With more rows and columns than this, a few leading components are found by a randomised SVD.
 _MAX_EXACT = 800
 _BLOCK_CELLS = 2**20
 _ENOUGH_COLUMNS = 5000
 # The variance that rounding and the likelihood's floor leave in a standardised column.
-_MIN_NOISE = 1e-6
+MIN_NOISE = 1e-6
 
 
 class Components(NamedTuple):
@@ -22,6 +24,30 @@ class Components(NamedTuple):
     axes: Tensor
     scale: Tensor
     noise: float
+
+
+class Subspace(NamedTuple):
+    """Rows divided by ``noise`` have these ``variances`` along these ``axes``. The first ``rank`` hold signal."""
+
+    noise: Tensor
+    axes: Tensor
+    variances: Tensor
+    rank: int
+
+    @property
+    def loadings(self) -> Tensor:
+        """From white scores to the signal, ``(columns, rank)``."""
+        return self.noise[:, None] * self.axes[:, : self.rank] * self.variances[: self.rank].sqrt()
+
+    @property
+    def reader(self) -> Tensor:
+        """From rows to white scores, ``(columns, rank)``."""
+        return self.axes[:, : self.rank] / self.noise[:, None] / self.variances[: self.rank].sqrt()
+
+    @property
+    def score_noise(self) -> Tensor:
+        """The variance of the noise in each white score."""
+        return 1 / self.variances[: self.rank]
 
 
 def principal_components(x: Tensor, max_components: int) -> Components:
@@ -105,6 +131,15 @@ def own_noise(second: Tensor, num_rows: int) -> Tensor:
     return torch.where(noise < 0.01 * noise.median(), 3 * noise.median(), noise)
 
 
+def subspace(covariance: Tensor, num_rows: int) -> Subspace:
+    """Split a covariance over so many rows into signal and each column's `own_noise`."""
+    covariance = covariance + MIN_NOISE * torch.eye(len(covariance))
+    noise = own_noise(covariance, num_rows).sqrt()
+    variances, axes = torch.linalg.eigh(covariance / noise / noise[:, None])
+    rank = int((variances > noise_edge(num_rows, len(covariance))).sum())
+    return Subspace(noise, axes.flip(1), variances.flip(0), rank)
+
+
 def clearest_components(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The ``count`` directions that stand highest above the columns' own noises, as `signal_rank` counts them.
 
@@ -112,7 +147,7 @@ def clearest_components(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """
     centred = (x - x.mean(0)).double()
     second, varies = centred.T @ centred / len(x), centred.std(0) > 0
-    noise = own_noise(second[varies][:, varies] + _MIN_NOISE * torch.eye(int(varies.sum())), len(x))
+    noise = own_noise(second[varies][:, varies] + MIN_NOISE * torch.eye(int(varies.sum())), len(x))
     gains = torch.zeros_like(second[0]).masked_scatter(varies, noise.rsqrt())
     values, axes = torch.linalg.eigh(second * gains * gains[:, None])
     weight = gains[:, None] * axes[:, -count:] / values[-count:].sqrt()
@@ -127,9 +162,5 @@ def signal_rank(x: Tensor, least: float = 1.0) -> int:
     """
     x = x[:, x.std(0) > 0]
     x = some_columns(x, min(600, max(2, len(x) // 3))).double()
-    (rows, columns), x = x.shape, x - x.mean(0)
-    second = x.T @ x / rows + _MIN_NOISE * torch.eye(columns)
-    noise = own_noise(second, rows)
-    return int(
-        (torch.linalg.eigvalsh(second / (noise * noise[:, None]).sqrt()) > max(least, noise_edge(rows, columns))).sum()
-    )
+    found = subspace(covariance(x), len(x))
+    return min(found.rank, int((found.variances > least).sum()))

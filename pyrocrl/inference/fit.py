@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from pyrocrl.inference.importance import Draws, draw, log_mean_weight, pareto_k
 from pyrocrl.inference.isolation import isolated
-from pyrocrl.inference.nuisance import nuisance_dist
 from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.inference.residuals import Decoded, LackOfFit, decoded
+from pyrocrl.inference.sensor_guide import SensorGuide, calibrated_rows, groups_of
 from pyrocrl.inference.training import evaluate
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import chunk_rows, read
+from pyrocrl.models.sensors import SensorModel, Sensors
 
 
 @dataclass
@@ -58,14 +59,27 @@ class Fit:
         return PenalizedELBO(self.model, self.guide)
 
     def plain(self, rows: Rows) -> Rows:
-        """The rows without the arrays of a user's own model."""
-        return rows
+        """The rows as the built-in model was fitted to them: calibrated, and without the arrays of a user's model."""
+        model = self.model
+        return calibrated_rows(model.sensors, model.label, rows) if isinstance(model, SensorModel) else rows
+
+    def with_sensors(self, sensors: Sensors) -> "Fit":
+        """The fit for rows as these sensors read them. It shares its networks and its record with this one."""
+        model = SensorModel(self.model, sensors, label=self.spec.sensor_label)
+        fit = Fit(self.spec, model, SensorGuide(self.guide, model))
+        fit.record = self.record
+        return fit
+
+    def given(self, rows: Rows) -> dict[str, Tensor]:
+        """What the programs are told of each row besides its cells: covariates and size, or the code of its sensors."""
+        model = self.model
+        return {"env": groups_of(model.sensors, model.label, rows)} if isinstance(model, SensorModel) else rows.given
 
     @torch.no_grad()
     def with_codes(self, rows: Rows) -> Rows:
         """Encode the rows once, so that `factors` can follow a changing frame cheaply."""
         guide = self.guide.eval()
-        return rows.having(code=rows.mapped(lambda part: guide.code(read(part.x), part.given)))
+        return rows.having(code=rows.mapped(lambda part: guide.code(read(part.x), self.given(part))))
 
     @torch.no_grad()
     def factors(self, rows: Rows) -> Tensor:
@@ -98,10 +112,10 @@ class Fit:
             z = model.prior(rows.tensors.get("env"), **rows.conditions).expand((len(rows),)).sample()
 
         def draw_rows(part: Rows) -> Tensor:
-            x, rest = read(part.x), None
+            x, given, rest = read(part.x), self.given(part), None
             if model.nuisance_dim and is_posterior:
-                rest = nuisance_dist(model, model.frame.inverse(part.code), x, part.given).sample()
-            return model.x_dist(part.code, x, rest, **part.given).sample()
+                rest = self.guide.rest_dist(part.code, x, **given).sample()
+            return model.x_dist(part.code, x, rest, **given).sample()
 
         return z, rows.having(code=z).mapped(draw_rows)
 
@@ -165,7 +179,7 @@ class Fit:
 
     def draws(self, rows: Rows, num_draws: int, shared: dict[str, Tensor]) -> Draws:
         """Draws of the guide for a chunk of rows, given those of `draw_globals`."""
-        return draw(self.model, self.guide, rows, num_draws)
+        return draw(self.model, self.guide, rows, self.given(rows), num_draws)
 
     def draw_chunks(self, rows: Rows, num_draws: int, shared: dict[str, Tensor]) -> Iterator[Draws]:
         """Yield `draws` for consecutive rows, with the density of ``"x"`` in the user's units."""

@@ -8,7 +8,6 @@ import torch
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
-from pyrocrl.inference.nuisance import nuisance_dist
 from pyrocrl.inference.row_guide import RowGuide
 from pyrocrl.io.arrays import as_matrix, as_tensor
 from pyrocrl.io.rows import Rows
@@ -31,13 +30,13 @@ class Draws(NamedTuple):
 
 
 @torch.no_grad()
-def draw(model: LatentModel, guide: RowGuide, rows: Rows, num_draws: int) -> Draws:
+def draw(model: LatentModel, guide: RowGuide, rows: Rows, given: dict[str, Tensor], num_draws: int) -> Draws:
     """For a chunk of rows. No penalty takes part: the densities are the programs' own conditionals."""
-    x, given, env = read(rows.x), rows.given, rows.env if "env" in rows.tensors else None
+    x, env = read(rows.x), rows.env if "env" in rows.tensors else None
     posterior, prior = guide.z_dist(x, **given), model.prior(env, **rows.conditions)
     z = posterior.sample((num_draws,))
     parts = [
-        (_likelihood(model, part, x, given), prior.log_prob(part), posterior.log_prob(part))
+        (_likelihood(model, guide, part, x, given), prior.log_prob(part), posterior.log_prob(part))
         for part in z.split(
             min(chunk_rows(x.numel() * (1 + model.nuisance_dim * has_gaps(x))), max(1, 2**15 // len(x)))
         )
@@ -46,11 +45,11 @@ def draw(model: LatentModel, guide: RowGuide, rows: Rows, num_draws: int) -> Dra
     return Draws(z, {"x": likelihood}, log_prior.double() - log_guide)
 
 
-def _likelihood(model: LatentModel, z: Tensor, x: Tensor, given: dict[str, Tensor]) -> Tensor:
+def _likelihood(model: LatentModel, guide: RowGuide, z: Tensor, x: Tensor, given: dict[str, Tensor]) -> Tensor:
     """Any nuisance is integrated out, by one draw from its posterior. Under normal noise every draw gives the same."""
     if not model.nuisance_dim:
         return model.x_dist(z, x, **given).log_prob(x)
-    posterior = nuisance_dist(model, model.frame.inverse(z), x, given)
+    posterior = guide.rest_dist(z, x, **given)
     rest = posterior.sample()
     prior = -(rest.square() + math.log(2 * math.pi)).sum(-1) / 2
     return model.x_dist(z, x, rest, **given).log_prob(x) + prior - posterior.log_prob(rest)

@@ -69,10 +69,14 @@ class RowGuide(AmortizedGuide):
         """Draw factors. ``code`` spares the work of an encoder that is not being trained."""
         given = {name: part for name, part in given.items() if name not in CONDITIONS}
         with default_dtype(self.frame.bias.dtype), pyro.plate("rows", len(x), dim=-1):
-            z, model = pyro.sample("z", self.z_dist(x, code, **given).to_event(x.dim() - 2)), self._model[0]
-            if model.nuisance_dim:
-                pyro.sample("nuisance", nuisance_dist(model, self.frame.inverse(z), x, given).to_event(x.dim() - 2))
+            z = pyro.sample("z", self.z_dist(x, code, **given).to_event(x.dim() - 2))
+            if self._model[0].nuisance_dim:
+                pyro.sample("nuisance", self.rest_dist(z, x, **given).to_event(x.dim() - 2))
             return z
+
+    def rest_dist(self, z: Tensor, x: Tensor, **given: Tensor) -> dist.MultivariateNormal:
+        """The posterior of the rows' nuisance."""
+        return nuisance_dist(self._model[0], self.frame.inverse(z), x, given)
 
     def z_dist(self, x: Tensor, code: Tensor | None = None, **given: Tensor) -> dist.TransformedDistribution:
         mean, scale_tril = self.posterior(x, given, code)

@@ -16,6 +16,7 @@ from pyrocrl.geometry.optimize import minimize
 from pyrocrl.geometry.polynomial import monomials
 from pyrocrl.mixing.affine import linear_encoder
 from pyrocrl.mixing.codes import gauss_newton
+from pyrocrl.mixing.design import Design
 from pyrocrl.mixing.sizing import MAX_AUTO_DEGREE, span
 
 # The share of a component's variance that a surface may miss even without noise.
@@ -54,25 +55,18 @@ class Surface(NamedTuple):
         return codes.double(), errors
 
 
-def find_surface(
-    white: Tensor,
-    env: Tensor,
-    noise: Tensor,
-    shifts: Tensor,
-    scale_variance: float,
-    dim: int | None,
-    degree: int | None,
-) -> Surface | None:
-    """The smallest curved surface that explains the rows down to their ``noise``, a variance for each column.
-
-    ``shifts`` is the prior covariance of a domain's offset, and ``scale_variance`` that of the log of its scale.
-    """
+def find_surface(design: Design, x: Tensor, group: Tensor, dim: int | None, degree: int | None) -> Surface | None:
+    """The smallest curved surface that explains a sample of the rows' scores down to their noise, if there is one."""
+    counts, noise = group.bincount(), design.signal.score_noise
+    each = max(3000, 3 * design.signal.rank * min(16, len(counts))) // len(counts) + 2
+    some = torch.cat([part[torch.randperm(len(part))[:each]] for part in group.argsort().split(counts.tolist())])
+    white, env = design.scores(x[some], group[some]), group[some]
     for size, power in _candidates(white.shape[1], dim, degree):
         if len(white) < 4 * span(size, power):
             continue
         trials = []
         for start in _starts(white, env, size, power):
-            found = _fit(white, env, noise, shifts, scale_variance, start, power)
+            found = _fit(white, env, noise, design.shift_covariance, design.scale_variance, start, power)
             trials.append((_misfit(found, white, env, noise), found))
             if not _SURE < trials[-1][0] < _HOPELESS:
                 break

@@ -7,8 +7,8 @@ import torch
 
 import pyrocrl as crl
 from pyrocrl.datasets import make_interventions, make_miscalibrated
-from pyrocrl.geometry.two_way import TwoWay, linked_groups
-from pyrocrl.mixing.batches import survey
+from pyrocrl.mixing.design import fit_gains
+from pyrocrl.mixing.offsets import TwoWay, linked_groups
 
 QUICK = {"degree": 1, "mechanisms": "linear", "max_steps": 0, "progress": False, "random_state": 0}
 SMALL = {"degree": 1, "num_columns": 24, "noise": 0.05, "random_state": 0}
@@ -27,12 +27,6 @@ def fitted(X, env, options=None, **side):
     return model, " ".join(str(each.message) for each in caught)
 
 
-def surveyed(X, env):
-    x = torch.from_numpy((X - X.mean(0)) / X.std(0)).float()
-    found = survey(x, torch.from_numpy(pd.factorize(env)[0]), None, False)
-    return found.offsets, found.kept
-
-
 def test_an_offset_for_each_label_is_no_factor(clean):
     data = make_miscalibrated(clean, gain=0, random_state=0)
     model, said = fitted(data.X, data.env)
@@ -49,7 +43,20 @@ def test_an_offset_for_each_label_is_no_factor(clean):
 )
 def test_experiments_alone_show_no_offsets(setting):
     data = make_interventions(500, 4, **{**SMALL, "num_columns": 100, "random_state": 100, **setting})
-    assert surveyed(data.X, data.env) == (0, 0)
+    model, said = fitted(data.X, data.env, {"latent_dim": 4, "degree": setting.get("degree", 1), "nuisance_dim": 0})
+    assert (hasattr(model, "offsets_"), "confounded" in said) == (False, False)
+
+
+@pytest.mark.parametrize("effects", ["one each", "unequal", "shared"])
+def test_effects_in_directions_without_variance_are_not_taken_for_offsets(effects):
+    """Beside its factor, each experiment moves columns in which no rows vary, as a drug moves genes that were off."""
+    data = make_interventions(100, 2, targets=[[0], [1]] * 4, **{**SMALL, "num_columns": 80})
+    rng, code = np.random.default_rng(0), np.unique(data.env, return_inverse=True)[1]
+    moves = 0.3 * rng.normal(size=(9, 80)) * (np.arange(9) > 0)[:, None]
+    moves *= rng.lognormal(size=(9, 1)) if effects == "unequal" else 1
+    moves += rng.choice([-0.5, 0.5], (9, 1)) * rng.normal(size=80) if effects == "shared" else 0
+    model, _ = fitted(data.X + moves[code] * data.X.std(0), data.env, {"latent_dim": 2, "nuisance_dim": 0})
+    assert not hasattr(model, "offsets_")
 
 
 def test_a_direction_that_labels_share_but_never_vary_in_is_called_confounded():
@@ -126,6 +133,16 @@ def test_images_take_no_batches():
 def test_the_two_way_shifts_are_those_of_least_squares():
     batch, condition, rows = torch.randint(4, (200,)), torch.randint(5, (200,)), torch.randn(200, 2).double()
     design = torch.cat([torch.eye(4)[batch], torch.eye(5)[condition]], 1).double()
-    expected, found = (design.pinverse(1e-9) @ rows)[:4], TwoWay(batch, condition).plain_shifts(rows)
+    expected, found = (design.pinverse(1e-9) @ rows)[:4], TwoWay(batch, condition).mode(rows, torch.full((2,), 1e3))
     torch.testing.assert_close(found - found.mean(0), expected - expected.mean(0), atol=1e-4, rtol=0)
     assert linked_groups(torch.tensor([0, 1, 1, 2, 3]), torch.tensor([0, 0, 1, 1, 2])).tolist() == [0, 0, 0, 1]
+
+
+def test_the_mode_of_the_gains_is_the_truth_though_the_groups_factors_differ():
+    loadings, log_gains = torch.randn(3, 20).double(), 0.3 * torch.randn(5, 20).double()
+    log_gains = log_gains - log_gains.mean(0) - log_gains.mean(1, keepdim=True) + log_gains.mean()
+    values = torch.randn(5, 400, 3).double() @ torch.randn(5, 3, 3).double() @ loadings + 0.02 * torch.randn(5, 400, 20)
+    covariances = torch.stack([rows.T.cov() for rows in values * log_gains.exp()[:, None]])
+    found, spread = fit_gains(covariances, torch.full((5,), 400.0).double())
+    torch.testing.assert_close(found, log_gains, atol=0.01, rtol=0)
+    assert spread == pytest.approx(float(log_gains.std()), rel=0.05)

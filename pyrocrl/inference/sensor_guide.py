@@ -1,4 +1,4 @@
-"""A fit to calibrated rows, made to answer for rows as the domains' sensors read them."""
+"""Apply each group's gains and offsets around a guide that was fitted to calibrated rows."""
 
 from typing import Any
 
@@ -7,14 +7,12 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from pyrocrl.inference.fit import Fit
-from pyrocrl.inference.importance import Draws
 from pyrocrl.inference.newton import Laplace, laplace
 from pyrocrl.inference.nuisance import nuisance_dist
 from pyrocrl.inference.row_guide import RowGuide
 from pyrocrl.io.memory import check_memory
 from pyrocrl.io.rows import Rows
-from pyrocrl.io.stored import chunk_rows, read
+from pyrocrl.io.stored import read
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import Likelihood
 from pyrocrl.models.sensors import SensorModel, Sensors
@@ -78,7 +76,7 @@ class SensorGuide(nn.Module):
         return self.calibrated.frame(self.code(x, {}))
 
     def code(self, x: Tensor, given: dict[str, Tensor]) -> Tensor:
-        return self.posterior(x).mean
+        return self.posterior(x, given.get("env")).mean
 
     def posterior(self, x: Tensor, env: Tensor | None = None) -> Laplace:
         sensors = self._model[0].sensors
@@ -107,64 +105,10 @@ class SensorGuide(nn.Module):
 def calibrated_rows(sensors: Sensors, label: str, rows: Rows) -> Rows:
     """Undo the sensors of each row's ``label`` or, without one, those that it is recognised by."""
     check_memory(4 * rows.x.shape.numel(), "A calibrated copy of X", "Pass fewer rows or columns.")
-    x = rows.mapped(lambda part: sensors.calibrate(read(part.x), _domains(sensors, label, part)))
+    x = rows.mapped(lambda part: sensors.calibrate(read(part.x), groups_of(sensors, label, part)))
     return rows.having(x=x, domain=None)
 
 
-def _domains(sensors: Sensors, label: str, rows: Rows) -> Tensor:
+def groups_of(sensors: Sensors, label: str, rows: Rows) -> Tensor:
+    """The code of each row's sensors."""
     return rows.get(label) if label in rows.tensors else sensors.recognise(read(rows.x))
-
-
-class SensorFit(Fit):
-    """Shares its networks and its record with the ``calibrated`` fit."""
-
-    def __init__(self, calibrated: Fit, sensors: Sensors) -> None:
-        model = SensorModel(calibrated.model, sensors, label=calibrated.spec.sensor_label)
-        super().__init__(calibrated.spec, model, SensorGuide(calibrated.guide, model))
-        self.record = calibrated.record
-
-    def plain(self, rows: Rows) -> Rows:
-        return calibrated_rows(self.model.sensors, self.model.label, rows)
-
-    @torch.no_grad()
-    def with_codes(self, rows: Rows) -> Rows:
-        """Rows that name their batch need not be recognised."""
-        if "domain" not in rows.tensors:
-            return super().with_codes(rows)
-        guide = self.guide.eval()
-        return rows.having(code=rows.mapped(lambda part: guide.posterior(read(part.x), part.get("domain")).mean))
-
-    @torch.no_grad()
-    def simulate(
-        self, rows: Rows, z: Tensor | None = None, shared: dict[str, Tensor] | None = None
-    ) -> tuple[Tensor, Tensor]:
-        is_posterior = z is not None
-        if z is None:
-            z = self.model.prior(rows.tensors.get("env"), **rows.conditions).expand((len(rows),)).sample()
-
-        def draw_rows(part: Rows) -> Tensor:
-            x, env, rest = read(part.x), _domains(self.model.sensors, self.model.label, part), None
-            if self.model.nuisance_dim and is_posterior:
-                rest = self.guide.rest_dist(part.code, x, env).sample()
-            return self.model.x_dist(part.code, x, rest, env).sample()
-
-        return z, rows.having(code=z).mapped(draw_rows)
-
-    @torch.no_grad()
-    def draws(self, rows: Rows, num_draws: int, shared: dict[str, Tensor]) -> Draws:
-        x, env = read(rows.x), _domains(self.model.sensors, self.model.label, rows)
-        posterior, prior = self.guide.z_dist(x, env), self.model.prior(rows.tensors.get("env"), **rows.conditions)
-
-        def densities(z: Tensor) -> tuple[Tensor, Tensor]:
-            rest, ratio = None, torch.zeros(())
-            if self.model.nuisance_dim:  # it is integrated out, by one draw from its posterior
-                law = self.guide.rest_dist(z, x, env)
-                ratio = dist.Normal(0.0, 1.0).log_prob(rest := law.sample()).sum(-1) - law.log_prob(rest)
-            return self.model.x_dist(z, x, rest, env).log_prob(x) + ratio, prior.log_prob(
-                z
-            ).double() - posterior.log_prob(z)
-
-        z = posterior.sample((num_draws,))
-        parts = map(densities, z.split(chunk_rows(x.numel() * (1 + self.model.nuisance_dim))))
-        likelihood, log_ratio = (torch.cat(part) for part in zip(*parts, strict=True))
-        return Draws(z, {"x": likelihood}, log_ratio)
