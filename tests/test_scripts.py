@@ -110,7 +110,7 @@ def test_balls(run, tmp_path):
 
 
 def test_coloured_digits(run, monkeypatch):
-    monkeypatch.setattr("pyrocrl.mixing.pretraining._MAX_STEPS", 600)
+    monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 1800)
     output = run("examples/coloured_digits.py", "--steps", 0)
     assert figure("accuracy", output) > 0.8
     assert figure("colour R²", output) < 0.1

@@ -51,7 +51,7 @@ def test_screen(run):
 
 
 def test_images(run, monkeypatch):
-    monkeypatch.setattr("pyrocrl.mixing.pretraining._MAX_STEPS", 300)
+    monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 900)
     ours, pca = re.findall(r"accuracy (\S+); R² of the ink (\S+),", run("images", 0))
     assert float(ours[0]) > 0.7
     assert float(ours[1]) < 0.2 < float(pca[1])

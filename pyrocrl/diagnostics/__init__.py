@@ -1,7 +1,6 @@
 """Whether to trust a fit, judged without the true factors."""
 
-from pyrocrl.diagnostics.agreement import agreement
-from pyrocrl.diagnostics.comparison import compare
+from pyrocrl.diagnostics.comparison import agreement, compare
 from pyrocrl.diagnostics.report import Report
 from pyrocrl.inference.importance import pareto_k
 

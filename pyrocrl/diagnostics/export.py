@@ -13,8 +13,8 @@ import pandas as pd
 
 from pyrocrl._version import __version__
 from pyrocrl.inference.parameters import METHODS
-from pyrocrl.io.memory import check_memory
 from pyrocrl.io.options import check_choice, check_count
+from pyrocrl.io.stored import check_memory
 
 DEFAULT_DRAWS = 200
 PRIOR_DRAWS = 20

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from pyrocrl.dynamics.steps import positions
-from pyrocrl.fitting.options import check_options
+from pyrocrl.fitting.session import check_options
 from pyrocrl.geometry.polynomial import num_monomials
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.options import check_choice, check_count, check_number, check_value, is_auto

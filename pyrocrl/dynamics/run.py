@@ -25,8 +25,7 @@ from pyrocrl.fitting.run import fit_rows
 from pyrocrl.fitting.session import Outcome, run_fit
 from pyrocrl.inference.encoders import Flow
 from pyrocrl.inference.objective import PenalizedELBO
-from pyrocrl.inference.options import FitOptions
-from pyrocrl.inference.training import Run, Schedule, train
+from pyrocrl.inference.training import FitOptions, Run, Schedule, train
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.labels import ordered
 from pyrocrl.io.options import is_auto

@@ -1,9 +1,10 @@
-"""What all estimators share: their options, their fitted attributes, and saving."""
+"""What all estimators share: the way into their methods, their options, their fitted attributes, and saving."""
 
 import inspect
 import os
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 from sklearn import get_config
@@ -11,14 +12,49 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
+from pyrocrl import progress
 from pyrocrl.estimators import legacy
-from pyrocrl.estimators.boundary import entry_points
 from pyrocrl.estimators.classes import described, library_class, pickled_options, stored_options, unpickled_options
 from pyrocrl.fitting.session import Outcome
 from pyrocrl.inference import ranks
-from pyrocrl.inference.isolation import isolated
+from pyrocrl.inference.isolation import isolated, shielded
+from pyrocrl.io.arrays import familiar
 from pyrocrl.io.model_file import FORMAT, ModelFileError, write_model
 from pyrocrl.io.spec import DataSpec
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+Class = TypeVar("Class", bound=type)
+
+
+def entry_point(method: Method) -> Method:
+    """Run without the caller's global state, on containers that we know.
+
+    scikit-learn passes ``y`` second, where we take the labels or the other view. It serves as those, unless they are
+    also passed by name, as a pipeline does.
+    """
+    second = [*inspect.signature(method).parameters, "", ""][2]
+    takes_y = second in ("env", "X_other")
+
+    @wraps(method)
+    def enter(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if takes_y and "y" in keywords:
+            keywords = {second: keywords.pop("y")} | keywords
+        if takes_y and len(arguments) == 2 and second in keywords:
+            arguments = arguments[:1]
+        with shielded(), progress.shown(getattr(self, "progress", False) is True and ranks.leads()):
+            return method(self, *map(familiar, arguments), **{name: familiar(each) for name, each in keywords.items()})
+
+    return cast(Method, enter)
+
+
+def entry_points(cls: Class) -> Class:
+    """Make every public method and property of a class an `entry_point`."""
+    for name, member in list(vars(cls).items()):
+        if not name.startswith("_") and inspect.isfunction(member):
+            setattr(cls, name, entry_point(member))
+        elif not name.startswith("_") and isinstance(member, property) and member.fget:
+            setattr(cls, name, member.getter(entry_point(member.fget)))
+    return cls
 
 
 @entry_points

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pyrocrl.diagnostics.report import Report
 from pyrocrl.docstrings import documented
-from pyrocrl.estimators.boundary import entry_points
+from pyrocrl.estimators.estimator import entry_points
 from pyrocrl.estimators.representation import CausalRepresentation
 from pyrocrl.signatures import Pairs, Signature
 

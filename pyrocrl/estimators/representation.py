@@ -13,12 +13,11 @@ from sklearn.utils.metaestimators import available_if
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.report import Report
-from pyrocrl.estimators.boundary import entry_point, entry_points
-from pyrocrl.estimators.estimator import Estimator
+from pyrocrl.estimators.estimator import Estimator, entry_point, entry_points
 from pyrocrl.fitting.design import sensor_tables
 from pyrocrl.fitting.export import to_arviz
-from pyrocrl.fitting.options import check_options
 from pyrocrl.fitting.representation import Representation
+from pyrocrl.fitting.session import check_options
 from pyrocrl.fitting.study import fit_representation
 from pyrocrl.fitting.verdict import diagnose
 from pyrocrl.inference.importance import MIN_DRAWS

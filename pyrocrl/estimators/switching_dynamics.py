@@ -23,8 +23,7 @@ from pyrocrl.dynamics.run import fit_sequences
 from pyrocrl.dynamics.segments import each_step, segment_table
 from pyrocrl.dynamics.steps import Steps
 from pyrocrl.dynamics.verdict import diagnose
-from pyrocrl.estimators.boundary import entry_points
-from pyrocrl.estimators.estimator import Estimator
+from pyrocrl.estimators.estimator import Estimator, entry_points
 from pyrocrl.estimators.representation import CausalRepresentation
 from pyrocrl.inference.importance import MIN_DRAWS
 from pyrocrl.inference.isolation import isolated

@@ -1,4 +1,4 @@
-"""Which rows share their sensors, the fit of that design, and what the user is told of it."""
+"""Which rows share their sensors, the fit of that design, and what the user is told of batches and controls."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -10,8 +10,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrocrl.diagnostics.checks import Check
-from pyrocrl.diagnostics.tolerances import MAX_BATCH_SHARE, MIN_WITHIN_SHARE, SENSOR_LEEWAY
+from pyrocrl import budgets
+from pyrocrl.diagnostics.checks import Check, divergence, min_rows
+from pyrocrl.diagnostics.tolerances import MAX_BATCH_SHARE, MAX_CONTROL_GAP, MIN_WITHIN_SHARE, SENSOR_LEEWAY
 from pyrocrl.geometry.components import some_columns
 from pyrocrl.geometry.linear import covariance, group_means, inverse_root
 from pyrocrl.geometry.outliers import typical_rows
@@ -37,7 +38,7 @@ from pyrocrl.mixing.design import (
 )
 from pyrocrl.mixing.surfaces import find_surface
 from pyrocrl.mixing.working import working_values
-from pyrocrl.models.gaps import has_gaps
+from pyrocrl.models.likelihoods import has_gaps
 from pyrocrl.models.sensors import Sensors
 from pyrocrl.progress import stage
 from pyrocrl.signatures import Auxiliary, Domains, Signature
@@ -263,3 +264,40 @@ def sensor_tables(spec: DataSpec, sensors: Sensors | None) -> dict[str, pd.DataF
         "gains_": pd.DataFrame(gains, index, spec.column_names),
         "offsets_": pd.DataFrame(offsets, index, spec.column_names),
     }
+
+
+def control_findings(fit: Fit, rows: Rows, columns: Rows, labels: Sequence[Hashable], codes: Tensor) -> list[str]:
+    """Compare each control with the largest, in the factors of ``rows`` and in the cells of ``columns``.
+
+    ``codes`` are the rows' positions in ``labels``, where the controls are still apart.
+    """
+    controls = {*fit.spec.aliases, *fit.spec.aliases.values()}
+    groups = {label: (codes == code).nonzero()[:, 0] for code, label in enumerate(labels) if label in controls}
+    groups = {label: group for label, group in groups.items() if len(group) >= min_rows(fit.latent_dim)}
+    if len(groups) < 2:
+        return []
+    largest, most = max(groups, key=lambda label: len(groups[label])), fit.spec.affordable_rows(budgets.FEW_ROWS, 2)
+    groups = {label: group[:: 1 + len(group) // most] for label, group in groups.items()}
+    reference = groups.pop(largest)
+    z, x = fit.transform(rows[reference]), read(columns.x[reference])
+    comparable = not (rows.given or fit.spec.scaling.counts)  # or else covariates and sizes move the cells
+
+    def differs(group: Tensor) -> bool:
+        gap, null_bound = divergence(fit.transform(rows[group]), z)
+        return gap > null_bound + MAX_CONTROL_GAP or (comparable and _offset(read(columns.x[group]), x))
+
+    if not (odd := [label for label, group in groups.items() if differs(group)]):
+        return []
+    return [
+        f"The controls differ from each other: the rows of {listing(odd)} are not like those of {largest!r}, but are "
+        "pooled with them. If they are in other batches, pass domain=. If they have an effect, take them out of "
+        "the controls."
+    ]
+
+
+def _offset(x: Tensor, reference: Tensor) -> bool:
+    """Whether the columns' means differ on average, even if they all shared one sampling error."""
+    centre = reference.nanmean(0)
+    variance = (reference - centre).square().nanmean()
+    gap = (x.nanmean(0) - centre).square().nanmean() / variance.clamp_min(1e-12)
+    return bool(gap > 2 * MAX_CONTROL_GAP + 16 * (1 / len(x) + 1 / len(reference)))

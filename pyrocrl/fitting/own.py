@@ -10,6 +10,7 @@ from pyro import poutine
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
+from pyrocrl import budgets
 from pyrocrl.diagnostics.checks import Assessment, Check
 from pyrocrl.diagnostics.tolerances import EXPLAINED_BY_NETWORK, MIN_KEPT
 from pyrocrl.fitting.run import history_table
@@ -17,28 +18,22 @@ from pyrocrl.inference.contract import check_guide, check_model, sites_of
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.objective import PenalizedELBO
-from pyrocrl.inference.options import FitOptions
 from pyrocrl.inference.own_fit import OwnFit, programs
 from pyrocrl.inference.own_guide import OwnGuide
 from pyrocrl.inference.residuals import lack_of_fit
-from pyrocrl.inference.training import Run, Schedule, train
+from pyrocrl.inference.training import FitOptions, Run, Schedule, train
 from pyrocrl.io.options import is_auto
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
 from pyrocrl.signatures.combination import Combination
 
-_MAX_START_STEPS = 3000
 # The posterior of the global latents is annealed over five rounds of this many steps.
 _ROUND = 80
 
 
-def check_own(options: Mapping[str, Any], rows: Rows, names: Sequence[str]) -> int | None:
+def check_own(options: Mapping[str, Any], rows: Rows, names: Sequence[str]) -> int:
     """Refuse a model or guide that breaks the contract, before any fitting. Return the size of a model's z."""
     model, guide = options.get("model"), options.get("guide")
-    if model is None:
-        if guide is not None or names:
-            raise ValueError("guide and data are for a model of your own. Pass model=, or leave them out.")
-        return None
     if not isinstance(model, nn.Module) or not isinstance(guide, nn.Module | None):
         raise ValueError("model and guide must be instances of torch.nn.Module. Make your function its forward method.")
     if len(rows.x.shape) > 2:
@@ -90,7 +85,7 @@ def fit_own(
     theirs = [*model.module.parameters(), *model.loose.parameters(), *(guide.given.parameters() if guide.given else ())]
     units = [] if any(guide.local.sides) else list(model.units.parameters())
     shared, plain = list(guide.shared.parameters()), PenalizedELBO(model.without_penalties(), guide)
-    start = Schedule(_MAX_START_STEPS, size, check_every=50, patience=1, num_decays=3, tolerance=tolerance)
+    start = Schedule(budgets.WARM_START_STEPS, size, check_every=50, patience=1, num_decays=3, tolerance=tolerance)
     guide.starting = True
     descend(plain, [(theirs, 0.03), (shared, 0.03), (units, 0.01)], start).raise_if_interrupted()
     guide.starting = False

@@ -10,13 +10,12 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor, nn
 
-from pyrocrl.diagnostics.agreement import agreement
+from pyrocrl.diagnostics.comparison import agreement
 from pyrocrl.geometry.linear import affine_regression
 from pyrocrl.inference.checkpoints import freeze, kept_in
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.isolation import each_seeded
-from pyrocrl.inference.options import FitOptions
-from pyrocrl.inference.training import DivergenceError, Run, evaluate, train
+from pyrocrl.inference.training import DivergenceError, FitOptions, Run, evaluate, train
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.base import Mixing, start_rows
 from pyrocrl.notices import warn

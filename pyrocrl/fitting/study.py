@@ -9,25 +9,22 @@ from typing import Any
 import torch
 
 from pyrocrl.diagnostics.checks import Assessment
-from pyrocrl.fitting.controls import control_findings
-from pyrocrl.fitting.design import batch_caveats, batch_checks, find_design, leeway
+from pyrocrl.fitting.design import batch_caveats, batch_checks, control_findings, find_design, leeway
 from pyrocrl.fitting.own import check_own, fit_own
 from pyrocrl.fitting.representation import Representation
 from pyrocrl.fitting.run import fit_rows
 from pyrocrl.fitting.session import Outcome, run_fit
 from pyrocrl.inference.fit import Fit
-from pyrocrl.inference.options import FitOptions
 from pyrocrl.inference.sensor_guide import calibrated_rows
+from pyrocrl.inference.training import FitOptions
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.labels import check_sizes, labels_in, ordered, read_labels
-from pyrocrl.io.matrices import without_columns
-from pyrocrl.io.measured import learn_units, measured_table, named_columns
+from pyrocrl.io.matrices import side_by_side, without_columns
 from pyrocrl.io.options import is_auto
 from pyrocrl.io.rows import Rows
-from pyrocrl.io.side import SideColumns
+from pyrocrl.io.side import SideColumns, learn_units, measured_table, named_columns
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import read
-from pyrocrl.io.views import side_by_side
 from pyrocrl.mixing.selection import make_mixing, select_size
 from pyrocrl.mixing.wide_sizing import needs_network, with_nuisance
 from pyrocrl.models.likelihoods import COUNTS
@@ -59,8 +56,10 @@ def fit_representation(
         rows = rows.having(env=spec.conditions(given, len(given))["env"][codes])
     own_names = list(side["data"] or {})
     plain = rows.having(**dict.fromkeys(own_names))
-    if (dim := check_own(options, rows, own_names)) is not None:
-        options = {**options, "latent_dim": dim}
+    if has_own:
+        options = {**options, "latent_dim": check_own(options, rows, own_names)}
+    elif options.get("guide") is not None or own_names:
+        raise ValueError("guide and data are for a model of your own. Pass model=, or leave them out.")
     spec, plain, sensors, confounded = find_design(spec, signatures, options, plain, given, codes)
     rows = rows.having(**plain.given, domain=None) if spec.batches == "covariates" else rows
     as_read, plain = plain, plain if sensors is None else calibrated_rows(sensors, spec.sensor_label, plain)

@@ -8,8 +8,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrocrl.diagnostics.agreement import restarts_agree
 from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check
+from pyrocrl.diagnostics.comparison import restarts_agree
 from pyrocrl.diagnostics.page import FACTORS_DRAWN
 from pyrocrl.diagnostics.predictive import predictive_table
 from pyrocrl.diagnostics.report import Picture, Report

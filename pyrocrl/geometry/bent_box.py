@@ -7,11 +7,10 @@ from torch import Tensor
 
 from pyrocrl.geometry.box import smallest_box
 from pyrocrl.geometry.linear import affine_regression, whiten
-from pyrocrl.geometry.neighbours import cell_shares
+from pyrocrl.geometry.manifolds import cell_shares, surface_metric
 from pyrocrl.geometry.optimize import minimize
 from pyrocrl.geometry.polynomial import monomials
 from pyrocrl.geometry.support import ioss_penalty
-from pyrocrl.geometry.surfaces import surface_metric
 
 # Many bends fill a box. These weights prefer the gentlest, and the one whose axes cross squarely on the surface.
 _STIFFNESS = 0.3

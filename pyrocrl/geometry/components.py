@@ -1,4 +1,4 @@
-"""Principal components, and how many of them stand above the noise."""
+"""Principal components, how many of them stand above the noise, and the missing cells that they predict."""
 
 from collections.abc import Callable, Iterator
 from functools import reduce
@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyrocrl import budgets
 from pyrocrl.geometry.linear import covariance
 
 # With more rows and columns than this, a few leading components are found by a randomised SVD.
 _MAX_EXACT = 800
-_BLOCK_CELLS = 2**20
 _ENOUGH_COLUMNS = 5000
 # The variance that rounding and the likelihood's floor leave in a standardised column.
 MIN_NOISE = 1e-6
@@ -70,7 +70,7 @@ def principal_components(x: Tensor, max_components: int) -> Components:
 
 def _long_side(x: Tensor, centre: Tensor) -> Iterator[Tensor]:
     """Centred blocks, in double precision, with the longer of the two axes first."""
-    size = max(1, _BLOCK_CELLS // max(1, min(x.shape)))
+    size = max(1, budgets.CHUNK_CELLS // max(1, min(x.shape)))
     if x.shape[1] <= len(x):
         return ((rows - centre).double() for rows in x.split(size))
     return ((part - mean).double().T for part, mean in zip(x.split(size, 1), centre.split(size), strict=True))
@@ -164,3 +164,23 @@ def signal_rank(x: Tensor, least: float = 1.0) -> int:
     x = some_columns(x, min(600, max(2, len(x) // 3))).double()
     found = subspace(covariance(x), len(x))
     return min(found.rank, int((found.variances > least).sum()))
+
+
+def complete(x: Tensor, centre: Tensor, loadings: Tensor, num_steps: int = 15) -> Tensor:
+    """Replace NaN by its expectation if rows are ``centre + normal @ loadings.T`` plus noise of variance 1.
+
+    The columns of ``loadings`` must be orthogonal. Conjugate gradients solve for all rows at once, each with its own
+    pattern of gaps, at the cost of two matrix products a step.
+    """
+    seen = ~x.isnan()
+    diagonal = 1 + seen.to(x).mean(1, keepdim=True) * loadings.square().sum(0)
+    residual = (x - centre).nan_to_num() @ loadings
+    scores, direction = torch.zeros_like(residual), residual / diagonal
+    size = (residual * direction).sum(1, keepdim=True)
+    for _ in range(num_steps):
+        image = direction + ((direction @ loadings.T) * seen) @ loadings
+        step = size / (direction * image).sum(1, keepdim=True).clamp_min(1e-20)
+        scores, residual, before = scores + step * direction, residual - step * image, size
+        size = (residual.square() / diagonal).sum(1, keepdim=True)
+        direction = residual / diagonal + size / before.clamp_min(1e-20) * direction
+    return torch.where(seen, x, centre + scores @ loadings.T)

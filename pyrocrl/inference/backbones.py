@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from pyrocrl.geometry.images import low_frequencies, patch_size
+from pyrocrl.models.decoders import patch_size
 
 _PIXEL_FREQUENCIES = 6
 _MAP_FREQUENCIES = 8
@@ -86,12 +86,12 @@ class ConvBackbone(Backbone):
 
     def forward(self, x: Tensor) -> Tensor:
         images = self._normalized(x)
-        pixels, pixel_roughness = low_frequencies(images, _PIXEL_FREQUENCIES)
-        maps, roughness = low_frequencies(self.maps(images), _MAP_FREQUENCIES)
+        pixels, pixel_roughness = _low_frequencies(images, _PIXEL_FREQUENCIES)
+        maps, roughness = _low_frequencies(self.maps(images), _MAP_FREQUENCIES)
         return torch.cat([pixels / pixel_roughness**0.5, 4 * maps / roughness**1.5], 1)
 
     def ready(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        pixels, roughness = low_frequencies(self._normalized(x), _PIXEL_FREQUENCIES)
+        pixels, roughness = _low_frequencies(self._normalized(x), _PIXEL_FREQUENCIES)
         return pixels / roughness**0.5, roughness
 
     def start_from(self, x: Tensor) -> None:
@@ -174,3 +174,18 @@ class KernelBackbone(Backbone):
         """Become ``similarity(x @ projection - centre, anchors) @ weights``."""
         for buffer, value in zip(self.buffers(), (projection, centre, anchors, weights), strict=True):
             buffer.zero_()[tuple(map(slice, value.shape))] = value
+
+
+def _low_frequencies(maps: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each channel's lowest ``count`` by ``count`` cosine coefficients, and the squared frequency of each.
+
+    The constant counts as frequency 1, like the slowest waves. Shapes are ``(rows, features)`` and ``(features,)``.
+    """
+    channels, height, width = maps.shape[1:]
+    down, across = (torch.arange(min(count, size), device=maps.device) for size in (height, width))
+
+    def waves(size: int, frequencies: Tensor) -> Tensor:
+        return (torch.pi * (torch.arange(size, device=maps.device)[:, None] + 0.5) * frequencies / size).cos() / size
+
+    coefficients = torch.einsum("nchw,ha,wb->ncab", maps, waves(height, down), waves(width, across))
+    return coefficients.flatten(1), (down[:, None] ** 2 + across**2).clamp_min(1).flatten().repeat(channels)

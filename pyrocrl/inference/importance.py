@@ -8,12 +8,12 @@ import torch
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
-from pyrocrl.inference.row_guide import RowGuide
+from pyrocrl.inference.guides import RowGuide
 from pyrocrl.io.arrays import as_matrix, as_tensor
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import chunk_rows, read
-from pyrocrl.models.gaps import has_gaps
 from pyrocrl.models.latent import LatentModel
+from pyrocrl.models.likelihoods import has_gaps
 
 MIN_DRAWS = 25
 

@@ -13,7 +13,7 @@ from pyro.poutine import runtime
 from torch.distributions import Distribution
 
 from pyrocrl.inference import ranks
-from pyrocrl.models.dtypes import default_dtype
+from pyrocrl.models.latent import default_dtype
 
 Result = TypeVar("Result")
 

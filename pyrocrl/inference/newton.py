@@ -1,24 +1,21 @@
-"""Move each row's code to the mode of its posterior, and measure the curvature there."""
+"""Move each row's code and nuisance to the mode of their posterior, and measure the curvature there."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrocrl import budgets
 from pyrocrl.geometry.polynomial import polynomial_jacobian
-from pyrocrl.inference.nuisance import nuisance_dist
 from pyrocrl.models.decoders import NuisanceDecoder, PolynomialDecoder
-from pyrocrl.models.gaps import has_gaps
 from pyrocrl.models.latent import LatentModel
-from pyrocrl.models.likelihoods import PoissonLikelihood
+from pyrocrl.models.likelihoods import NormalLikelihood, PoissonLikelihood, has_gaps
 
-_CHUNK_SLOPES = 2**21
-# Rows that share their slopes are taken in blocks that stay in the processor's cache.
-_CHUNK_CELLS = 2**19
-_MAX_PRODUCTS = 2**25
 # A row is done once its step is this short, in posterior standard deviations, squared.
 _CLOSE = 0.05
+_NUM_STEPS = 3
 
 
 class Laplace(NamedTuple):
@@ -67,14 +64,14 @@ class _Equations:
 
     def __init__(self, model: LatentModel, code: Tensor, num_columns: int) -> None:
         decoder, likelihood, dim = model.decoder, model.likelihood, code.shape[1]
-        self.model, self.num_rows = model, max(1, _CHUNK_SLOPES // (dim * num_columns))
+        self.model, self.num_rows = model, max(1, budgets.CHUNK_CELLS // (dim * num_columns))
         self.keeps_total = isinstance(likelihood, PoissonLikelihood) and bool(likelihood.usual_total)
         self.shared: Tensor | None = None
         if isinstance(decoder, PolynomialDecoder) and decoder.degree == 1:
             self.shared = decoder_slopes(model, code[:1].nan_to_num())[0]
             if self.keeps_total:  # a last row for the level, which is then eliminated
                 self.shared = torch.cat([self.shared - self.shared.mean(1, True), torch.ones_like(self.shared[:1])])
-            self.num_rows = max(16, min(_CHUNK_CELLS // num_columns, _CHUNK_SLOPES // dim**2))
+            self.num_rows = max(16, min(4 * budgets.CACHE_CELLS // num_columns, budgets.CHUNK_CELLS // dim**2))
 
     @cached_property
     def products(self) -> tuple[Tensor, Tensor]:
@@ -100,7 +97,7 @@ class _Equations:
             return ((slopes * curvature[:, None]) @ slopes.mT).double(), (slopes @ gradient[..., None])[..., 0]
         if curvature.stride(0) == 0:  # the same in every row
             system = ((slopes * curvature[0]) @ slopes.T).expand(len(x), -1, -1)
-        elif len(slopes) * slopes.numel() <= _MAX_PRODUCTS:
+        elif len(slopes) * slopes.numel() <= budgets.MAX_CELLS:
             system = (curvature @ self.products[0])[:, self.products[1]]
         else:
             system = torch.stack([(slopes * row) @ slopes.T for row in curvature])
@@ -147,3 +144,26 @@ def _descend(
         reach[rows] = (reach[rows] * torch.where(better, 2.0, 0.25)[:, None]).clamp_max(1)
     identity = torch.eye(dim).to(precision)
     return code, torch.where(precision.isfinite().all(2, keepdim=True).all(1, keepdim=True), precision, identity)
+
+
+@torch.no_grad()
+def nuisance_dist(model: LatentModel, code: Tensor, x: Tensor, given: dict[str, Tensor]) -> dist.MultivariateNormal:
+    """Exact under a normal likelihood, and Laplace's approximation under another.
+
+    No gradient flows through it, and none need: the ELBO is flat in the mean and spread of an exact posterior.
+    """
+    decoder: Any = model.decoder
+    loadings, likelihood, gappy = decoder.loadings, model.likelihood, has_gaps(x)
+    is_normal, mean = type(likelihood) is NormalLikelihood, code.new_zeros(*code.shape[:-1], len(loadings))
+    for _ in range(1 if is_normal else _NUM_STEPS):
+        gradient, curvature = likelihood.slopes(model.output(torch.cat([code, mean], -1), x, **given), x.nan_to_num())
+        if gappy:
+            gradient, curvature = gradient * ~x.isnan(), curvature * ~x.isnan()
+        elif is_normal:
+            curvature = likelihood.scale.pow(-2).expand(x.shape[-1])
+        precision = ((loadings * curvature[..., None, :]) @ loadings.T).double() + torch.eye(len(loadings)).to(x)
+        covariance = torch.cholesky_inverse(torch.linalg.cholesky_ex(precision).L)
+        mean = mean + ((gradient @ loadings.T - mean).double()[..., None, :] @ covariance)[..., 0, :].to(mean)
+    return dist.MultivariateNormal(
+        mean, scale_tril=torch.linalg.cholesky_ex(covariance).L.to(mean), validate_args=False
+    )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributions import biject_to, constraints
 
 from pyrocrl.inference.contract import Sites, bounds
-from pyrocrl.inference.row_guide import RowGuide
+from pyrocrl.inference.guides import RowGuide
 from pyrocrl.models.decoders import perceptron
 from pyrocrl.models.own import OwnProgram, Units
 

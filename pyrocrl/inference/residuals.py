@@ -9,8 +9,7 @@ from pyrocrl.geometry.components import noise_edge, principal_components
 from pyrocrl.geometry.linear import least_squares, whiten
 from pyrocrl.geometry.outliers import unexplained_rows
 from pyrocrl.geometry.polynomial import monomials, num_monomials
-from pyrocrl.inference.newton import laplace
-from pyrocrl.inference.nuisance import nuisance_dist
+from pyrocrl.inference.newton import laplace, nuisance_dist
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import NormalLikelihood
 

@@ -7,12 +7,10 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from pyrocrl.inference.newton import Laplace, laplace
-from pyrocrl.inference.nuisance import nuisance_dist
-from pyrocrl.inference.row_guide import RowGuide
-from pyrocrl.io.memory import check_memory
+from pyrocrl.inference.guides import RowGuide
+from pyrocrl.inference.newton import Laplace, laplace, nuisance_dist
 from pyrocrl.io.rows import Rows
-from pyrocrl.io.stored import read
+from pyrocrl.io.stored import check_memory, read
 from pyrocrl.models.latent import LatentModel
 from pyrocrl.models.likelihoods import Likelihood
 from pyrocrl.models.sensors import SensorModel, Sensors

@@ -1,18 +1,20 @@
-"""The one training loop."""
+"""The one training loop, and the options that steer it."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
 
 import pyro
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from pyrocrl import budgets
 from pyrocrl.inference import ranks
-from pyrocrl.inference.checkpoints import Slot, freeze
+from pyrocrl.inference.checkpoints import Folder, Slot, freeze
 from pyrocrl.inference.isolation import seeded
 from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.io.rows import Rows
@@ -25,11 +27,33 @@ _DECAY = 0.3
 # that changes by this share counts as a gain, and later weights are preferred if they lose fewer nats than this.
 _SPREAD_STEP = 0.03
 _SLACK = 0.05
-_LARGE_BATCH_CELLS = 2**17
 # Longer steps than this many ranks take might diverge, so further ranks only make them less noisy.
 _MAX_PACE = 4
 # Ranks that share the steps divide the held-out rows too, if each then has this many.
 _MIN_SHARE = 64
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """The estimators' options of these names, with ``batch_size`` decided. ``title`` heads a progress bar."""
+
+    title: str
+    batch_size: int
+    init: str
+    num_restarts: int
+    max_steps: int
+    device: str
+    n_jobs: int | None
+    checkpoint: Folder
+    progress: bool
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], **decided: Any) -> "FitOptions":
+        return cls(**{each.name: {**options, **decided}[each.name] for each in fields(cls)})
+
+    @property
+    def bar(self) -> str | None:
+        return self.title if self.progress else None
 
 
 class DivergenceError(RuntimeError):
@@ -142,7 +166,7 @@ def train(
     for elbo in elbos:
         elbo.num_rows = len(training)
     slack = max(_SLACK, schedule.tolerance if math.isfinite(schedule.tolerance) else 0.0)
-    large = min(schedule.batch_size, len(training)) * training.x.shape[1:].numel() >= _LARGE_BATCH_CELLS
+    large = min(schedule.batch_size, len(training)) * training.x.shape[1:].numel() >= budgets.CACHE_CELLS
     pace = min(ranks.world_size(), _MAX_PACE) if large else 1
     groups = [{"params": [p for p in group if p.requires_grad], "lr": rate * pace**0.5} for group, rate in rates]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)

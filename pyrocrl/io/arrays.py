@@ -1,16 +1,22 @@
-"""The one check on numeric input."""
+"""The one check on numeric input, and the conversion of other libraries' containers to those that it knows."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 import pandas as pd
 import torch
+import xarray as xr
+from PIL import Image
 from scipy import sparse
 
+from pyrocrl.io.frames import pixels_of
 from pyrocrl.io.stored import chunk_rows
+
+_KNOWN = (np.ndarray, pd.DataFrame, pd.Series, pd.Index, torch.Tensor, str, int, float, type(None))
 
 
 def column_names(X: Any) -> list[str] | None:
@@ -147,3 +153,24 @@ def _as_numbers(column: np.ndarray, name: str, label: str | int) -> np.ndarray:
                 "Convert the column to numbers, or leave it out if it is text, a date or a label."
             )
     return np.where(missing, np.nan, column).astype(float)
+
+
+def familiar(value: Any) -> Any:
+    """Convert polars, Arrow, xarray and Pillow objects, also in a list or dict. Anything else is returned as it is."""
+    if isinstance(value, _KNOWN):
+        return value
+    if isinstance(value, list | tuple) and value and not np.isscalar(value[0]):
+        items = [each.item() if isinstance(each, torch.Tensor) and not each.ndim else familiar(each) for each in value]
+        return items if any(new is not old for new, old in zip(items, value, strict=True)) else value
+    if isinstance(value, xr.DataArray | xr.Dataset):
+        return value.to_pandas() if len(value.dims) in (1, 2) else value.to_numpy()
+    if isinstance(value, Mapping):
+        converted = {key: familiar(each) for key, each in value.items()}
+        return converted if any(converted[key] is not each for key, each in value.items()) else value
+    if isinstance(value, Image.Image):
+        return pixels_of(value) if value.mode in ("P", "PA") else np.asarray(value)
+    if type(value).__module__.startswith("pyarrow"):
+        return value.to_pandas()
+    wrapped = nw.from_native(value, allow_series=True, pass_through=True)
+    wrapped = wrapped.collect() if isinstance(wrapped, nw.LazyFrame) else wrapped
+    return wrapped.to_pandas() if isinstance(wrapped, nw.DataFrame | nw.Series) else value

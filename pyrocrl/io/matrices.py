@@ -1,4 +1,4 @@
-"""Rows as the estimators take them: dense, memory-mapped, sparse or in an AnnData, and never copied whole."""
+"""Rows as the estimators take them, never copied whole: dense, sparse, on disk, in an AnnData, images or two views."""
 
 import importlib
 import math
@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pyrocrl.io.arrays import as_matrix, blocks, check_cells, check_names, check_shape, column_names, listing
-from pyrocrl.io.memory import check_memory
-from pyrocrl.io.stored import chunk_rows
+from pyrocrl.io.arrays import as_array, as_matrix, blocks, check_cells, check_names, check_shape, column_names, listing
+from pyrocrl.io.stored import check_memory, chunk_rows
 from pyrocrl.progress import counted
+
+_MAX_CHANNELS = 8
 
 
 class LazyMatrix:
@@ -166,3 +167,107 @@ def some_variables(X: Any, kept: Mapping[str, int]) -> Any:
             )
     values = sparse.vstack(parts, format="csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
     return type(X)(values, obs=X.obs, var=pd.DataFrame(index=list(kept)))
+
+
+def holds_images(X: Any) -> bool:
+    """Whether ``X`` is an array, or a list of arrays, with more than one axis to a row."""
+    if isinstance(X, list | tuple):
+        return len(X) > 0 and as_array(X[0], "X").ndim > 1
+    return getattr(X, "ndim", 0) > 2
+
+
+def as_images(X: Any, name: str = "X", shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """Return finite images, ``(rows, height, width[, channels])``. ``shape`` is that of one training image."""
+    if isinstance(X, list | tuple):
+        X = _stack(X, name)
+    images: Any = LazyMatrix(X) if is_on_disk(X) and shape in (None, X.shape[1:]) else as_array(X, name)
+    if (
+        shape is not None
+        and images.ndim > 2
+        and images.shape[1:] != shape
+        and _plain(images.shape[1:]) == _plain(shape)
+    ):
+        images = images.reshape(len(images), *shape)
+    if images.shape == shape:
+        raise ValueError(f"{name} is a single image, of shape {shape}. Pass {name}[None].")
+    if images.ndim not in (3, 4):
+        raise ValueError(f"{name} must hold images, (rows, height, width[, channels]), got shape {images.shape}.")
+    if images.shape[1:] != shape and images.ndim == 4 and images.shape[1] <= _MAX_CHANNELS:
+        first, *_, last = images.shape[1:]
+        if first < last and last > 4:
+            raise ValueError(
+                f"{name} has shape {images.shape}, which looks like channels first. Images must be (rows, height, "
+                f"width, channels): pass numpy.moveaxis({name}, 1, -1)."
+            )
+    if shape is not None and images.shape[1:] != shape:
+        raise ValueError(
+            f"{name} has images of size {images.shape[1:]}, but the training images had size {shape}. Resize them."
+        )
+    if 0 in images.shape:
+        raise ValueError(f"{name} is empty: it has shape {images.shape}. Pass at least one image.")
+    if images.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold numbers, got {images.dtype}. Pass uint8 or float images.")
+    for start, block in blocks(images) if images.dtype.kind == "f" else ():
+        if not (finite := np.isfinite(block)).all():
+            row, *pixel = np.argwhere(~finite)[0].tolist()
+            raise ValueError(
+                f"{name} has NaN or an infinite value in image {start + row}, at pixel {tuple(pixel)}. Drop that "
+                "image or fill the pixel in."
+            )
+    return images
+
+
+def _plain(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[:2] if shape[2:] == (1,) else shape
+
+
+def _stack(images: Any, name: str) -> np.ndarray:
+    arrays = [as_array(image, name) for image in images]
+    for index, array in enumerate(arrays):
+        if array.shape != arrays[0].shape:
+            raise ValueError(
+                f"{name} has images of mixed sizes: image 0 is {arrays[0].shape} and image {index} is {array.shape}. "
+                "Resize or crop them to one size."
+            )
+    return np.array(arrays)
+
+
+def side_by_side(X: Any, X_other: Any) -> tuple[Any, int] | None:
+    """One table of both views, and the width of the first, unless they have the same columns or share a name."""
+    if X_other is None or holds_images(X) or holds_images(X_other):
+        return None
+    names, other_names = feature_names(X), feature_names(X_other)
+    if names is not None and other_names is not None and set(names) & set(other_names):
+        return None
+    first, second = as_rows(X), as_rows(X_other, "X_other")
+    named = None if names is None or other_names is None else [*names, *other_names]
+    if named is None and first.shape[1] == second.shape[1]:
+        return None
+    check_pairing(len(first), len(second))
+    table = np.hstack([first[:], second[:]])
+    return table if named is None else pd.DataFrame(table, columns=named), first.shape[1]
+
+
+def check_pairing(num_rows: int, num_others: int) -> None:
+    if num_rows != num_others:
+        raise ValueError(f"X has {num_rows} rows and X_other {num_others}. Pass one row of X_other for each row of X.")
+
+
+def widened(X: Any, name: str, columns: list[str] | None, width: int, split: int) -> np.ndarray:
+    """Rows of either view, which is known by its names or else by its width, over all ``width`` columns."""
+    views, names = (slice(0, split), slice(split, width)), feature_names(X)
+    if columns is not None and names is not None:
+        index = int(len(set(names) & set(columns[split:])) > len(set(names) & set(columns[:split])))
+        values = as_rows(X, name, columns[views[index]])[:]
+    else:
+        values = as_rows(X, name)[:]
+        matches = [j for j, size in enumerate((split, width - split)) if size == values.shape[1]]
+        if len(matches) != 1:
+            remedy = f"Name the columns, as in {listing(columns or [], 3)}." if matches else "Pass one of the views."
+            raise ValueError(
+                f"{name} has {values.shape[1]} features, and the views {split} and {width - split}. {remedy}"
+            )
+        index = matches[0]
+    result = np.full((len(values), width), np.nan)
+    result[:, views[index]] = values
+    return result

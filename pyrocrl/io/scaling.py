@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyrocrl import budgets
 from pyrocrl.io.arrays import blocks
 from pyrocrl.io.matrices import Matrix, all_values
 from pyrocrl.io.stored import Observations, StoredRows, chunk_rows
 from pyrocrl.notices import warn
 
-_MAX_ROWS = 20_000
-_MAX_CELLS = 10_000_000
-# Arrays with more cells than this are standardised a batch at a time, and not copied.
-_COPY_LIMIT = 2**24
 # A standardised value is clipped here, so that its powers stay finite in float32.
 _LIMIT = 1e6
 
@@ -46,7 +43,9 @@ class Scaling:
             return cls(np.array([low]), np.array([high - low]), X.shape[1:], bounded)
         if bounded or counts:
             return cls(np.zeros(X.shape[1]), np.ones(X.shape[1]), None, bounded, counts)
-        rows = np.array(X[:: -(-len(X) // min(_MAX_ROWS, max(500, _MAX_CELLS // X.shape[1])))], float, order="F")
+        rows = np.array(
+            X[:: -(-len(X) // min(budgets.SOLVER_ROWS, max(500, budgets.MAX_CELLS // X.shape[1])))], float, order="F"
+        )
         rows[:, np.isnan(rows).all(0)] = 0
         quantile = np.nanquantile if np.isnan(rows).any() else np.quantile
         low, high = quantile(rows, [0.025, 0.975], axis=0, method="nearest")
@@ -83,7 +82,7 @@ class Scaling:
                     f"{name} has {block[row, column]:g} at row {start + row}, column {column}, but this likelihood "
                     "needs raw counts. Pass them before any normalisation, or use likelihood='normal'."
                 )
-        if self.image_shape or math.prod(X.shape) > _COPY_LIMIT:
+        if self.image_shape or math.prod(X.shape) > budgets.MAX_CELLS:
             return StoredRows((X,), self.standardize, torch.arange(len(X)))
         return self.standardize(X[:])
 

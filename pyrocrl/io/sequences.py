@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 
 from pyrocrl.io.arrays import as_array, as_matrix, by_position, column_names, listing
-from pyrocrl.io.images import as_images
 from pyrocrl.io.labels import plain
-from pyrocrl.io.matrices import check_measured
+from pyrocrl.io.matrices import as_images, check_measured
 from pyrocrl.notices import warn
 
 # Rows of fewer numbers than this are taken for steps, not for sequences.

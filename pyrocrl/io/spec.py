@@ -12,15 +12,24 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from pyrocrl.io.arrays import by_position
-from pyrocrl.io.images import as_images, holds_images
 from pyrocrl.io.labels import code_labels, labels_in, ordered, parts_of, read_labels, unseen_labels
-from pyrocrl.io.matrices import Matrix, annotations, as_rows, check_measured, feature_names, row_names, without_columns
-from pyrocrl.io.measured import measured_table, named_columns, standardized
+from pyrocrl.io.matrices import (
+    Matrix,
+    annotations,
+    as_images,
+    as_rows,
+    check_measured,
+    check_pairing,
+    feature_names,
+    holds_images,
+    row_names,
+    widened,
+    without_columns,
+)
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.scaling import Scaling
-from pyrocrl.io.side import SideColumns, read_data, read_dose
+from pyrocrl.io.side import SideColumns, measured_table, named_columns, read_data, read_dose, standardized
 from pyrocrl.io.stored import chunk_rows, paired
-from pyrocrl.io.views import check_pairing, widened
 from pyrocrl.notices import warn
 
 

@@ -1,17 +1,21 @@
-"""Rows that stay in the user's array until they are needed."""
+"""Work within memory: rows stay in the user's array until they are needed, and what cannot fit is refused."""
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
-_CHUNK_ROWS = 8192
-_CHUNK_CELLS = 2**21
-_CACHE_CELLS = 2**17
+from pyrocrl import budgets
+
+_CGROUP = Path("/sys/fs/cgroup")
+_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")  # of cgroup v2 and v1
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,12 +72,12 @@ def one_view(x: Observations, index: int) -> Observations:
 
 def chunk_rows(row_size: int) -> int:
     """How many rows of this many numbers to handle at once."""
-    return max(1, min(_CHUNK_ROWS, _CHUNK_CELLS // row_size))
+    return max(1, min(budgets.SOLVER_ROWS, budgets.CHUNK_CELLS // row_size))
 
 
 def cached_blocks(x: Tensor) -> list[slice]:
     """Rows in blocks that stay in the processor's cache, where arithmetic on each cell is several times faster."""
-    size = max(1, _CACHE_CELLS // x.shape[1:].numel())
+    size = max(1, budgets.CACHE_CELLS // x.shape[1:].numel())
     return [slice(start, start + size) for start in range(0, len(x), size)]
 
 
@@ -85,3 +89,23 @@ def chunks(x: Observations) -> Iterator[Tensor]:
 def some_rows(x: Observations, count: int) -> Tensor:
     """About ``count`` evenly spaced rows, each view being a row."""
     return read(x[:: max(1, len(x) // count)]).flatten(0, -2)
+
+
+class MemoryLimitError(ValueError):
+    """The work would not fit in memory."""
+
+
+def free_memory() -> int:
+    """The bytes that this process can still take, within its container's limit if it has one."""
+    free = psutil.virtual_memory().available
+    for name in _LIMITS:
+        with suppress(OSError, ValueError):  # no container, or no limit
+            free = min(free, int((_CGROUP / name).read_text()) - psutil.Process().memory_full_info().uss)
+    return max(0, free)
+
+
+def check_memory(needed: float, what: str, remedy: str) -> None:
+    if needed > (free := free_memory()):
+        raise MemoryLimitError(
+            f"{what} needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. {remedy}"
+        )

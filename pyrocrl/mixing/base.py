@@ -14,10 +14,9 @@ from pyrocrl.inference import ranks
 from pyrocrl.inference.backbones import Backbone
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.inference.fit import Fit
+from pyrocrl.inference.guides import Preparation, RowGuide
 from pyrocrl.inference.isolation import isolated
-from pyrocrl.inference.options import FitOptions
-from pyrocrl.inference.row_guide import Preparation, RowGuide
-from pyrocrl.inference.training import Schedule
+from pyrocrl.inference.training import FitOptions, Schedule
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import chunk_rows, read, some_rows
@@ -31,10 +30,8 @@ from pyrocrl.mixing.pretraining import PretrainingLoss
 from pyrocrl.mixing.sizing import span
 from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.mixing.working import Working, start_preparation, working_values
-from pyrocrl.models.frame import Frame
-from pyrocrl.models.gaps import has_gaps
-from pyrocrl.models.latent import LatentModel
-from pyrocrl.models.likelihoods import LIKELIHOODS, NegativeBinomialLikelihood
+from pyrocrl.models.latent import Frame, LatentModel
+from pyrocrl.models.likelihoods import LIKELIHOODS, NegativeBinomialLikelihood, has_gaps
 from pyrocrl.progress import stage
 
 # Beyond this many factors a neural decoder gets neither a polynomial start nor a flow.

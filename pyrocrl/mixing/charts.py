@@ -8,16 +8,16 @@ import torch
 from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
-from pyrocrl.geometry import neighbours
+from pyrocrl import budgets
+from pyrocrl.geometry import manifolds
 from pyrocrl.geometry.components import principal_components
 from pyrocrl.geometry.linear import whiten
-from pyrocrl.geometry.surfaces import relaxed
+from pyrocrl.geometry.manifolds import relaxed
 from pyrocrl.inference.backbones import NUM_ANCHORS, NUM_FEATURES, ConvBackbone
 from pyrocrl.io.stored import Observations, chunks, read
 from pyrocrl.mixing.codes import affine_codes
 from pyrocrl.mixing.readout import smooth_readout
 
-_MAX_ROWS = 20_000
 _NUM_TARGETS = 24
 # Unrolling is fragile: too few neighbours tear the surface, and too many link its folds.
 _NEIGHBOURS = (5, 8, 14)
@@ -49,7 +49,7 @@ class Anchors:
 
     @classmethod
     def among(cls, x: Observations, image_shape: tuple[int, ...] | None) -> "Anchors":
-        x = x[torch.randperm(len(x))[:_MAX_ROWS]]
+        x = x[torch.randperm(len(x))[: budgets.SOLVER_ROWS]]
         sample = read(x[:1500])
         projections = [principal_components(sample, NUM_FEATURES).axes]
         if image_shape:
@@ -57,7 +57,7 @@ class Anchors:
             axes = principal_components(_blurred(sample, image_shape), NUM_FEATURES).axes
             projections.append(_blurred(axes.T, image_shape).T)
         points = torch.cat([chunk @ projections[-1][:, :_NUM_TARGETS] for chunk in chunks(x)])
-        chosen = read(x[neighbours.spread_rows(points, NUM_ANCHORS)])
+        chosen = read(x[manifolds.spread_rows(points, NUM_ANCHORS)])
         return cls(chosen, [View(projection, chosen @ projection) for projection in projections], image_shape)
 
     @property
@@ -70,7 +70,7 @@ class Anchors:
         return _distances(self.views[0].points)
 
     def chart(self, name: str, codes: Tensor) -> Chart:
-        return Chart(name, codes, neighbours.neighbour_error(whiten(codes), self.views[0].points))
+        return Chart(name, codes, manifolds.neighbour_error(whiten(codes), self.views[0].points))
 
 
 def straight_starts(anchors: Anchors, dim: int, degree: int) -> list[Chart]:
@@ -88,13 +88,13 @@ def straight_starts(anchors: Anchors, dim: int, degree: int) -> list[Chart]:
 
 
 def unrolled_starts(anchors: Anchors, dim: int) -> list[Chart]:
-    graphs = {count: neighbours.neighbour_graph(anchors.distances, count)[0] for count in _NEIGHBOURS}
-    found = {f"geodesic, {count}": neighbours.geodesic_coordinates(graph, 3 * dim) for count, graph in graphs.items()}
-    found["diffusion"] = neighbours.diffusion_coordinates(graphs[8], 4 * dim)
+    graphs = {count: manifolds.neighbour_graph(anchors.distances, count)[0] for count in _NEIGHBOURS}
+    found = {f"geodesic, {count}": manifolds.geodesic_coordinates(graph, 3 * dim) for count, graph in graphs.items()}
+    found["diffusion"] = manifolds.diffusion_coordinates(graphs[8], 4 * dim)
     for view in anchors.views[1:]:
-        graph = neighbours.neighbour_graph(_distances(view.points), 10)[0]
-        found["geodesic, blurred"] = neighbours.geodesic_coordinates(graph, 3 * dim)
-    return [anchors.chart(name, neighbours.without_harmonics(codes, dim)) for name, codes in found.items()]
+        graph = manifolds.neighbour_graph(_distances(view.points), 10)[0]
+        found["geodesic, blurred"] = manifolds.geodesic_coordinates(graph, 3 * dim)
+    return [anchors.chart(name, manifolds.without_harmonics(codes, dim)) for name, codes in found.items()]
 
 
 def best_relaxed(anchors: Anchors, starts: list[Chart], count: int = _NUM_RELAXED) -> tuple[Chart, Chart]:

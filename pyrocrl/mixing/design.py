@@ -19,15 +19,15 @@ from pyro import poutine
 from scipy.stats import chi2
 from torch import Tensor
 
+from pyrocrl import budgets
 from pyrocrl.diagnostics.tolerances import MIN_OFFSET_SHARE, SENSOR_RATIO, SENSOR_RATIO_WITH_RANK
 from pyrocrl.geometry.components import MIN_NOISE, Subspace, has_floor, some_columns, subspace
 from pyrocrl.geometry.linear import covariance, group_means, group_moments, least_squares
 from pyrocrl.geometry.optimize import minimize
 from pyrocrl.models.sensors import Sensors
 
-# Compute budgets: the columns whose covariances are taken, and the entries of all groups' covariances together.
+# The columns whose covariances are taken. The others are regressed on the scores that these give.
 MAX_COLUMNS = 256
-_MAX_MOMENTS = 4_000_000
 # With fewer rows than this in a typical group, its gains would be mostly their prior.
 MIN_GROUP_ROWS = 10
 
@@ -132,7 +132,7 @@ def fit_design(x: Tensor, group: Tensor, origin: Tensor, *, gains: bool = True, 
     log_gains, spread = x.new_zeros(len(counts), len(anchors)), 0.0
     within = covariance(x[:, anchors] - group_means(x[:, anchors], group)[group])
     if gains and counts.median() >= MIN_GROUP_ROWS:
-        fewer = some_columns(anchors[None], int((_MAX_MOMENTS / len(counts)) ** 0.5))[0]
+        fewer = some_columns(anchors[None], int((budgets.CHUNK_CELLS / len(counts)) ** 0.5))[0]
         covariances = group_moments(x[:, fewer], group)[2]
         found = fit_gains(covariances, counts)
         before, after = (_pooled(covariances, counts, logs) for logs in (0 * found[0], found[0]))

@@ -16,7 +16,7 @@ from pyrocrl.diagnostics.tolerances import MIN_FIDELITY, MIN_KEPT_WIDENED, MIN_S
 from pyrocrl.geometry.components import principal_components
 from pyrocrl.geometry.linear import affine_regression, group_means
 from pyrocrl.inference.residuals import Decoded
-from pyrocrl.models.frame import Frame
+from pyrocrl.models.latent import Frame
 
 # The components of the residuals that widen a code.
 _WIDENING = 20

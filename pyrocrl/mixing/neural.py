@@ -7,16 +7,15 @@ from torch import Tensor
 
 from pyrocrl.geometry.linear import affine_regression, covariance, inverse_root
 from pyrocrl.inference.fit import Fit
-from pyrocrl.inference.options import FitOptions
-from pyrocrl.inference.training import Schedule
+from pyrocrl.inference.training import FitOptions, Schedule
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.affine import explains
 from pyrocrl.mixing.base import Examination, Guidance, Mixing
 from pyrocrl.mixing.checks import among, explains_images
+from pyrocrl.mixing.networks import assign, nearest_linear, start_decoder, start_encoder, start_noise
 from pyrocrl.mixing.pretraining import Reconstruction
 from pyrocrl.mixing.readout import smooth_readout
-from pyrocrl.mixing.weights import assign, nearest_linear, start_decoder, start_encoder, start_noise
 from pyrocrl.mixing.wide_code import wide_code_of
 from pyrocrl.mixing.working import Working
 

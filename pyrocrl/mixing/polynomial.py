@@ -9,14 +9,14 @@ from pyrocrl.diagnostics.checks import Assessment
 from pyrocrl.diagnostics.tolerances import EXPLAINED
 from pyrocrl.geometry.outliers import clustered_rows, unexplained_rows
 from pyrocrl.inference.fit import Fit
-from pyrocrl.inference.options import FitOptions
+from pyrocrl.inference.training import FitOptions
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.base import Guidance, Mixing, start_rows
 from pyrocrl.mixing.checks import explains_data
+from pyrocrl.mixing.networks import nearest_linear, start_decoder, start_encoder, start_noise
 from pyrocrl.mixing.rates import affordable_rows, fit_rates
 from pyrocrl.mixing.sizing import span
-from pyrocrl.mixing.weights import nearest_linear, start_decoder, start_encoder, start_noise
 from pyrocrl.mixing.working import Working
 from pyrocrl.models.likelihoods import NormalLikelihood
 

@@ -5,29 +5,27 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from pyrocrl import budgets
 from pyrocrl.geometry.linear import covariance, inverse_root, least_squares
 from pyrocrl.geometry.polynomial import monomials
 from pyrocrl.inference.newton import laplace
 from pyrocrl.io.stored import cached_blocks
 from pyrocrl.mixing.working import overdispersion
 from pyrocrl.models.decoders import PolynomialDecoder
-from pyrocrl.models.gaps import WithGaps, has_gaps
 from pyrocrl.models.latent import LatentModel
-from pyrocrl.models.likelihoods import NegativeBinomialLikelihood
+from pyrocrl.models.likelihoods import NegativeBinomialLikelihood, WithGaps, has_gaps
 
 # Each column solves a system in all the coefficients, which costs rows times columns times their square.
 _MAX_WORK = 4e9
-_MAX_ROWS = 6000
 _MAX_ROUNDS = 40
 # The rounds are random, so one of them may gain nothing while a bent code is still straightening.
 _WINDOW = 5
 _MIN_GAIN = 0.05
-_JUDGED_CELLS = 2**21
 
 
 def affordable_rows(num_terms: int, num_columns: int) -> int:
     """How many rows to give `fit_rates`, or 0 if too few could be."""
-    count = min(_MAX_ROWS, int(_MAX_WORK / (num_terms**2 * num_columns)))
+    count = min(budgets.SOLVER_ROWS // 2, int(_MAX_WORK / (num_terms**2 * num_columns)))
     return count if count >= 10 * num_terms else 0
 
 
@@ -37,7 +35,7 @@ def fit_rates(model: LatentModel, codes: Tensor, x: Tensor, given: dict[str, Ten
     decoder, likelihood = cast(PolynomialDecoder, model.decoder), model.likelihood
     coefficients, degree, levels, gappy = decoder.coefficients, decoder.degree, list[float](), has_gaps(x)
     terms, window, blocks = len(coefficients), _WINDOW if degree > 1 else 2, cached_blocks(x)
-    judged = slice(None, None, 1 + x.numel() // _JUDGED_CELLS)
+    judged = slice(None, None, 1 + x.numel() // budgets.CHUNK_CELLS)
 
     def output(codes: Tensor, rows: slice) -> Tensor:
         return model.output(codes[rows], x[rows], **{name: part[rows] for name, part in given.items()})

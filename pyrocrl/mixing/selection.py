@@ -12,17 +12,15 @@ from pyrocrl.geometry.components import principal_components, some_columns
 from pyrocrl.geometry.polynomial import num_monomials
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.labels import MIN_LABEL_ROWS
-from pyrocrl.io.memory import check_memory
 from pyrocrl.io.options import is_auto
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import DataSpec
-from pyrocrl.io.stored import Observations, read, some_rows
+from pyrocrl.io.stored import Observations, check_memory, read, some_rows
 from pyrocrl.mixing.base import MAX_FLOW_DIM, Mixing, start_rows
-from pyrocrl.mixing.curvature import surface_dim
 from pyrocrl.mixing.neural import ImageMixing, NeuralMixing
 from pyrocrl.mixing.polynomial import PolynomialMixing
 from pyrocrl.mixing.sizing import MAX_AUTO_DIM, choose_size
-from pyrocrl.mixing.unrolled import UnrolledImageMixing, UnrolledMixing
+from pyrocrl.mixing.unrolled import UnrolledImageMixing, UnrolledMixing, surface_dim
 from pyrocrl.mixing.views import ViewsMixing
 from pyrocrl.mixing.wide import WideMixing
 from pyrocrl.mixing.working import working_values

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyrocrl import budgets
 from pyrocrl.diagnostics.tolerances import MAX_SURFACE_MISFIT
 from pyrocrl.geometry.linear import group_means, least_squares
 from pyrocrl.geometry.optimize import minimize
@@ -23,7 +24,6 @@ from pyrocrl.mixing.sizing import MAX_AUTO_DEGREE, span
 _SLACK = 0.003
 # Between these misfits another start is worth its time.
 _SURE, _HOPELESS = 0.6, 50.0
-_MAX_CUBE_CELLS = 30_000_000
 
 
 class Surface(NamedTuple):
@@ -123,7 +123,7 @@ def _misfit(surface: Surface, white: Tensor, env: Tensor, noise: Tensor) -> floa
 
 def _starts(white: Tensor, env: Tensor, dim: int, degree: int) -> Iterator[Tensor]:
     counts, rank = env.bincount(), white.shape[1]
-    largest = counts.argsort(descending=True)[: _MAX_CUBE_CELLS // rank**3]
+    largest = counts.argsort(descending=True)[: budgets.MAX_CELLS // rank**3]
     if parts := [white[env == code].float() for code in largest if counts[code] > 1.5 * rank]:
         yield _closed_under_products([part - part.mean(0) for part in parts], dim).double()
     yield torch.linalg.qr(linear_encoder(white.float(), dim, degree)[0]).Q.double()

@@ -1,23 +1,39 @@
-"""Curved mixing with no labels: the codes are a chart of the rows' surface, which kernel regression extends."""
+"""Curved mixing with no labels: whether rows lie near a surface, whose chart then gives the codes."""
 
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from pyrocrl.geometry.neighbours import isolated_rows
+from pyrocrl.diagnostics.tolerances import EXPLAINED
+from pyrocrl.geometry import manifolds
+from pyrocrl.geometry.manifolds import isolated_rows
 from pyrocrl.inference.backbones import Backbone, KernelBackbone, similarity
 from pyrocrl.inference.fit import Fit
-from pyrocrl.inference.options import FitOptions
+from pyrocrl.inference.isolation import isolated
+from pyrocrl.inference.training import FitOptions
+from pyrocrl.io.options import is_auto
 from pyrocrl.io.rows import Rows
-from pyrocrl.mixing.base import Examination, Guidance
-from pyrocrl.mixing.charts import Anchors, ranked_charts
+from pyrocrl.io.stored import read
+from pyrocrl.mixing.base import Examination, Guidance, Mixing, start_rows
+from pyrocrl.mixing.charts import Anchors, Chart, ranked_charts, straight_starts, unrolled_starts
+from pyrocrl.mixing.networks import assign
 from pyrocrl.mixing.neural import ImageMixing, NeuralMixing
-from pyrocrl.mixing.weights import assign
+from pyrocrl.mixing.sizing import unexplained
 from pyrocrl.mixing.working import Working
+from pyrocrl.models.likelihoods import has_gaps
 
 _WIDTHS = (2, 5, 12)
 _RIDGES = (1e-4, 1e-3, 1e-2, 1e-1)
+# A thousand anchors do not cover a surface of more dimensions, and fewer rows than this do not show one.
+MAX_CHART_DIM = 4
+MIN_CHART_ROWS = 200
+# To replace the polynomial, the most that a chart may leave of the variance, and of what a straight one leaves.
+_LEFT_IN_TABLE = 0.2
+_OF_STRAIGHT = 0.75
+# Where the decoder is a network in any case, a chart's only rival is an autoencoder.
+_LEFT_BY_NETWORK = 0.35
 
 
 class UnrolledMixing(NeuralMixing):
@@ -81,3 +97,71 @@ def _regress(backbone: KernelBackbone, anchors: Anchors, codes: Tensor) -> None:
                 if (error := float((weights / (inverse * vectors).sum(1, keepdim=True)).square().mean())) < best:
                     best = error
                     backbone.hold(projection / width, centre / width, scaled, weights)
+
+
+def surface_dim(mixing: Mixing, options: Mapping[str, Any], rows: Rows) -> int | None:
+    """The number of factors, if the rows are better unrolled than left to ``mixing``. No random draw is used up."""
+    free = is_auto(options["latent_dim"])
+    if not _is_candidate(mixing, options, rows) or (not free and mixing.latent_dim > MAX_CHART_DIM):
+        return None
+    with isolated(), torch.enable_grad():
+        x = rows.x[rows.some(start_rows(rows))]
+        if not mixing.spec.image_shape:
+            if has_gaps(x := read(x)):
+                return None
+            x = x[~manifolds.isolated_rows(x)]
+        anchors = Anchors.among(x, mixing.spec.image_shape)
+        if len(anchors.x) < MIN_CHART_ROWS:
+            return None
+        dim = _geodesic_dim(anchors) if free else mixing.latent_dim
+        if dim > MAX_CHART_DIM or anchors.targets.shape[1] < dim:
+            return None
+        if mixing.decoder == "polynomial":
+            return dim if _is_curved(anchors, dim, mixing.degree) else None
+        if not mixing.spec.image_shape and _is_polynomial(read(x), dim, mixing.degree):
+            return None
+        left = _least_error(straight_starts(anchors, dim, 1) + unrolled_starts(anchors, dim))
+        return dim if left < _LEFT_BY_NETWORK else None
+
+
+def _is_candidate(mixing: Mixing, options: Mapping[str, Any], rows: Rows) -> bool:
+    """Labels and pairs straighten a code better than its shape can, and a polynomial that fits needs no rival."""
+    plain = set(rows.tensors) == {"x"} and len(rows.x.shape) == 2 and len(rows) >= MIN_CHART_ROWS
+    if not plain or options["encoder"] is not None or options["init"] != "geometric":
+        return False
+    if not mixing.spec.image_shape and (mixing.spec.scaling.counts or mixing.spec.scaling.bounded):
+        return False
+    if mixing.decoder != "polynomial":
+        return True
+    if not all(is_auto(options.get(name, "auto")) for name in ("decoder", "degree", "nuisance_dim")):
+        return False  # each of them asks for a polynomial
+    return mixing.evidence is not None and bool((mixing.evidence.query("chosen")["unexplained"] > EXPLAINED).any())
+
+
+def _geodesic_dim(anchors: Anchors) -> int:
+    """Count the geodesic axes that are no harmonics, and at least a fifth as long as the first."""
+    graph = manifolds.neighbour_graph(anchors.distances, 8)[0]
+    coordinates: Tensor = manifolds.geodesic_coordinates(graph, 3 * MAX_CHART_DIM)
+    lengths = coordinates.std(0)
+    return len(manifolds.new_columns(coordinates[:, lengths > 0.2 * lengths[0]], MAX_CHART_DIM + 1))
+
+
+def _is_curved(anchors: Anchors, dim: int, degree: int) -> bool:
+    """Whether a row's neighbours in an unrolled chart predict it well, and clearly better than in a straight one.
+
+    Relaxed charts do not compete: with too few dimensions, free codes gain by winding through any cloud.
+    """
+    # Clusters are no surface, and with few columns to spare a surface can pass near any rows.
+    if anchors.targets.shape[1] <= 2 * dim or manifolds.neighbour_graph(anchors.distances, 8)[1] < 0.9:
+        return False
+    left = _least_error(unrolled_starts(anchors, dim))
+    return left < _LEFT_IN_TABLE and left < _OF_STRAIGHT * _least_error(straight_starts(anchors, dim, degree))
+
+
+def _is_polynomial(x: Tensor, dim: int, degree: int) -> bool:
+    """Whether a true polynomial explains the rows, which leaves the codes no freedom to bend."""
+    return degree > 1 and unexplained(x, dim, degree) <= EXPLAINED < unexplained(x, dim, 1)
+
+
+def _least_error(charts: list[Chart]) -> float:
+    return min(chart.error for chart in charts)

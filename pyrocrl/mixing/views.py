@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from pyrocrl import budgets
 from pyrocrl.diagnostics.tolerances import EXPLAINED
 from pyrocrl.geometry.linear import least_squares
 from pyrocrl.geometry.polynomial import monomials
@@ -15,20 +16,18 @@ from pyrocrl.geometry.subspaces import orthonormal
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.newton import laplace
-from pyrocrl.inference.options import FitOptions
+from pyrocrl.inference.training import FitOptions
 from pyrocrl.io.options import is_auto
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.base import Examination, Guidance, Mixing
 from pyrocrl.mixing.codes import affine_codes
+from pyrocrl.mixing.networks import assign
 from pyrocrl.mixing.sizing import choose_size, span
-from pyrocrl.mixing.weights import assign
 from pyrocrl.mixing.wide import factor_analysis
 from pyrocrl.mixing.wide_code import Wide, wide_width, widen
 from pyrocrl.mixing.working import Working
 from pyrocrl.models.decoders import NuisanceDecoder
-
-_MAX_ROWS = 10_000
 
 
 class _View(NamedTuple):
@@ -85,7 +84,7 @@ class ViewsMixing(Mixing):
         signatures: Guidance,
         options: FitOptions,
     ) -> tuple[Tensor, Tensor]:
-        some, model, dim = rows[~held][rows[~held].some(_MAX_ROWS)], fit.model, self.latent_dim
+        some, model, dim = rows[~held][rows[~held].some(budgets.SOLVER_ROWS)], fit.model, self.latent_dim
         parts = self._parts(some)
         views = [self._view(x, j) for j, x in enumerate(parts)]
         first, second = (view.wide.codes @ view.basis for view in views)

@@ -8,14 +8,14 @@ from pyrocrl.geometry.linear import least_squares
 from pyrocrl.geometry.polynomial import monomials
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.newton import laplace
-from pyrocrl.inference.options import FitOptions
+from pyrocrl.inference.training import FitOptions
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.base import Examination, Guidance, start_rows
 from pyrocrl.mixing.codes import linear_codes
+from pyrocrl.mixing.networks import assign, nearest_linear
 from pyrocrl.mixing.polynomial import PolynomialMixing
 from pyrocrl.mixing.repeats import found_again, search_repeats, stays_still
-from pyrocrl.mixing.weights import assign, nearest_linear
 from pyrocrl.mixing.wide_code import widen
 from pyrocrl.mixing.working import Working, working_values
 from pyrocrl.models.decoders import NuisanceDecoder

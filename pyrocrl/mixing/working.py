@@ -10,12 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyrocrl.geometry.completion import complete
-from pyrocrl.geometry.components import Components, noise_edge, principal_components
+from pyrocrl.geometry.components import Components, complete, noise_edge, principal_components
 from pyrocrl.geometry.linear import affine_regression
-from pyrocrl.inference.row_guide import Preparation
+from pyrocrl.inference.guides import Preparation
 from pyrocrl.io.stored import cached_blocks
-from pyrocrl.models.gaps import has_gaps
+from pyrocrl.models.likelihoods import has_gaps
 
 
 class Working(NamedTuple):

@@ -2,9 +2,8 @@
 
 from pyrocrl.models.decoders import ConvDecoder, MLPDecoder, PolynomialDecoder
 from pyrocrl.models.domains import DomainPrior, MMDPenalty, RangePenalty
-from pyrocrl.models.frame import Frame
 from pyrocrl.models.interventions import InterventionalPrior
-from pyrocrl.models.latent import LatentModel
+from pyrocrl.models.latent import Frame, LatentModel
 from pyrocrl.models.likelihoods import (
     BernoulliLikelihood,
     Likelihood,

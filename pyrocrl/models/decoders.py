@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor, nn
 
-from pyrocrl.geometry.images import patch_size
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 
 
@@ -152,3 +151,8 @@ class ConvDecoder(nn.Module):
         patches = self.patches(maps).permute(0, 2, 3, 1).unflatten(3, (self.patch, self.patch, -1))
         images = patches.transpose(2, 3).flatten(3, 4).flatten(1, 2)[:, : self.image_shape[0], : self.image_shape[1]]
         return images.reshape(*z.shape[:-1], -1) + self.background
+
+
+def patch_size(height: int, width: int) -> int:
+    """The side of the patches that cut an image into at most 16 by 16, so that every size costs about the same."""
+    return -(-max(height, width) // 16)

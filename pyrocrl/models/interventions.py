@@ -14,10 +14,9 @@ from torch.distributions import Distribution
 from torch.distributions.transforms import AffineTransform, ComposeTransform
 
 from pyrocrl.geometry.support import ioss_penalty
-from pyrocrl.models.equations import Equations, Kind, is_kind, strongest
+from pyrocrl.models.equations import DoseCurves, Efficacy, Equations, Kind, is_kind, strongest
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.models.priors import LabelledLaw
-from pyrocrl.models.responses import DoseCurves, Efficacy
 from pyrocrl.models.scm import Intervention, LatentSCM
 
 # A normal guide cannot match a point mass, so a pinned factor keeps at least this share of its usual spread.

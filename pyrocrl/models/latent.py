@@ -1,6 +1,7 @@
-"""The generative process that every estimator shares."""
+"""The generative process that every estimator shares, and the affine map from its networks' code to the factors."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pyro
@@ -8,13 +9,93 @@ import pyro.distributions as dist
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
+from torch.distributions import Distribution, Transform, constraints
 
 from pyrocrl.io.rows import CONDITIONS
-from pyrocrl.models.dtypes import default_dtype
-from pyrocrl.models.frame import Frame
-from pyrocrl.models.gaps import WithGaps, has_gaps
-from pyrocrl.models.likelihoods import Likelihood, PoissonLikelihood
+from pyrocrl.models.likelihoods import Likelihood, PoissonLikelihood, WithGaps, has_gaps
 from pyrocrl.models.penalties import Penalty, add_penalties
+
+
+class Frame(nn.Module):
+    """``z = code @ weight + bias``, shared by a model and its guide.
+
+    Reconstruction fixes a code only up to an affine map. To choose among those maps a plain VAE has to turn encoder
+    and decoder together, which gradient descent barely manages. Here both networks work on the code, so turning the
+    frame costs no reconstruction and a penalty or a prior can do it alone.
+
+    Parameters
+    ----------
+    latent_dim
+        The width of the code and of the factors.
+
+    Attributes
+    ----------
+    weight, bias
+        Shapes ``(latent_dim, latent_dim)`` and ``(latent_dim,)``. They start as the identity map.
+
+    Examples
+    --------
+    >>> frame = crl.models.Frame(2)
+    >>> frame.compose(2 * torch.eye(2), 1.0)
+    >>> frame(torch.tensor([0.0, 1.0])).tolist()
+    [1.0, 3.0]
+    """
+
+    def __init__(self, latent_dim: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.eye(latent_dim))
+        self.bias = nn.Parameter(torch.zeros(latent_dim))
+        self._last_draw: tuple[Tensor, Tensor] | None = None
+
+    def forward(self, code: Tensor) -> Tensor:
+        return code @ self.weight + self.bias
+
+    def remembered(self, code: Tensor) -> Tensor:
+        """The factors of a drawn code, which `inverse` will hand back."""
+        z = self(code)
+        self._last_draw = (code, z) if z.requires_grad else None
+        return z
+
+    def inverse(self, z: Tensor) -> Tensor:
+        """Return the code behind factors ``z``."""
+        # Handing back the very code that a guide drew makes the likelihood's gradient on the frame exactly zero.
+        # Solving for it would leave rounding noise, which Adam inflates to full-sized steps.
+        last = self._last_draw
+        if last is not None and last[1] is z and z._version == 0:
+            return last[0]
+        return (z - self.bias) @ torch.linalg.inv_ex(self.weight).inverse
+
+    def push(self, code_dist: Distribution) -> dist.TransformedDistribution:
+        """Turn a distribution over codes into the distribution of the factors."""
+        return dist.TransformedDistribution(code_dist, [_FrameTransform(self)])
+
+    @torch.no_grad()
+    def compose(self, weight: Tensor, bias: Tensor | float = 0.0) -> None:
+        """Replace the factors ``z`` by ``z @ weight + bias``."""
+        self.bias.copy_(self.bias @ weight.to(self.bias) + bias)
+        self.weight.copy_(self.weight @ weight.to(self.weight))
+        self._last_draw = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_last_draw": None}
+
+
+class _FrameTransform(Transform):
+    domain = codomain = constraints.real_vector
+    bijective = True
+
+    def __init__(self, frame: Frame) -> None:
+        super().__init__()
+        self.frame = frame
+
+    def _call(self, x: Tensor) -> Tensor:
+        return self.frame.remembered(x)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return self.frame.inverse(y)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.linalg.slogdet(self.frame.weight).logabsdet.expand(x.shape[:-1])
 
 
 class LatentModel(nn.Module):
@@ -135,3 +216,36 @@ class LatentModel(nn.Module):
         if hasattr(self, "assay"):
             plain.assay = self.assay
         return plain
+
+
+class Assay(nn.Module):
+    """Site ``"measured"``: the standardised values of the factors in ``columns``, which are NaN where unknown."""
+
+    def __init__(self, columns: Sequence[int]) -> None:
+        super().__init__()
+        self.columns = list(columns)
+        self.slope, self.level, self.log_scale = (
+            nn.Parameter(torch.full((len(columns),), v)) for v in (1.0, 0.0, -1.0)
+        )
+
+    def forward(self, z: Tensor, measured: Tensor) -> None:
+        law = dist.Normal(self.level + self.slope * z[..., self.columns], self.log_scale.exp() + 1e-3)
+        pyro.sample("measured", law.mask(~measured.isnan()).to_event(1), obs=measured.nan_to_num())
+
+    @torch.no_grad()
+    def start_from(self, z: Tensor, measured: Tensor) -> None:
+        for k, (factor, values) in enumerate(zip(z[:, self.columns].T, measured.T, strict=True)):
+            factor, values = factor[~values.isnan()], values[~values.isnan()]
+            self.slope[k] = torch.stack([factor, values]).cov()[0, 1] / factor.var().clamp_min(1e-30)
+            self.level[k] = (values - self.slope[k] * factor).mean()
+            self.log_scale[k] = (values - self.slope[k] * factor).std().clamp_min(1e-3).log()
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(usual)

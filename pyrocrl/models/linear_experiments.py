@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from pyrocrl.models.equations import hill
 from pyrocrl.models.parameters import ParameterModel, filled, masked_normal, unit_frame
-from pyrocrl.models.responses import hill
 
 # The prior's standard deviation for the weight of an edge between standardised factors.
 WEIGHT_SCALE = 0.6

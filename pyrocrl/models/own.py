@@ -11,7 +11,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 from torch.distributions import Independent, constraints, transform_to
 
-from pyrocrl.models.gaps import WithGaps, has_gaps
+from pyrocrl.models.likelihoods import WithGaps, has_gaps
 from pyrocrl.models.penalties import add_penalties
 
 

@@ -11,7 +11,7 @@ from sklearn.mixture import GaussianMixture
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
-from pyrocrl.models.frame import Frame
+from pyrocrl.models.latent import Frame
 
 
 def triangular(raw: Tensor) -> Tensor:

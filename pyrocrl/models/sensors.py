@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import constraints
 
-from pyrocrl.geometry.completion import complete
-from pyrocrl.models.gaps import WithGaps, has_gaps
+from pyrocrl.geometry.components import complete
 from pyrocrl.models.latent import LatentModel
+from pyrocrl.models.likelihoods import WithGaps, has_gaps
 from pyrocrl.models.penalties import add_penalties
 
 _NUM_CANDIDATES = 16

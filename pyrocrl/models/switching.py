@@ -13,7 +13,7 @@ from torch.distributions import constraints
 from pyrocrl.docstrings import documented
 from pyrocrl.geometry.chains import stationary_law
 from pyrocrl.geometry.semi_markov import Chain, owners, staged
-from pyrocrl.models.frame import Frame
+from pyrocrl.models.latent import Frame
 from pyrocrl.models.likelihoods import Likelihood, PoissonLikelihood
 from pyrocrl.models.priors import over_batch
 from pyrocrl.models.transitions import Transitions, lagged, past_of

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pyrocrl.io.arrays import listing
-from pyrocrl.io.images import as_images
+from pyrocrl.io.matrices import as_images
 from pyrocrl.io.options import check_count
 from pyrocrl.plots.canvas import axes
 

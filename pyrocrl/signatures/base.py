@@ -22,7 +22,7 @@ from pyrocrl.mixing.charts import Chart
 from pyrocrl.mixing.codes import Codes
 from pyrocrl.mixing.pretraining import PretrainingLoss
 from pyrocrl.mixing.wide_code import Wide
-from pyrocrl.models.frame import Frame
+from pyrocrl.models.latent import Frame
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.models.priors import MixturePrior
 from pyrocrl.signatures.canonical import canonical_form

@@ -8,8 +8,7 @@ QUIET = {"max_steps": 0, "progress": False, "random_state": 0}
 
 @pytest.mark.parametrize("mixing", ["polynomial", "mlp"])
 def test_recovery(mixing, monkeypatch):
-    monkeypatch.setattr("pyrocrl.mixing.flows._MAX_STEPS", 1200)
-    monkeypatch.setattr("pyrocrl.mixing.weights._MAX_STEPS", 10)  # of the decoder, which is not used
+    monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 1200)
     data = crl.datasets.make_modulated(5000, 3, num_domains=10, mixing=mixing, num_columns=20, random_state=0)
     train, test = data.split(1000)
     model = crl.AuxiliaryICA(3, decoder=mixing, **QUIET).fit(train.X, train.env)

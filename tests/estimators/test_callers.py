@@ -17,7 +17,7 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils import get_tags
 
 import pyrocrl as crl
-from pyrocrl.io import memory
+from pyrocrl.io import stored
 
 QUICK = {"degree": 1, "max_steps": 0, "progress": False, "random_state": 0}
 DATA = crl.datasets.make_interventions(100, 2, num_columns=8, noise=0.05, random_state=0)
@@ -116,8 +116,8 @@ def test_an_absurd_degree_is_refused():
 def test_either_cgroup_limits_the_memory(tmp_path, monkeypatch, name):
     (tmp_path / "memory").mkdir()
     (tmp_path / name).write_text("1000\n")
-    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
-    assert memory.free_memory() == 0
+    monkeypatch.setattr(stored, "_CGROUP", tmp_path)
+    assert stored.free_memory() == 0
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import pyrocrl as crl
-from pyrocrl.mixing import weights
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 QUIET = {"progress": False, "random_state": 0}
@@ -13,7 +12,7 @@ QUIET = {"progress": False, "random_state": 0}
 
 @pytest.fixture(autouse=True)
 def short_decoder_start(monkeypatch):
-    monkeypatch.setattr(weights, "_MAX_STEPS", 200)
+    monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 200)
 
 
 def tuned(law, num_rows=900):

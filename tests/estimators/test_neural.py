@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import pyrocrl as crl
-from pyrocrl.mixing import flows, pretraining, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_steps")
 QUIET = {"progress": False, "random_state": 0}
@@ -15,9 +14,7 @@ QUIET = {"progress": False, "random_state": 0}
 
 @pytest.fixture
 def short_pretraining(monkeypatch):
-    monkeypatch.setattr(pretraining, "_MAX_STEPS", 10)
-    monkeypatch.setattr(flows, "_MAX_STEPS", 10)
-    monkeypatch.setattr(weights, "_MAX_STEPS", 10)
+    monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 30)
 
 
 @pytest.fixture(scope="module")
@@ -69,8 +66,7 @@ def test_pictures_tile_the_models_images(balls, ball_model):
 
 
 def test_mlp_mixing_is_straightened_by_interventions(monkeypatch):
-    monkeypatch.setattr(flows, "_MAX_STEPS", 1200)
-    monkeypatch.setattr(weights, "_MAX_STEPS", 10)  # of the decoder, which is not used
+    monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 1200)
     data = crl.datasets.make_interventions(1500, 3, kind="perfect", mixing="mlp", num_columns=10, random_state=0)
     train, test = data.split(1000)
     scores = {

@@ -111,7 +111,7 @@ def test_large_rows_are_streamed_and_all_screened(kind, tmp_path, monkeypatch):
         "sparse": lambda: sparse.csc_matrix(X),
         "h5ad": lambda: anndata.read_h5ad(tmp_path / "X.h5ad", backed="r"),
     }
-    for name in ("io.scaling._COPY_LIMIT", "io.stored._CHUNK_ROWS", "mixing.base._MAX_START_ROWS"):
+    for name in ("budgets.MAX_CELLS", "budgets.SOLVER_ROWS", "mixing.base._MAX_START_ROWS"):
         monkeypatch.setattr(f"pyrocrl.{name}", 2000)
     sizes, standardize = [], crl.io.scaling.Scaling.standardize
     monkeypatch.setattr(crl.io.scaling.Scaling, "standardize", lambda s, X: sizes.append(len(X)) or standardize(s, X))

@@ -61,7 +61,7 @@ def own(study):
 
 @pytest.fixture
 def short_start(monkeypatch):
-    monkeypatch.setattr("pyrocrl.fitting.own._MAX_START_STEPS", 200)
+    monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 200)
     monkeypatch.setattr("pyrocrl.fitting.own._ROUND", 25)
 
 
@@ -129,7 +129,7 @@ def test_the_verdict_is_not_flattered(setting, level, short_start):
 
 
 def test_a_mean_gets_its_exact_spread_from_small_batches(monkeypatch):
-    monkeypatch.setattr("pyrocrl.fitting.own._MAX_START_STEPS", 200)
+    monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 200)
 
     class Mean(Outcome):
         def forward(self, x, y):
@@ -191,7 +191,7 @@ class Encoder(nn.Module):
 
 @pytest.mark.parametrize("part", ["z", "weight"])
 def test_a_guide_may_serve_some_sites(part, own, study, tmp_path, short_start, monkeypatch):
-    monkeypatch.setattr("pyrocrl.fitting.own._MAX_START_STEPS", 350)
+    monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 350)
 
     def programs():
         model = Outcome()
@@ -225,7 +225,7 @@ def test_it_gets_the_labels_names_and_graph_of_experiments(short_start):
 
 
 def test_an_interrupted_fit_resumes_from_its_checkpoint(study, tmp_path, monkeypatch):
-    monkeypatch.setattr("pyrocrl.fitting.own._MAX_START_STEPS", 50)
+    monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 50)
     monkeypatch.setattr("pyrocrl.fitting.own._ROUND", 5)
     monkeypatch.setattr("pyrocrl.inference.checkpoints.clear", lambda _: None)
     (data, y), start = study, Outcome()

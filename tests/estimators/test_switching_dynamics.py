@@ -11,7 +11,6 @@ from sklearn.exceptions import NotFittedError
 
 import pyrocrl as crl
 from pyrocrl.dynamics import fitting
-from pyrocrl.mixing import pretraining
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_steps")
 QUIET = {"progress": False, "random_state": 0}
@@ -195,7 +194,7 @@ def small_case(kind):
 
 @pytest.mark.parametrize("kind", ["observed", "polynomial", "conv"])
 def test_fits_repeat_disturb_nothing_and_reload(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(pretraining, "_MAX_STEPS", 5)
+    monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 15)
     (model, X), state = small_case(kind), torch.get_rng_state()
     model.fit(X).save(tmp_path / "model.pt")
     for other in (clone(model).fit(X), crl.load(tmp_path / "model.pt"), pickle.loads(pickle.dumps(model))):

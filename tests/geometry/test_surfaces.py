@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from pyrocrl.geometry import neighbours
+from pyrocrl.geometry import manifolds
 from pyrocrl.geometry.bent_box import bent_box, emptiness
 from pyrocrl.geometry.box import smallest_box
-from pyrocrl.geometry.surfaces import relaxed
+from pyrocrl.geometry.manifolds import relaxed
 from pyrocrl.metrics import affine_r2, mcc
 from pyrocrl.mixing.charts import Chart
 from pyrocrl.signatures.support.charts import box_chart
@@ -21,23 +21,23 @@ def rolled(z):
     return torch.stack([(5 * z[:, 0]).cos(), (5 * z[:, 0]).sin(), 2 * z[:, 1]], 1)
 
 
-@pytest.mark.parametrize("unroll", [neighbours.geodesic_coordinates, neighbours.diffusion_coordinates])
+@pytest.mark.parametrize("unroll", [manifolds.geodesic_coordinates, manifolds.diffusion_coordinates])
 def test_a_rolled_strip_is_unrolled_and_its_harmonics_dropped(z, unroll):
-    graph = neighbours.neighbour_graph(torch.cdist(rolled(z), rolled(z)), 10)[0]
-    assert mcc(z, neighbours.without_harmonics(unroll(graph, 8), 2), "spearman") > 0.93
+    graph = manifolds.neighbour_graph(torch.cdist(rolled(z), rolled(z)), 10)[0]
+    assert mcc(z, manifolds.without_harmonics(unroll(graph, 8), 2), "spearman") > 0.93
 
 
 def test_separate_parts_are_joined_and_reported(z):
     z[:100] += 10
-    graph, share = neighbours.neighbour_graph(torch.cdist(z, z), 8)
+    graph, share = manifolds.neighbour_graph(torch.cdist(z, z), 8)
     assert share == 0.8
-    assert neighbours.geodesic_coordinates(graph, 2).isfinite().all()
+    assert manifolds.geodesic_coordinates(graph, 2).isfinite().all()
 
 
 def test_spread_rows_skip_copies_and_reach_rare_places(z):
     z = z[:50].repeat(10, 1)
     z[-1] = 3
-    chosen = neighbours.spread_rows(z, 100)
+    chosen = manifolds.spread_rows(z, 100)
     assert len(chosen) == 51
     assert chosen[1] == 499
 

@@ -169,7 +169,7 @@ def test_restarts_run_on_a_dask_cluster(data):
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
 def test_workers_open_a_backed_file_themselves(data, form, tmp_path, monkeypatch):
-    monkeypatch.setattr("pyrocrl.io.scaling._COPY_LIMIT", 100)
+    monkeypatch.setattr("pyrocrl.budgets.MAX_CELLS", 100)
     anndata.AnnData(form(data.X)).write_h5ad(tmp_path / "cells.h5ad")
     cells = anndata.read_h5ad(tmp_path / "cells.h5ad", backed="r")
     model = crl.IndependentSupport(2, num_restarts=2, n_jobs=2, **{**OPTIONS, "max_steps": 5}).fit(cells)

@@ -92,7 +92,7 @@ def test_a_missing_extra_is_named(saved, monkeypatch, suffix, module, extra):
 
 @pytest.mark.parametrize("suffix", WRITERS)
 def test_a_file_beyond_memory_is_refused(saved, monkeypatch, suffix):
-    monkeypatch.setattr("pyrocrl.io.memory.free_memory", lambda: 100)
+    monkeypatch.setattr("pyrocrl.io.stored.free_memory", lambda: 100)
     with pytest.raises(ValueError, match="GB are free"):
         read(saved[suffix])
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import pyrocrl as crl
-from pyrocrl.io.images import as_images
+from pyrocrl.io.matrices import as_images
 from pyrocrl.io.scaling import Scaling
 from pyrocrl.io.stored import read
 

@@ -108,7 +108,7 @@ def test_any_table_in_any_container_is_read_as_it_is_or_refused(data):
 
 
 def test_work_beyond_the_free_memory_is_refused_with_the_figure(monkeypatch):
-    monkeypatch.setattr("pyrocrl.io.memory.free_memory", lambda: 10**8)
+    monkeypatch.setattr("pyrocrl.io.stored.free_memory", lambda: 10**8)
     with pytest.raises(ValueError, match=r"5,000 columns .* needs about 0.\d GB, and 0.1 GB are free. Select"):
         crl.IndependentSupport(2).fit(np.random.default_rng(0).random((30, 5000)))
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import pyrocrl as crl
-from pyrocrl.io.codec import decode, encode
+from pyrocrl.io.model_file import decode, encode
 
 
 @pytest.fixture

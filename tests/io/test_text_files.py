@@ -248,7 +248,7 @@ def test_labels(opened):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_file_beyond_memory_is_refused(opened, monkeypatch, pack):
-    monkeypatch.setattr("pyrocrl.io.memory.free_memory", lambda: 100_000)
+    monkeypatch.setattr("pyrocrl.io.stored.free_memory", lambda: 100_000)
     with pytest.raises(ValueError, match="GB are free. Save the numbers as npy"):
         opened(pack(b"1,2\n" * 10_000))
 

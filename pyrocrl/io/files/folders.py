@@ -8,7 +8,7 @@ import numpy as np
 
 from pyrocrl.io.files.records import Request, Table, decoding
 from pyrocrl.io.frames import read_frames
-from pyrocrl.io.memory import check_memory
+from pyrocrl.io.stored import check_memory
 
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 

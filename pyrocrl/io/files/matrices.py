@@ -19,7 +19,7 @@ from pyrocrl.io.files.columns import arrange, as_covariate, beside, table_of
 from pyrocrl.io.files.names import locate, with_patterns
 from pyrocrl.io.files.records import TOO_LARGE, Data, Request, Table, decoding, require
 from pyrocrl.io.matrices import some_variables
-from pyrocrl.io.memory import check_memory
+from pyrocrl.io.stored import check_memory
 
 _NUMPY = "a NumPy file of numbers or text; arrays of Python objects are not opened, as that can run code"
 # An h5ad file whose matrix is larger than this many bytes stays on disk.

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyrocrl.io.memory import MemoryLimitError
 from pyrocrl.io.options import check_choice, check_count
+from pyrocrl.io.stored import MemoryLimitError
 
 TOO_LARGE = "Save the numbers as npy or h5ad, which are read from disk as needed, or keep fewer rows."
 UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")

@@ -23,7 +23,7 @@ from pyrocrl.io.files.layout import Head, count_footer, usual_width
 from pyrocrl.io.files.names import as_text, as_texts, folded
 from pyrocrl.io.files.numbers import MISSING, marks_in, readings
 from pyrocrl.io.files.records import TOO_LARGE, Request, Table, decoding, require
-from pyrocrl.io.memory import check_memory, free_memory
+from pyrocrl.io.stored import check_memory, free_memory
 
 _MISSING = pa.array([*MISSING, *map(str.upper, MISSING), "NaN", "None"])
 # Given one letter to judge by, the first encoding that fits wins. By their looks, names among numbers get garbled.

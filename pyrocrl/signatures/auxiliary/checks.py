@@ -6,8 +6,7 @@ import torch
 from scipy.stats import chi2
 from torch import Tensor
 
-from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim
-from pyrocrl.diagnostics.groups import populous
+from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim, populous
 from pyrocrl.diagnostics.tolerances import MAX_SQUARED_CORRELATION, STRICT_SIGNIFICANCE
 from pyrocrl.geometry.linear import group_moments
 from pyrocrl.signatures.auxiliary.modulation import modulation_contrast

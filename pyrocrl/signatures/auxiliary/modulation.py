@@ -5,7 +5,7 @@ import torch
 from scipy.stats import chi2
 from torch import Tensor
 
-from pyrocrl.diagnostics.groups import populous
+from pyrocrl.diagnostics.checks import populous
 from pyrocrl.diagnostics.tolerances import SIGNIFICANCE
 from pyrocrl.geometry.linear import group_moments, inverse_root, random_rotation
 from pyrocrl.geometry.optimize import minimize

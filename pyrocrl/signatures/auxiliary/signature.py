@@ -7,16 +7,14 @@ import numpy as np
 import pandas as pd
 from torch import Tensor, nn
 
-from pyrocrl.diagnostics.checks import Assessment
-from pyrocrl.diagnostics.groups import min_rows
+from pyrocrl.diagnostics.checks import Assessment, min_rows
 from pyrocrl.diagnostics.report import Picture
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.io.rows import Rows
-from pyrocrl.mixing.flows import fit_flow, labelled_entropy
-from pyrocrl.mixing.pretraining import Labels, PretrainingLoss
+from pyrocrl.mixing.pretraining import Labels, PretrainingLoss, fit_flow, labelled_entropy
 from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.domains import DomainPrior
-from pyrocrl.models.frame import Frame
+from pyrocrl.models.latent import Frame
 from pyrocrl.signatures.auxiliary.checks import assess_modulation
 from pyrocrl.signatures.auxiliary.modulation import diagonalizing_frame, unmodulated_blocks
 from pyrocrl.signatures.base import Factors, Identification, Signature

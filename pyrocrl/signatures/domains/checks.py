@@ -5,8 +5,17 @@ from collections.abc import Hashable, Sequence
 from scipy.stats import ks_2samp, kstwobign
 from torch import Tensor
 
-from pyrocrl.diagnostics.checks import BLOCK, COMPLETES_BLOCK, IDENTIFIED, UNIDENTIFIED, Assessment, Check, Claim
-from pyrocrl.diagnostics.groups import divergence, min_rows
+from pyrocrl.diagnostics.checks import (
+    BLOCK,
+    COMPLETES_BLOCK,
+    IDENTIFIED,
+    UNIDENTIFIED,
+    Assessment,
+    Check,
+    Claim,
+    divergence,
+    min_rows,
+)
 from pyrocrl.diagnostics.tolerances import MAX_BLOCK_GAP, MAX_LAW_GAP, MAX_OUTSIDE, RANGE_SLACK, STRICT_SIGNIFICANCE
 from pyrocrl.io.labels import MANY_LABELS
 

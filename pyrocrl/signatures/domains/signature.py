@@ -15,10 +15,10 @@ from pyrocrl.inference.encoders import Flow
 from pyrocrl.io.options import check_choice, is_auto
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
-from pyrocrl.mixing.flows import fit_flow, labelled_entropy
+from pyrocrl.mixing.pretraining import fit_flow, labelled_entropy
 from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.domains import DomainPrior, MMDPenalty, RangePenalty
-from pyrocrl.models.frame import Frame
+from pyrocrl.models.latent import Frame
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.blocks import block_evidence, check_block_size

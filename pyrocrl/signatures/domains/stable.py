@@ -9,7 +9,7 @@ from sklearn.decomposition import FastICA
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from pyrocrl.diagnostics.groups import min_rows, populous
+from pyrocrl.diagnostics.checks import min_rows, populous
 from pyrocrl.diagnostics.tolerances import SIGNAL_RATIO
 from pyrocrl.geometry.box import smallest_box
 from pyrocrl.geometry.invariance import range_gaps

@@ -8,8 +8,18 @@ import networkx as nx
 import torch
 from torch import Tensor
 
-from pyrocrl.diagnostics.checks import ANCESTRAL, BLOCK, IDENTIFIED, UNIDENTIFIED, VISIBLE, Assessment, Check, Claim
-from pyrocrl.diagnostics.groups import divergence, min_rows
+from pyrocrl.diagnostics.checks import (
+    ANCESTRAL,
+    BLOCK,
+    IDENTIFIED,
+    UNIDENTIFIED,
+    VISIBLE,
+    Assessment,
+    Check,
+    Claim,
+    divergence,
+    min_rows,
+)
 from pyrocrl.diagnostics.tolerances import (
     BOUNDED,
     LEAK_SHARE,

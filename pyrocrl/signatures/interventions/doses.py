@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pyrocrl.models.responses import DoseCurves, hill
+from pyrocrl.models.equations import DoseCurves, hill
 
 _MAX_LEVELS = 32
 # The prior of a Hill slope's log, which keeps it between about 0.5 and 3.

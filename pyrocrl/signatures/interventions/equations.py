@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from pyrocrl.geometry.linear import affine_regression, covariance
 from pyrocrl.inference.training import Schedule, train
 from pyrocrl.io.rows import Rows
-from pyrocrl.models.equations import Kind, is_kind, prevailing
+from pyrocrl.models.equations import Efficacy, Kind, is_kind, prevailing
 from pyrocrl.models.interventions import MIN_SCALE, InterventionalPrior
-from pyrocrl.models.responses import Efficacy
 from pyrocrl.signatures.interventions.doses import fit_curves
 from pyrocrl.signatures.interventions.escapers import Responses
 

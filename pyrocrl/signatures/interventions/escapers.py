@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyrocrl.diagnostics.tolerances import MAX_PINNED
 from pyrocrl.geometry.linear import covariance, inverse_root
-from pyrocrl.models.responses import DoseCurves
+from pyrocrl.models.equations import DoseCurves
 from pyrocrl.signatures.interventions.blocks import support_blocks
 from pyrocrl.signatures.interventions.doses import fit_curves
 

@@ -9,8 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from pyrocrl.diagnostics.checks import UNIDENTIFIED, VISIBLE, Assessment
-from pyrocrl.diagnostics.groups import min_rows
+from pyrocrl.diagnostics.checks import UNIDENTIFIED, VISIBLE, Assessment, min_rows
 from pyrocrl.diagnostics.report import Picture
 from pyrocrl.geometry.linear import random_rotation
 from pyrocrl.inference.encoders import Encoder, Flow
@@ -21,11 +20,10 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.codes import Codes
-from pyrocrl.mixing.flows import fit_flow, labelled_entropy
-from pyrocrl.mixing.pretraining import Labels, PinnedValues, PretrainingLoss
+from pyrocrl.mixing.pretraining import Labels, PinnedValues, PretrainingLoss, fit_flow, labelled_entropy
 from pyrocrl.mixing.wide_code import Wide
-from pyrocrl.models.frame import Frame
 from pyrocrl.models.interventions import CutSupportPenalty, InterventionalPrior, PinPenalty
+from pyrocrl.models.latent import Frame
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.models.scm import LatentSCM
 from pyrocrl.signatures.base import Factors, Identification, Signature

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pyrocrl.diagnostics.groups import divergence, min_rows
+from pyrocrl.diagnostics.checks import divergence, min_rows
 from pyrocrl.diagnostics.tolerances import MAX_LEAK
 
 

@@ -16,9 +16,9 @@ from pyrocrl.geometry.linear import affine_regression, covariance
 from pyrocrl.inference.encoders import Flow
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
-from pyrocrl.mixing.flows import fit_flow
+from pyrocrl.mixing.pretraining import fit_flow
 from pyrocrl.mixing.wide_code import CLIP, Wide, widen
-from pyrocrl.models.assays import Assay
+from pyrocrl.models.latent import Assay
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.interventions.declared import factor_names
 from pyrocrl.signatures.measured.networks import NUM_FOLDS, Curve, fit_curve

@@ -11,7 +11,7 @@ from pyrocrl.diagnostics.report import Picture
 from pyrocrl.io.options import check_count
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.wide_code import Wide
-from pyrocrl.models.frame import Frame
+from pyrocrl.models.latent import Frame
 from pyrocrl.models.shapes import DiagonalMixturePrior
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.mixture.checks import assess_mixture

@@ -10,7 +10,7 @@ from pyrocrl.diagnostics.checks import Assessment
 from pyrocrl.diagnostics.report import Picture
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.wide_code import Wide
-from pyrocrl.models.frame import Frame
+from pyrocrl.models.latent import Frame
 from pyrocrl.models.shapes import IndependentPrior
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.non_gaussian.checks import assess_independence

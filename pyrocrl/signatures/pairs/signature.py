@@ -13,7 +13,7 @@ from pyrocrl.geometry.subspaces import orthonormal
 from pyrocrl.inference.encoders import Flow
 from pyrocrl.io.options import check_choice, is_auto
 from pyrocrl.io.rows import Rows
-from pyrocrl.mixing.flows import fit_flow, paired_entropy
+from pyrocrl.mixing.pretraining import fit_flow, paired_entropy
 from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.pairs import AgreementPenalty, OneChangePenalty
 from pyrocrl.models.penalties import Penalty
