@@ -14,6 +14,7 @@ from scipy import sparse
 
 import pyrocrl as crl
 from pyrocrl import cli
+from pyrocrl.cli.commands import DERIVED
 from pyrocrl.cli.outputs import Outputs
 
 RESULTS = ["factors.csv", "model.pt", "posterior.nc", "report.html"]
@@ -59,7 +60,7 @@ def results(table):
 def no_report(monkeypatch):
     """Drawing the report takes most of a small fit's time."""
     for name in ("report.html", "posterior.nc"):
-        monkeypatch.delitem(cli.commands.DERIVED, name)
+        monkeypatch.delitem(DERIVED, name)
 
 
 @pytest.mark.filterwarnings("ignore:240 rows are too few")
@@ -77,7 +78,7 @@ def test_the_posterior_holds_rows_only_on_request(frame, table, results, tmp_pat
     assert plain["posterior"]["frame"].shape == (1, 200, 2, 2)
     with xarray.open_datatree(results / "posterior.nc") as tree:
         assert {dim for group in tree.subtree for dim in group.dims}.isdisjoint({"row", "column"})
-    monkeypatch.delitem(cli.commands.DERIVED, "report.html")
+    monkeypatch.delitem(DERIVED, "report.html")
     assert run("fit", table, "--method", "support", "--out", tmp_path, "--posterior-rows", *QUICK) == 0
     whole = az.from_netcdf(tmp_path / "posterior.nc")
     np.testing.assert_allclose(whole["observed_data"]["x"], frame[FEATURES], atol=1e-4)

@@ -56,7 +56,7 @@ _ONLY_FOR = {
     ),
 }
 _FILE = (
-    "CSV or TSV (also compressed), xlsx, Parquet, npy, npz, MATLAB, h5ad, zarr, a 10x folder, a TIFF stack, or a "
+    "CSV or TSV (also compressed), xlsx, Parquet, npy, npz, MATLAB, h5ad, zarr, a 10x folder or h5, a TIFF stack, or a "
     "folder of images with a subfolder for each label. Several files' names label their rows"
 )
 _FIT = """\
@@ -200,7 +200,7 @@ def _add_columns(parser: argparse.ArgumentParser, fitting: bool) -> None:
     add("--id", metavar="COLUMN", help="each row's name")
     add("--sequence", metavar="COLUMN", help="switching: the sequence that each row belongs to (all are one)")
     if fitting:
-        add("--time", metavar="COLUMN", help="switching: each row's time or date, by which gaps are found")
+        add("--time", **several, help="switching: each row's time, or date and time, which orders them and shows gaps")
         add("--labels", metavar="COLUMN", help="switching: the regime of some rows, and empty in the others")
         add(
             "--dose",
@@ -214,20 +214,20 @@ def _add_columns(parser: argparse.ArgumentParser, fitting: bool) -> None:
         add("--covariates", **several, help="nuisances, such as batch, to keep out of the factors; switching: inputs")
         add("--size-factors", metavar="COLUMN", help="each row's depth, for a likelihood of counts")
     add("--samples", type=_path, metavar="SHEET", help="a table of the rows' labels and the like, joined by name")
-    add("--drop-unlabelled", action="store_true", help="leave out the rows whose label is empty")
+    add("--drop-unlabelled", action="store_true", help="leave out the rows whose label is empty, nan or NA")
     add("--similar-labels", choices=("merge", "keep"), help="what to do with labels that differ only in case or spaces")
 
 
 def _add_reading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading", "Needed only where a file leaves these unclear.").add_argument
     add("--transpose", action="store_true", help="the samples or steps are the file's columns")
+    add("--sample-axis", type=_count(1), metavar="N", help="the axis of an array that counts its images, from 1")
+    add("--shared-columns", action="store_true", help="of several files, keep only the columns that all have")
     add("--header", type=_count(0), metavar="LINE", help="line of the column names; 0 if there is none")
     add("--sep", type=_separator, metavar="CHAR", help="what separates the fields: a character, tab or space")
     add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, '.' or ','")
     add("--encoding", metavar="NAME", help="of a text file that is not Unicode (cp1252)")
-    add(
-        "--missing", type=_names, action="extend", metavar="A,B", help="more spellings of missing, as in --missing=-999"
-    )
+    add("--missing", type=_names, action="extend", metavar="A,B", help="codes for missing, as --missing=-999, or none")
     add("--sheet", metavar="NAME", help="the sheet of a workbook")
     add("--array", metavar="NAME", help="the array of an npz or MATLAB file")
     add("--layer", metavar="NAME", help="a layer of an h5ad file, or raw, to use instead of X")

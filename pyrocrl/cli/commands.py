@@ -12,7 +12,7 @@ import pandas as pd
 
 from pyrocrl.cli.arguments import LABELLED, estimator_options, in_flags
 from pyrocrl.cli.console import Console
-from pyrocrl.cli.inputs import RowInput, SequenceInput, skipping_clock
+from pyrocrl.cli.inputs import RowInput, SequenceInput
 from pyrocrl.cli.outputs import Outputs
 from pyrocrl.demo import run_demo
 from pyrocrl.diagnostics.export import without_rows
@@ -34,7 +34,6 @@ from pyrocrl.io.side import SideColumns
 from pyrocrl.signatures import Measured, Mixture, NonGaussian
 
 _CHOSEN = ("latent_dim", "nuisance_dim", "degree", "stable_dim", "num_components", "num_regimes", "lags")
-_SIDE = ("domain", "time", "labels")
 # torchrun ends every rank once one fails, so the silent ones give the first this many seconds to say why.
 _GRACE = 10
 
@@ -60,7 +59,7 @@ class _Fit:
     """A fitted model, and the files that follow from it."""
 
     model: Any
-    given: RowInput | SequenceInput
+    given: Any  # a RowInput or a SequenceInput
     posterior_rows: bool
     verdict: str | None = None
 
@@ -79,7 +78,7 @@ class _Fit:
         (tree if self.posterior_rows else without_rows(tree)).to_netcdf(str(path), engine="h5netcdf")
 
     def write_segments(self, path: Path) -> None:
-        write_csv(self.given.call(self.model.segments), path)
+        write_csv(self.given.segments(self.model), path)
 
     def write_edges(self, path: Path) -> None:
         edges, graph = self.model.edges_, self.model.graph_
@@ -175,7 +174,11 @@ def run_transform(arguments: Namespace, console: Console) -> int:
     roles = ("sequence", "domain", "time") if switching else ()
     present = {folded(name): name for name in data.left_out}
     remembered = {role: name for role in roles if (name := getattr(model.layout_, role)) is not None}
-    if found := {role: name for role, name in remembered.items() if folded(str(name)) in present}:
+    found: dict[str, Any] = {role: name for role, name in remembered.items() if folded(str(name)) in present}
+    if "time" in remembered:  # a time of several columns has their names, with commas between
+        parts = [found["time"]] if "time" in found else str(remembered["time"]).split(",")
+        found |= {"time": parts} if {*map(folded, parts)} <= {*present} else {}
+    if found:
         options = found | options
         data = read(arguments.files, **options)
     console.describe(data)
@@ -184,8 +187,8 @@ def run_transform(arguments: Namespace, console: Console) -> int:
         data.domain = pd.Series([known.get(text, text) for text in data.domain], dtype=object).to_numpy()
     if "covariates" in options and not switching:
         _match_covariates(data, model.spec_.side)
-    given = _sequences(data, options, console) if switching else RowInput(data)
-    factors = given.call(model.segments) if arguments.segments else given.factors(model)
+    given: Any = _sequences(data, options, console) if switching else RowInput(data)
+    factors = given.segments(model) if arguments.segments else given.factors(model)
     outputs.write(target.name, lambda path: write_csv(factors, path, "\t" if ".tsv" in target.name.lower() else ","))
     console.say(f"Wrote {len(factors):,} rows to {outputs.folder / target.name}.")
     return 0
@@ -260,14 +263,10 @@ def _is_stacked(data: Data, sequence: str | None) -> bool:
 
 
 def _sequences(data: Data, columns: Mapping[str, Any], console: Console) -> SequenceInput:
-    side = {role: columns[role] for role in _SIDE if columns.get(role)}
     stacked = _is_stacked(data, sequence := columns.get("sequence"))
     if (sequence := sequence or (None if stacked else data.label)) is None and not stacked:
         console.say("The rows are taken as one sequence. If there are several, name their column with --sequence.")
-    if "time" not in side and isinstance(data.X, pd.DataFrame) and (clock := skipping_clock(data, sequence)):
-        console.note(f"{clock!r} skips steps, which are taken as missing. To ignore that, pass --exclude {clock}.")
-        side["time"] = clock
-    return SequenceInput(data, sequence, stacked, side)
+    return SequenceInput(data, sequence, stacked, columns, console.note)
 
 
 def _write_results(

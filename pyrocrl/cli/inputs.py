@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pyrocrl.cli.clocks import find_clock
 from pyrocrl.io.files import Data
-from pyrocrl.io.files.bookkeeping import TIMES, words_of
 
 
 class RowInput:
@@ -32,38 +32,42 @@ class RowInput:
 
 
 class SequenceInput:
-    """Steps in time order. A ``sequence`` column groups them, or else the first axis of a stacked array does.
+    """Steps, put in time order. A ``sequence`` column groups them, or else the first axis of a stacked array does.
 
-    ``side`` names the columns of their ``domain``, ``time`` and ``labels``.
+    ``columns`` names those of their ``domain``, ``time`` and ``labels``.
     """
 
-    def __init__(self, data: Data, sequence: str | None, stacked: bool, side: Mapping[str, str]) -> None:
-        X, self._rows, self._keywords, self._side = data.X, data.rows, {}, side
-        if side and not isinstance(X, pd.DataFrame):
+    def __init__(
+        self, data: Data, sequence: str | None, stacked: bool, columns: Mapping[str, Any], note: Callable[[str], None]
+    ) -> None:
+        X, self._rows, self._keywords = data.X, data.rows, {}
+        self._side = {role: columns[role] for role in ("domain", "time", "labels") if columns.get(role)}
+        if self._side and not isinstance(X, pd.DataFrame):
             raise ValueError(
-                f"--{next(iter(side))} needs a table with named columns. Save the steps as CSV or Parquet."
+                f"--{next(iter(self._side))} needs a table with named columns. Save the steps as CSV or Parquet."
             )
-        for role, name in side.items():
-            cells = data.rows.get(name, pd.Series("", data.rows.index))
-            numbers = pd.to_numeric(cells.str.replace(",", "."), errors="coerce")
-            X = X.assign(**{name: (numbers if role == "time" and numbers.notna().any() else cells).to_numpy()})
         if not isinstance(X, pd.DataFrame | np.ndarray):
             raise ValueError("Sequences are not read from h5ad or sparse matrices. Save them as CSV, Parquet or npz.")
-        self._sequences: Any = [X]
-        self._order = np.arange(len(X))
+        codes, names = pd.factorize(data.rows[sequence]) if sequence else (np.zeros(len(X), int), [])
+        self._order, self._clock = np.argsort(codes, kind="stable"), None
+        self._sequences: Any
         if stacked:
             index = np.indices(X.shape[:2]).reshape(2, -1)
             places = pd.DataFrame({"sequence": index[0], "step": index[1]})
             self._rows = _with_labels(data.rows.iloc[index[0]].reset_index(drop=True), places)
             self._sequences, self._order = list(X), np.arange(len(places))
-        elif sequence is not None:
-            codes, names = pd.factorize(data.rows[sequence])
-            self._order = np.argsort(codes, kind="stable")
-            if isinstance(X, pd.DataFrame):
-                self._sequences = X.assign(**{sequence: data.rows[sequence].to_numpy()})
-                self._keywords = {"sequence": sequence}
-            else:
-                self._sequences = {name: X[codes == code] for code, name in enumerate(names)}
+        elif isinstance(X, pd.DataFrame):
+            self._clock = clock = find_clock(data, self._side.pop("time", ()), codes, note)
+            carried = data.rows.reindex(columns=[*filter(None, {*self._side.values(), sequence})], fill_value="")
+            X = X.assign(**{name: cells.to_numpy() for name, cells in carried.items()})
+            if clock is not None:
+                self._order = clock.times.index.to_numpy()
+            if clock is not None and clock.spaces_steps:
+                X[clock.name], self._side["time"] = clock.times.sort_index().to_numpy(), clock.name
+            X = X.iloc[self._order]
+            self._sequences, self._keywords = (X, {"sequence": sequence}) if sequence else ([X], {})
+        else:
+            self._sequences = {name: X[codes == code] for code, name in enumerate(names)} or [X]
 
     def call(self, method: Callable[..., Any]) -> Any:
         return method(self._sequences, **self._keywords)
@@ -80,18 +84,13 @@ class SequenceInput:
         )
         return _with_labels(self._rows, results)
 
-
-def skipping_clock(data: Data, sequence: str | None) -> str | None:
-    """A column left out as a frame number or time, which ticks evenly within each sequence but for some gaps."""
-    for name, reason in data.left_out.items():
-        if name in data.rows and TIMES.intersection(words_of(name)) and not reason.startswith("given to"):
-            times = pd.to_numeric(data.rows[name].str.replace(",", "."), errors="coerce")
-            steps = (times if sequence is None else times.groupby(data.rows[sequence])).diff().dropna()
-            if times.notna().all() and len(steps) and steps.min() > 0:
-                ticks = steps / steps.median()
-                if ticks.max() > 1.5 and ((ticks - 1).abs() < 0.1).mean() > 0.7:
-                    return name
-    return None
+    def segments(self, model: Any) -> pd.DataFrame:
+        """With the times as the file writes them."""
+        table = self.call(model.segments)
+        if self._clock is None:
+            return table
+        text, ends = self._clock.text.to_numpy()[self._order], (sizes := table["end"] - table["start"]).cumsum()
+        return table.assign(start_time=text[ends - sizes], end_time=text[ends - 1])
 
 
 def _with_labels(labels: pd.DataFrame, results: pd.DataFrame) -> pd.DataFrame:

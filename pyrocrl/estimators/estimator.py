@@ -18,7 +18,7 @@ from pyrocrl.estimators.classes import described, library_class, pickled_options
 from pyrocrl.fitting.session import Outcome
 from pyrocrl.inference import ranks
 from pyrocrl.inference.isolation import isolated, shielded
-from pyrocrl.io.arrays import familiar
+from pyrocrl.io.arrays import familiar, listing
 from pyrocrl.io.model_file import FORMAT, ModelFileError, write_model
 from pyrocrl.io.spec import DataSpec
 
@@ -124,6 +124,18 @@ class Estimator(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
+
+    def _check_input_features(self, given: Any) -> None:
+        """As scikit-learn asks of ``get_feature_names_out``. Labels and covariates may stand among named features."""
+        self._check_fitted()
+        known = vars(self)["spec_"].columns
+        if given is not None and known is not None and [name for name in given if name in known] != list(known):
+            raise ValueError(f"input_features is not equal to feature_names_in_, {listing(known)}. Pass those.")
+        if given is not None and known is None and len(given) != self.n_features_in_:
+            raise ValueError(
+                f"input_features should have length equal to the number of features, {self.n_features_in_}, got "
+                f"{len(given)}. Pass a name for each, or None."
+            )
 
     def _gives_frames(self) -> bool:
         return (

@@ -232,6 +232,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """Return the factors' names: any that a signature gave, and ``z0, z1, ...`` for the rest."""
+        self._check_input_features(input_features)
         return np.array(self._fitted.signatures.names, dtype=object)
 
     def prepare(self, X: Any, env: Any = None, **side: Any) -> dict[str, Tensor]:

@@ -210,6 +210,7 @@ class SwitchingDynamics(Estimator):
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """Return the names of the variables that follow the regimes: the data's columns, or the latent state's."""
+        self._check_input_features(input_features)
         return np.array(self._fitted.state_names, dtype=object)
 
     def predict(self, sequences: Any, *, sequence: Hashable | None = None) -> list[np.ndarray]:

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import imagecodecs
 import numpy as np
 import tifffile
 from PIL import Image, ImageSequence
@@ -10,20 +9,28 @@ from PIL import Image, ImageSequence
 _ORIENTATION = 274
 
 
+class AmbiguousStackError(ValueError):
+    """A stack has several axes that could count its images."""
+
+
 def read_frames(path: Path) -> np.ndarray:
     """Return ``(frames, height, width, channels)``. Pillow cuts colours to 8 bits, so it gets no deeper ones."""
     if path.suffix.lower() in (".tif", ".tiff"):
         with tifffile.TiffFile(path) as file:
-            page = file.pages.first
+            full = [each for each in file.series if not each.keyframe.is_reduced] or file.series
+            page = max((each.keyframe for each in full), key=lambda each: each.imagewidth * each.imagelength)
             if (
                 page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
                 and page.bitspersample > 1
             ):
-                stack = np.concatenate([_channels_last(each.asarray(), each.axes) for each in file.series])
+                full = [each for each in full if 2 * each.keyframe.imagewidth > page.imagewidth]  # no thumbnails
+                stack = np.concatenate([_channels_last(each.asarray(), each.axes) for each in full])
                 clear = bool(page.extrasamples) and page.extrasamples[-1] != 0 and page.photometric == 2
                 return _upright(_on_white(stack) if clear else stack, page.tags.valueof(_ORIENTATION, 1))
     with path.open("rb") as source, Image.open(source) as image:  # given a name, Pillow scrambles a turned TIFF
         if image.format == "PNG" and ";16" in str(image.tile[0][3]) and not image.mode.startswith("I"):
+            import imagecodecs
+
             stack = imagecodecs.png_decode(path.read_bytes())[None]
             stack = _on_white(stack) if stack.shape[3] in (2, 4) else stack
         else:
@@ -43,6 +50,11 @@ def pixels_of(image: Image.Image) -> np.ndarray:
 
 
 def _channels_last(array: np.ndarray, axes: str) -> np.ndarray:
+    if len(counts := {a: n for a, n in zip(axes, array.shape, strict=True) if a not in "YXCS" and n > 1}) > 1:
+        raise AmbiguousStackError(
+            f"The stack has the axes {counts}, where T is time and Z is depth, and only one can count the images. "
+            "Save one plane or a projection of each stack, as ImageJ's Z Project does."
+        )
     channels = [axes.index(axis) for axis in "CS" if axis in axes]
     height, width = (array.shape[axes.index(axis)] for axis in "YX")
     size = int(np.prod([array.shape[axis] for axis in channels]))

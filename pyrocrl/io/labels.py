@@ -11,6 +11,8 @@ import torch
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.matrices import named_column
 
+# What programs write when they turn a missing label into text.
+NO_LABEL = ("nan", "NaN", "<NA>", "#N/A")
 MAX_ENVIRONMENTS = 5000
 MIN_LABEL_ROWS = 20
 # More labels than this cannot each have their minimum in every sample and batch, and take turns.
@@ -52,8 +54,8 @@ def read_labels(env: Any, num_rows: int, name: str = "env") -> tuple[torch.Tenso
         codes, labels = pd.factorize(np.fromiter(env, dtype=object, count=num_rows))
     except TypeError as error:
         raise ValueError(f"Labels in {name} must be hashable ({error}). Use text, numbers or tuples.") from error
-    if (codes < 0).any():
-        rows = np.flatnonzero(codes < 0).tolist()
+    blank = [code for code, label in enumerate(labels) if isinstance(label, str) and label in NO_LABEL]
+    if rows := np.flatnonzero(np.isin(codes, [-1, *blank])).tolist():
         raise ValueError(f"{name} has a missing label at rows {listing(rows)}. Label those rows or drop them.")
     return torch.from_numpy(codes).long(), [plain(label) for label in labels]
 

@@ -10,6 +10,8 @@ import pandas as pd
 from pyrocrl.io.arrays import as_array, as_matrix, listing
 from pyrocrl.io.labels import plain
 from pyrocrl.io.sequences import SequenceData, named_sequences, read_sequences
+from pyrocrl.io.times import in_seconds
+from pyrocrl.notices import warn
 
 # A longer gap is shortened to this many steps.
 _MAX_GAP = 200
@@ -195,13 +197,12 @@ def _times(column: pd.Series, key: Hashable) -> np.ndarray:
     """Numbers as they are, and dates or durations in seconds."""
     where = f"Column {column.name!r} of sequence {key!r}"
     if not pd.api.types.is_numeric_dtype(column):
-        try:
-            moments = column if column.dtype.kind == "m" else pd.to_datetime(column, utc=True)
-        except (ValueError, TypeError) as error:
+        seconds = column.dt.total_seconds() if column.dtype.kind == "m" else in_seconds(column, 0, warn)
+        if (unread := seconds.isna() & column.notna()).any():
             raise ValueError(
-                f"{where} does not hold times ({error!s:.100}). Convert it with pandas.to_datetime."
-            ) from None
-        column = (moments - moments.min()).dt.total_seconds()
+                f"{where} does not hold times: it has {column[unread].iloc[0]!r:.60}. Use pandas.to_datetime."
+            )
+        column = seconds
     times = as_array(column.astype(float), where)
     if len(bad := np.flatnonzero(~np.isfinite(times) | ~(np.diff(times, prepend=-np.inf) > 0))):
         raise ValueError(

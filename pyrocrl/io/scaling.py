@@ -81,6 +81,9 @@ class Scaling:
                 raise ValueError(
                     f"{name} has {block[row, column]:g} at row {start + row}, column {column}, but this likelihood "
                     "needs raw counts. Pass them before any normalisation, or use likelihood='normal'."
+                    # No logarithm of a count is as large.
+                    + " If these are estimated counts, or counts less a background, round them to whole numbers."
+                    * bool(np.nanmin(block) >= 0 and np.nanmax(block) > 20)
                 )
         if self.image_shape or math.prod(X.shape) > budgets.MAX_CELLS:
             return StoredRows((X,), self.standardize, torch.arange(len(X)))

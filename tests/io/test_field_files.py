@@ -2,8 +2,10 @@
 
 import gzip
 import shutil
+import sys
 
 import anndata
+import h5py
 import imagecodecs
 import numpy as np
 import pandas as pd
@@ -45,8 +47,9 @@ def test_features_by_samples_are_turned_and_joined_to_their_sheet(saved):
     data = read(path, transpose=True, exclude="Length", **options)
     assert (data.features, list(data.X.index), list(data.env)) == (list("ABCD"), SAMPLES, ENV)
     np.testing.assert_array_equal(data.X, COUNTS)
+    pd.testing.assert_frame_equal(read(path, transpose=True, **options).X, data.X)
     with pytest.raises(ValueError, match="must name 'Length'"):
-        read(path, transpose=True, **options)
+        read(path, transpose=True, include="Length", **options)
     with pytest.raises(ValueError, match="pass --transpose"):
         read(path, **options)
 
@@ -138,7 +141,7 @@ def test_a_10x_folder(tmp_path, packed):
     data = read(tmp_path)
     assert (data.features, list(data.rows["barcode"])) == (["A", "A-1", "B"], SAMPLES)
     np.testing.assert_array_equal(data.X.X.toarray(), COUNTS[:, :3])
-    assert "CRISPR Guide Capture" in data.notes[0]
+    assert "CRISPR Guide Capture" in data.notes[1]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -204,3 +207,139 @@ def test_a_turned_photograph_is_upright(tmp_path):
     (exif := image.getexif())[274] = 6
     image.save(tmp_path / "a.png", exif=exif)
     np.testing.assert_array_equal(read(tmp_path).X[0], np.rot90(image, -1))
+
+
+def test_a_thumbnail_is_no_frame_and_time_is_not_depth(tmp_path):
+    movie = RNG.integers(255, size=(5, 16, 12), dtype=np.uint8)
+    for flag in (0, 1):
+        with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+            file.write(movie[0, ::4, ::2], subfiletype=flag)
+            file.write(movie)
+        np.testing.assert_array_equal(read(tmp_path / "a.tif").X, movie)
+    tifffile.imwrite(tmp_path / "a.tif", np.stack([movie, movie]), imagej=True, metadata={"axes": "TZYX"})
+    with pytest.raises(ValueError, match="tif: The stack has the axes {'T': 2, 'Z': 5}.*one plane"):
+        read(tmp_path / "a.tif")
+
+
+def test_the_extra_for_rare_codecs_is_named(tmp_path, monkeypatch):
+    imagecodecs.imwrite(tmp_path / "deep.png", np.ones((5, 6, 3), np.uint16))
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    with pytest.raises(ValueError, match=r"needs imagecodecs.*\[images\]"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("shape", [(30, 8, 8), (30, 8, 6), (7, 9, 9), (30, 8, 6, 3)])
+def test_matlab_counts_images_along_the_last_axis(tmp_path, shape):
+    images = RNG.random(shape)
+    scipy.io.savemat(tmp_path / "a.mat", {"faces": np.moveaxis(images, 0, -1)})
+    np.testing.assert_array_equal(read(tmp_path / "a.mat").X, images)
+    scipy.io.savemat(tmp_path / "a.mat", {"faces": images})
+    if shape == (30, 8, 6):
+        with pytest.raises(ValueError, match="--sample-axis"):
+            read(tmp_path / "a.mat")
+    np.testing.assert_array_equal(read(tmp_path / "a.mat", sample_axis=1 if shape == (30, 8, 6) else None).X, images)
+
+
+@pytest.mark.parametrize("keys", [{"x": np.arange(30) % 6 * 0.5, "y": np.arange(30) // 6 * 1.5}, {"well": SAMPLES}])
+def test_numbers_as_keys_make_a_long_table(saved, tmp_path, keys):
+    wide = FRAME.set_axis([410.5, 520.0, 633.5, 700.0], axis=1).assign(**keys)
+    long = wide.melt(list(keys), var_name="nm", value_name="counts")
+    (tmp_path / "map.txt").write_text(
+        "#" + "\t\t#".join(long) + "\n" + long.to_csv(sep="\t", header=False, index=False)
+    )
+    for path in (saved(long[:-1]), tmp_path / "map.txt"):
+        with pytest.raises(ValueError, match="long form: 'counts' holds the values.*'nm'"):
+            read(path)
+    assert read(saved(long.assign(other=RNG.random(120)))).X.shape[0] == 120
+    assert read(saved(pd.DataFrame(COUNTS, columns=list("abcd")))).X.shape == (30, 4)
+
+
+@pytest.mark.parametrize(("code", "count"), [(-200, 3), (9999, 1), (-99.9, 4), (32767, 5), (-1, 3)])
+def test_a_code_for_missing_is_not_fitted_unasked(saved, tmp_path, code, count):
+    frame = 20 + 5 * FRAME
+    frame.iloc[4 : 4 + count, 1] = code
+    np.save(tmp_path / "a.npy", frame)
+    for path in (saved(frame), tmp_path / "a.npy"):
+        with pytest.raises(ValueError, match=f"has {code} .*--missing={code}\\. .*--missing none"):
+            read(path)
+        np.testing.assert_allclose(read(path, missing=str(code)).X, frame.replace(code, np.nan))
+        np.testing.assert_allclose(read(path, missing="none").X, frame)
+
+
+def test_saturation_and_zeros_are_readings(saved):
+    frame = FRAME.assign(a=FRAME["a"].clip(-1, 1), b=(FRAME["b"] + 50) * (FRAME["c"] > -0.5))
+    np.testing.assert_allclose(read(saved(frame)).X, frame)
+
+
+def test_annotation_and_tallies_are_no_data(saved):
+    genes = pd.DataFrame(COUNTS.T, pd.Index(["A", "B", "N_unmapped", "__ambiguous"], name="gene"), SAMPLES)
+    notes = pd.DataFrame({"exons": [4, 1, 9, 2], "biotype": "coding", "gene_length": [90, 7, 30, 20]}, genes.index)
+    data = read(saved(notes.join(genes), index=True), transpose=True)
+    np.testing.assert_array_equal(data.X, COUNTS[:, :2])
+    assert "'exons', 'biotype', 'gene_length'" in data.notes[0]
+    assert "'N_unmapped', '__ambiguous'" in data.notes[1]
+
+
+def cells_in(path, genes="ABCD", var=None, **obs):
+    index = pd.Index(list(genes), dtype=object)
+    cells = anndata.AnnData(COUNTS[:, ["ABCD".index(gene) for gene in genes]], var=pd.DataFrame(var, index))
+    cells.obs = cells.obs.assign(**obs)
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        cells.write_h5ad(path)
+    return path
+
+
+def test_what_an_h5ad_declares(tmp_path):
+    kinds = {"feature_types": ["Gene Expression", "Antibody Capture", "Gene Expression", "Gene Expression"]}
+    path = cells_in(tmp_path / "a.h5ad", var=kinds, lane=pd.Categorical([1, 2] * 15), pool=pd.Categorical([7, 8] * 15))
+    data = read(path, covariates="pool")
+    assert (data.features, list(data.X.obs["pool"])) == (list("ACD"), ["7", "8"] * 15)
+    assert data.notes == ["Left out 1 features that are 'Antibody Capture'."]
+    assert read(path, include="B").features == list("ABCD")
+
+
+def test_files_with_other_genes_are_joined_only_if_asked(saved, tmp_path):
+    paths = [cells_in(tmp_path / "a.h5ad", "ABC"), cells_in(tmp_path / "b.h5ad", "DCB")]
+    tables = [saved(FRAME[["a", "b", "c"]], "a.csv"), saved(FRAME[["d", "c", "b"]], "b.csv")]
+    for files in (paths, tables):
+        with pytest.raises(ValueError, match="differ in 2 of their columns.*--shared-columns"):
+            read(files)
+    np.testing.assert_array_equal(read(paths, shared_columns=True).X.X, np.tile(COUNTS[:, 1:3], (2, 1)))
+    np.testing.assert_array_equal(read(tables, shared_columns=True).X, np.tile(FRAME[["b", "c"]], (2, 1)))
+
+
+def test_the_text_nan_is_no_label(tmp_path):
+    path = cells_in(tmp_path / "a.h5ad", guide=["nan", "NA", *ENV[2:]])
+    with pytest.raises(ValueError, match="Row 1, column 'guide', has no label"):
+        read(path, env="guide")
+    assert list(read(path, env="guide", drop_unlabelled=True).env) == ENV[2:]
+
+
+@pytest.mark.parametrize(("group", "names"), [("matrix", "features/name"), ("mm10", "gene_names")])
+def test_a_10x_h5_file(tmp_path, group, names):
+    X = sparse.csc_matrix(COUNTS.T)
+    content = {"data": X.data, "indices": X.indices, "indptr": X.indptr, "shape": X.shape}
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, values in (content | {"barcodes": np.array(SAMPLES, "S"), names: np.array([*"ABCD"], "S")}).items():
+            file[f"{group}/{name}"] = values
+    data = read(tmp_path / "a.h5")
+    np.testing.assert_array_equal(data.X.X.toarray(), COUNTS)
+    assert (data.features, list(data.rows["barcode"])) == (list("ABCD"), SAMPLES)
+
+
+@pytest.mark.parametrize("first", [{"date": "2020-05-06"}, {"id": np.arange(700, 730)}, {"timestamp": 1.6e9}])
+def test_r_row_names_before_a_date_or_id(tmp_path, first):
+    frame = pd.DataFrame(first, FRAME.index).join(FRAME).set_axis(range(1, 31))
+    frame.to_csv(tmp_path / "r.txt", index_label=False)
+    np.testing.assert_array_equal(read(tmp_path / "r.txt").X, FRAME)
+
+
+def test_columns_that_are_left_out_may_share_a_name(saved):
+    spare = pd.DataFrame([[0, 5]] * 30, columns=["aux", "aux"])
+    assert read(saved(pd.concat([FRAME, spare], axis=1))).features == list("abcd")
+    assert read(saved(FRAME.set_axis(["a", "aux", "aux", "d"], axis=1)), exclude="aux").features == ["a", "d"]
+
+
+def test_units_under_few_columns(saved):
+    data = read(saved(pd.concat([pd.DataFrame([["", "", "mm", ""]], columns=list("abcd")), FRAME])))
+    np.testing.assert_array_equal(data.X, FRAME)

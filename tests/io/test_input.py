@@ -116,3 +116,20 @@ def test_work_beyond_the_free_memory_is_refused_with_the_figure(monkeypatch):
 def test_an_id_given_as_the_label_is_refused():
     with pytest.raises(ValueError, match="6,000 different labels, and the limit is 5,000"):
         crl.AuxiliaryICA(2, degree=1).fit(np.tile(GOOD, (60, 1)), np.arange(6000))
+
+
+def test_wrong_input_features_are_refused(fitted):
+    assert len(fitted.get_feature_names_out([f"c{j}" for j in range(20)])) == 3
+    with pytest.raises(ValueError, match="input_features should have length equal to the number of features, 20"):
+        fitted.get_feature_names_out(["a", "b"])
+
+
+@pytest.mark.usefixtures("no_training")
+def test_only_corrected_counts_get_the_advice_to_round():
+    counts = np.random.default_rng(0).poisson(30, (100, 8))
+    for X, advised in [(counts - 0.25, True), (np.log1p(counts), False)]:
+        with pytest.raises(ValueError, match="raw counts") as error:
+            crl.IndependentSupport(2, likelihood="poisson").fit(X)
+        assert ("round them" in str(error.value)) == advised
+    with pytest.raises(ValueError, match="missing label at rows 99"):
+        crl.Interventional(2).fit(counts, ["ctrl"] * 50 + ["a"] * 49 + ["nan"])

@@ -3,19 +3,27 @@
 import re
 
 import numpy as np
+import pandas as pd
 
 _IDS = {"id", "ids", "uid", "uuid", "barcode", "idx", "rowid", "zip", "postcode"}
 _WHOLE_IDS = {"index", "key", "row", "no", "nr", "number", "#", "obs", "case", "record"}
 _LABELS = {"env", "environment", "domain", "label", "class", "group", "batch", "condition", "regime", "replicate"}
 _LABELS |= {"sequence", "seq", "subject", "participant", "patient", "sample", "trial", "run", "session", "plate"}
 _LABELS |= {"site", "donor", "lane"}
-_DATES = {"date", "datetime", "timestamp"}
+DATES = {"date", "datetime", "timestamp"}
 TIMES = {"time", "t", "ts", "step", "frame", "frames", "coords", "epoch", "tick", "elapsed", "seconds", "day", "week"}
 TIMES |= {"month", "year"}
 _COUNTERS = {"i", "j", "k", "n", "counter", "count", "clock", "cycle", "iter", "iteration", "scan", "s", "ms", "sec"}
 _QUANTITIES = re.compile(r"volt|current|temp|angle|freq|press|power|speed|conc|dose|posi|field|load|[(\[]", re.I)
 # What cell profilers write beside their measurements.
 _PROFILER = re.compile(r"(Image_)?Metadata_|(\w+_)?((Image|Object)_?Number$|Parent_[A-Z]|Location_Center)", re.ASCII)
+# What read counters write below the genes, and what stands beside the samples in a table of genes or peaks.
+TALLY = re.compile(r"__[a-z][a-zA-Z_]*[a-zA-Z]|N_(unmapped|multimapping|noFeature|ambiguous)")
+ANNOTATION = re.compile(
+    r"((gene|transcript|exon|peak|eff(ective)?|row|chrom|tx)[ _.]?)?(start|end|stop|length|len|width|strand|chr|chrom|"
+    r"chromosome|pos|position|gc([ _.]?content)?|entrez.*|m/?z|rt|retention.time|mass|mw)([ _.]?\(?(bp|min)\)?)?",
+    re.IGNORECASE,
+)
 _WORDS = re.compile(r"[A-Z]?[a-z]+\d*|[A-Z]+(?![a-z])\d*|\d+|#")
 
 
@@ -25,17 +33,27 @@ def words_of(name: str) -> list[str]:
 
 def named_like_bookkeeping(name: str) -> bool:
     words = words_of(name)
-    return bool({*words} & (_IDS | _DATES) or " ".join(words) in _WHOLE_IDS | _LABELS or _PROFILER.match(name))
+    return bool({*words} & (_IDS | DATES) or " ".join(words) in _WHOLE_IDS | _LABELS or _PROFILER.match(name))
 
 
 def named_like_label(name: str) -> bool:
     return " ".join(word for word in words_of(name) if word not in _IDS | _WHOLE_IDS | {"metadata"}) in _LABELS
 
 
+def is_shuffled_time(name: str, column: np.ndarray, sequences: np.ndarray | None) -> bool:
+    """Whether a column is named like a time, lies on an even grid, and repeats in no sequence."""
+    if not TIMES.intersection(words := words_of(name)) or len(column) < 20:
+        return False
+    rows = pd.DataFrame({"time": pd.to_numeric(column, errors="coerce"), "sequence": sequences})
+    steps = np.diff(np.unique(rows["time"].dropna()))
+    even = len(steps) > 7 and np.isclose(steps, np.median(steps), 0.05, 0).mean() >= 0.8
+    return bool(even and (words == ["frame"] or not rows.duplicated().any()))
+
+
 def bookkeeping(name: str, values: np.ndarray) -> str | None:
     """Say why a column of numbers is an id, a time or a label, if it looks like one."""
     words = words_of(name)
-    if _PROFILER.match(name) or _DATES.intersection(words):
+    if _PROFILER.match(name) or DATES.intersection(words):
         return "metadata, by its name" if _PROFILER.match(name) else "a date or time, by its name"
     if not len(top := (top := values[:5000].astype(float))[np.isfinite(top)].clip(-1e300, 1e300)):
         return None

@@ -1,14 +1,23 @@
 """Give each column of a table its job: feature, label, id, or none."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from pyrocrl.io.files.bookkeeping import bookkeeping, named_like_bookkeeping, named_like_label, words_of
-from pyrocrl.io.files.names import as_labels, as_text, as_texts, locate, same_name, with_patterns
-from pyrocrl.io.files.numbers import PADDED, as_numbers, holds_numbers, marks_in, readings, sample
+from pyrocrl.io.arrays import listing
+from pyrocrl.io.files.bookkeeping import (
+    TALLY,
+    bookkeeping,
+    is_shuffled_time,
+    named_like_bookkeeping,
+    named_like_label,
+    words_of,
+)
+from pyrocrl.io.files.names import as_labels, as_text, as_texts, folded, locate, same_name, with_patterns
+from pyrocrl.io.files.numbers import PADDED, as_numbers, holds_numbers, marks_in, readings, refuse_codes, sample
 from pyrocrl.io.files.records import UNNAMED, Data, Request, Table
 
 Columns = dict[str, np.ndarray]
@@ -25,23 +34,28 @@ def table_of(frame: pd.DataFrame, matrix: object = None) -> Table:
     cells = (part.to_numpy() if part.dtype.kind in "iuf" else part.astype(object).to_numpy() for _, part in parts)
     names = ["_".join(filter(None, map(as_text, n if isinstance(n, tuple) else [n]))) for n, _ in parts]
     columns = [as_texts(column) if column.dtype == object else column for column in cells]
-    return Table(names, columns, np.arange(1, len(frame) + 1), matrix=matrix)
+    groups = [name for name, (_, part) in zip(names, parts, strict=True) if part.dtype == "category"]
+    return Table(names, columns, np.arange(1, len(frame) + 1), matrix=matrix, categories=[*map(folded, groups)])
 
 
 def arrange(table: Table, request: Request) -> Data:
     """Split a table into its features and what is carried beside them."""
     request = with_patterns(request, table.names)
-    columns, indexes = name_columns(table, request)
+    columns, indexes, twins = name_columns(table, request)
     texts = (column for name, column in columns.items() if column.dtype == object and name not in request.roles)
     table.marks |= marks_in(cell for column in texts if holds_numbers(column) for cell in sample(column))
     labels = {name: pd.factorize(columns[name])[0] for name in (request.env, request.domain) if name}
     chosen, tracked = {*(request.features or ()), *request.include}, {"x", "y"} <= {name[-1:] for name in columns}
     found: dict[str, np.ndarray | str] = dict.fromkeys(table.described, "from the sheet of --samples")
-    found |= dict.fromkeys(request.exclude, "given to --exclude")
+    excluded = {*map(folded, request.exclude)}
+    shared = [name for name, (heading, _) in twins.items() if folded(heading) in excluded]
+    found |= dict.fromkeys([*request.exclude, *shared], "given to --exclude")
     found |= {name: f"given to {flag}" for name, flag in request.roles.items()}
     for name, column in columns.items():
         if name in chosen:
             found[name] = _numbers(table, name, column, request)
+        elif name not in found and is_shuffled_time(name, column, columns.get(request.sequence or request.env or "")):
+            found[name], indexes = "a time: so named, and in equal steps", indexes | {name}
         elif request.features is not None or name in indexes:
             found.setdefault(name, "not among the features asked for" if request.features else "the index")
         elif tracked and words_of(name)[-1:] in (["score"], ["likelihood"], ["confidence"], ["conf"], ["visibility"]):
@@ -54,14 +68,21 @@ def arrange(table: Table, request: Request) -> Data:
         raise ValueError(
             f"No column holds measurements ({reasons}). Pass --features or, if misread, --sep or --header."
         )
+    for heading, _ in twins.values():
+        if (places := [j for name, (each, j) in twins.items() if each == heading and name not in left_out])[1:]:
+            raise same_name(heading, places)
+    if tallies := [name for name in left_out if TALLY.fullmatch(name)]:
+        request.notes.append(f"Left out {listing(tallies)}, which count the reads that belong to no gene.")
     values = np.stack([found[name] for name in features])
     if len(features) > 1 and all(_ends_in_total(column) for column in values):
         request.notes.append(f"Skipped {table.unit} {table.lines[-1]}, which is the sum of those above it.")
         return arrange(table.take(slice(-1)), request)
     data = _described(table, {name: columns[name] for name in left_out}, indexes, request)
-    if len(features) < 3 and not request.features:
-        _refuse_long_form(features, data.rows.drop(columns=[*request.roles, *request.exclude], errors="ignore"))
     data.X = pd.DataFrame(values.T, columns=features, copy=False)
+    if len(features) < 7 and not request.features:
+        _refuse_long_form(data.X, data.rows.drop(columns=[*request.roles, *request.exclude], errors="ignore"))
+    for name, column in [*data.X.items(), *(() if data.measured is None else data.measured.items())]:
+        refuse_codes(table, name, column.to_numpy(), request)
     for name in filter(None, [*request.covariates, request.size_factors]):
         data.X[name] = as_covariate(table, name, columns[name], request)
     ids = [request.id] if request.id else [name for name in data.rows if name not in request.roles][:1]
@@ -73,27 +94,34 @@ def arrange(table: Table, request: Request) -> Data:
 def beside(table: Table, request: Request) -> Data:
     """A matrix, with the table that only describes its rows."""
     request = replace(request, features=None, include=(), exclude=())
-    return _described(table, *name_columns(table, request), request)
+    return _described(table, *name_columns(table, request)[:2], request)
 
 
-def name_columns(table: Table, request: Request) -> tuple[Columns, set[str]]:
-    """Give every column a name of its own, spelled as it was asked for. Also return those of the index."""
-    spelled = {position: name for name, position in locate(request.names, table.headings).items()}
-    columns, indexes, first = Columns(), set[str](), dict[str, int]()
-    for j, (name, column) in enumerate(zip(table.headings, table.columns, strict=True)):
-        unnamed, name = UNNAMED.fullmatch(table.names[j]), spelled.get(j, name)
-        if name in columns and request.features is None and holds_numbers(column) and holds_numbers(columns[name]):
-            raise same_name(name, [first[name], j])
+def name_columns(table: Table, request: Request) -> tuple[Columns, set[str], dict[str, tuple[str, int]]]:
+    """Give every column a name of its own, spelled as it was asked for.
+
+    Also return the names of the index, and the heading and position of each column that shares its heading.
+    """
+    uses, twins = Counter(table.headings), dict[str, tuple[str, int]]()
+    repeated = {folded(name) for name, count in uses.items() if count > 1}
+    asked = [name for name in request.names if name not in request.exclude or folded(name) not in repeated]
+    spelled = {position: name for name, position in locate(asked, table.headings).items()}
+    columns, indexes = Columns(), set[str]()
+    for j, (heading, column) in enumerate(zip(table.headings, table.columns, strict=True)):
+        unnamed, name = UNNAMED.fullmatch(table.names[j]), spelled.get(j, heading)
+        name = f"{name} ({j + 1})" if name in columns else name
+        twins |= {name: (heading, j)} if uses[heading] > 1 else {}
         if not unnamed or sample(column):
             indexes |= {name} if unnamed and len(indexes) == len(columns) else set()
-            columns[name if first.setdefault(name, j) == j else f"{name} ({j + 1})"] = column
-    return columns, indexes
+            columns[name] = column
+    return columns, indexes, twins
 
 
 def as_covariate(table: Table, name: str, column: np.ndarray, request: Request) -> np.ndarray:
     """Text for a covariate that names groups, and floats for one that is a quantity."""
     if name != request.size_factors:
         worded = len(cells := set(sample(column))) <= 20 and not all(map(readings, cells))
+        worded |= folded(name) in table.categories
         if worded or _is_code(column) or not holds_numbers(column) or named_like_label(name) and _is_label(column):
             return as_labels(table, name, column, request)
         request.notes.append(f"The covariate {name!r} is read as a quantity. If it names groups, write them as words.")
@@ -124,28 +152,36 @@ def _described(table: Table, others: Columns, indexes: set[str], request: Reques
 
 def _measurements(table: Table, name: str, column: np.ndarray, labels: Columns, request: Request) -> np.ndarray | str:
     """A column's values, or the reason why it is no feature."""
+    if TALLY.fullmatch(name):
+        return "a read counter's tally"
     if not holds_numbers(column, request.missing):
         return f"text, such as {cells[0]!r:.30}" if (cells := sample(column, request.missing)) else "empty"
     if (named_like_bookkeeping(name) or _is_code(column)) and (reason := _why_bookkeeping(name, column)):
         return reason  # an id may have the odd letter in it
     values = as_numbers(table, name, column, request)
+    if len(values) >= 20 and not np.ptp(values):
+        return "constant"
     for label, codes in labels.items():
         (each := np.empty(codes.max() + 1))[codes] = values
         if len(codes) >= max(20, 3 * len(each)) and (each[codes] == values).all():
-            return f"the same in all rows that share their {label!r}" if np.ptp(each) else "constant"
+            return f"the same in all rows that share their {label!r}"
     return "empty" if np.isnan(values).all() else bookkeeping(name, values) or values
 
 
-def _refuse_long_form(features: list[str], rows: pd.DataFrame) -> None:
-    keys, values = (
-        [name for name in rows if 1 < rows[name].nunique() <= len(rows) / 2],
-        [*filter(_VALUE.match, features)],
-    )
-    if len(keys) > 1 and (values or (len(features) == 1 and not rows.duplicated().any())):
-        raise ValueError(
-            f"The table is in long form: {(values or features)[0]!r} holds the values, and {keys} say whose. Pivot it "
-            "to a row for each sample and a column for each feature, as pandas.pivot does, or pass --features."
-        )
+def _refuse_long_form(X: pd.DataFrame, rows: pd.DataFrame) -> None:
+    """One feature holds the values, and any others are keys: they repeat, and span a grid with a row in each cell."""
+    table = pd.concat([rows, X], axis=1)
+    repeating = {name: size for name, size in table.nunique().items() if 1 < size <= len(table) / 2}
+    for value in X:
+        keys, others = [name for name in repeating if name != value], {*X} - {value}
+        named = _VALUE.match(value) and len(others) < 2 and len({*keys} - others) > 1
+        unique = len(keys) > 1 and others <= {*keys} and not table.duplicated(keys).any()
+        cells = (repeating[key] * (~table.duplicated([*{*keys} - {key}])).sum() for key in keys)
+        if named or unique and (not others or min(cells) <= 1.25 * len(table)):
+            raise ValueError(
+                f"The table is in long form: {value!r} holds the values, and {keys} say whose. Pivot it to a row for "
+                "each sample and a column for each feature, as pandas.pivot does, or pass --features."
+            )
 
 
 def _why_bookkeeping(name: str, column: np.ndarray) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from pyrocrl.io.files.bookkeeping import named_like_bookkeeping
+from pyrocrl.io.files.bookkeeping import bookkeeping, named_like_bookkeeping
 from pyrocrl.io.files.names import folded
 from pyrocrl.io.files.numbers import is_missing, readings
 from pyrocrl.io.files.records import Request
@@ -46,6 +46,9 @@ class Head:
         self.rows, self.unit, self.asked = rows, unit, {folded(name) for name in request.names}
         lines, self.grid = list(rows), list(rows.values())
         self.width, say = usual_width(self.grid), request.notes.append
+        for row in self.grid[: len(lines) // 2]:  # a header whose names are lined up with doubled separators
+            if len(row) > self.width == sum(map(bool, row)) and row[0] and row[-1] and not any(map(readings, row)):
+                row[:] = filter(None, row)
         top = self._survey(request.missing)
         if request.header and request.header not in lines:
             raise ValueError(f"--header names {unit} {request.header}, which is empty or past the end. Name another.")
@@ -90,8 +93,11 @@ class Head:
     def _fit_names(self, start: int) -> None:
         """Make the names as many as the columns."""
         names, body = self.names, dict(list(self.rows.items())[start:])
-        if len(names) == self.width - 1 and not named_like_bookkeeping(names[0]):
+        if len(names) == self.width - 1:
             firsts = {row[0] for row in body.values() if any(row[len(names) :])}
+            if named_like_bookkeeping(names[0]):  # it may head the first column, unless the second suits it
+                suits = not self.numeric[1] or bookkeeping(names[0], self.values[start:, 1])
+                firsts = firsts if suits and all(map(str.isdecimal, firsts)) else set()
             if firsts and len(body) == len({row[0] for row in body.values()}) and all(map(_names_a_row, firsts)):
                 names.insert(0, "")  # R gives its row names no heading
         if ragged := [line for line, row in body.items() if any(row[len(names) : self.width]) and row[0][:1] != "#"]:
@@ -130,6 +136,8 @@ class Head:
     def _heads(self, i: int) -> bool:
         """Whether a row below the header holds units, more headings or a second axis."""
         blank = set(self.grid[i]) <= {"", "-"} or 2 * self.words[i] >= self.numeric.sum() > 1
+        filled = [cell for cell in self.grid[i] if cell]  # units may lie under only a few of the columns
+        blank |= self.words[i] > 0 and (self.words[i] == len(filled) or all(c[0] + c[-1] in "()[]" for c in filled))
         return i + 1 < len(self.grid) and (self._is_axis(i, 6) if self.numbers[i] else blank and self.numeric.any())
 
     def _is_axis(self, i: int, least: int) -> bool:
@@ -147,6 +155,7 @@ class Head:
     def _names(self, at: int, start: int) -> tuple[list[str], int, bool]:
         """The names, their first row, and whether rows had to be joined to tell the columns apart, as in nose_x."""
         names = [re.sub(r"^# *(?!of )(?=\w)", "", self.grid[at][0]), *self.grid[at][1:]]  # numpy.savetxt's comment
+        names = [name.lstrip("#") for name in names] if all(n[:1] == "#" for n in names[1:]) and names[1:] else names
         numeric, blank = np.flatnonzero(self.numeric[1:]) + 1, [""] * self.width
         joined, own = pd.Series(blank, dtype=object), pd.Series(names + blank)[numeric]
         for i in () if own.is_unique and own.all() else range(start - 1, max(-1, at - 4), -1):

@@ -14,6 +14,10 @@ import pandas as pd
 
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.files.records import Request, Table
+from pyrocrl.io.labels import NO_LABEL
+
+# Labels like any other, unless the user says that some rows have none.
+PERHAPS_NO_LABEL = ("NA", "N/A", "n/a", "NULL", "null")
 
 
 def as_text(cell: Any) -> str:
@@ -80,12 +84,14 @@ def with_patterns(request: Request, names: Sequence[str]) -> Request:
 
 
 def as_labels(table: Table, name: str, column: np.ndarray, request: Request) -> np.ndarray:
-    """Return a column as text, in which "NA" and "01" are labels like any other. Only an empty cell is missing."""
-    if (empty := (texts := as_texts(column)) == "").any():
+    """Return a column as text, in which "NA" and "01" are labels like any other, and "nan" is none."""
+    if (empty := pd.Index(texts := as_texts(column)).isin(["", *NO_LABEL])).any():
         remedy = "Fill those in, or " + (
             "delete those rows." if name in request.covariates else "pass --drop-unlabelled."
         )
         raise ValueError(f"{table.place(empty, name)} has no label ({empty.sum()} in all have none). {remedy}")
+    if name == request.env and (unsure := {*texts}.intersection(PERHAPS_NO_LABEL)):
+        request.notes.append(f"{min(unsure)!r} is read as a label. If it means none, pass --drop-unlabelled.")
     commonest: dict[str, str] = {}
     for label in pd.Series(texts).value_counts().index if request.similar_labels != "keep" else ():
         if (usual := commonest.setdefault(folded(label), label)) != label:

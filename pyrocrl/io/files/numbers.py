@@ -58,11 +58,29 @@ def as_numbers(table: Table, name: str, column: np.ndarray, request: Request) ->
     values = _from_text(table, name, column, request) if column.dtype == object else column
     values = values if values.dtype in (np.float32, np.float64) else values.astype(float)
     if codes := [found["."] for found in map(readings, request.missing) if "." in found]:
-        values = np.where(np.isin(values, codes), np.nan, values)
+        values = np.where(np.isin(values, np.array(codes, values.dtype)), np.nan, values)
     if (infinite := np.isinf(values)).any():
         place = table.place(infinite, name)
         raise ValueError(f"{place} is infinite. Correct it, or pass --missing=inf,-inf if it is unknown.")
     return values
+
+
+def refuse_codes(table: Table, name: str, values: np.ndarray, request: Request) -> None:
+    """Refuse a round number, such as -999, that recurs far from a column's other values, until the user says which."""
+    for code in () if "none" in request.missing else {np.fmin.reduce(values), np.fmax.reduce(values)}:
+        text = str(code).removesuffix(".0")
+        nines, count = re.fullmatch(r"-?99+(\.9+)?", text), (values == code).sum()
+        if not (nines or code and code % 1 == 0 and count > 2):
+            continue
+        if len(np.unique(rest := values[(values != code) & ~np.isnan(values)])) > 10:
+            # A telling value need only be clear of the bulk, and any other of the whole range.
+            telling = count > 2 and (nines or code < 0 <= rest.min())
+            if np.abs(rest - code).min() > np.ptp(np.quantile(rest, [0.25, 0.75]) if telling else rest):
+                raise ValueError(
+                    f"{table.place(values == code, name)} has {text} ({count:,} in all), far from the column's "
+                    f"other values, {rest.min():g} to {rest.max():g}. If it stands for missing, pass "
+                    f"--missing={text}. If it is a reading, pass --missing none."
+                )
 
 
 def _from_text(table: Table, name: str, column: np.ndarray, request: Request) -> np.ndarray:

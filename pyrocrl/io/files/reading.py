@@ -21,16 +21,17 @@ _FORMATS: dict[str, tuple[Callable[[Path, Request], Table], tuple[str, ...]]] = 
     **dict.fromkeys((".xlsx", ".xlsm"), (read_excel, (*_CELLS, "header", "sheet"))),
     **dict.fromkeys((".parquet", ".pq"), (matrices.read_parquet, _CELLS)),
     **dict.fromkeys((".h5ad", ".zarr"), (matrices.read_anndata, ("layer",))),
-    ".npy": (matrices.read_npy, ()),
-    ".npz": (matrices.read_npz, ("array",)),
-    ".mat": (matrices.read_mat, ("array",)),
+    **dict.fromkeys((".h5", ".hdf5"), (matrices.read_10x_h5, ())),
+    ".npy": (matrices.read_npy, ("missing", "sample_axis")),
+    ".npz": (matrices.read_npz, ("missing", "sample_axis", "array")),
+    ".mat": (matrices.read_mat, ("missing", "sample_axis", "array")),
     ".mtx": (matrices.read_mtx, ()),
 }
-_UNREAD = (".xls", ".xlsb", ".ods", ".json", ".jsonl", ".h5", ".hdf5", ".pkl", ".pt", ".rds", ".zip")
+_UNREAD = (".xls", ".xlsb", ".ods", ".json", ".jsonl", ".pkl", ".pt", ".rds", ".zip")
 
 
 def read(path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], **options: Any) -> Data:
-    """Read delimited text, xlsx, Parquet, npy, npz, MATLAB, h5ad, zarr, Matrix Market or images.
+    """Read delimited text, xlsx, Parquet, npy, npz, MATLAB, h5ad, zarr, 10x files or images.
 
     ``path`` is a file, a folder or a list of files, whose names then label their rows. The options are those of
     `Request`. A file that is unclear or damaged raises a ``ValueError`` that gives the place and the remedy.
@@ -44,11 +45,11 @@ def read(path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], **opti
     paths = [Path(each).expanduser() for each in ([path] if isinstance(path, str | os.PathLike) else path)]
     try:
         table, label = _opened(paths, request)
-        request = replace(
-            request, env=request.env or label, exclude=[n for n in request.exclude if n not in table.gone]
-        )
+        exclude, include = ([n for n in given if n not in table.gone] for given in (request.exclude, request.include))
+        request = replace(request, env=request.env or label, exclude=exclude, include=include)
         if request.samples:
-            ask = replace(request, header=None, sep=None, sheet=None, array=None, layer=None, transpose=False)
+            unset: dict[str, Any] = dict.fromkeys(("header", "sep", "sheet", "array", "layer", "sample_axis"))
+            ask = replace(request, **unset, transpose=False)
             table = reshaping.joined(table, _read_file(Path(request.samples).expanduser(), ask), request)
         table = reshaping.labelled(table, request) if request.drop_unlabelled else table
         if not len(table.lines) or 0 in getattr(table.matrix, "shape", ()):
@@ -95,7 +96,7 @@ def _opened(paths: list[Path], request: Request) -> tuple[Table, str | None]:
     if not paths[1:]:
         return table, None
     label = label or ("env" if "env" not in table.names else "file")
-    return reshaping.stacked(tables, label), label
+    return reshaping.stacked(tables, label, request), label
 
 
 def _read_file(path: Path, request: Request) -> Table:
@@ -109,6 +110,6 @@ def _read_file(path: Path, request: Request) -> Table:
 
 
 def _check_options(taken: Sequence[str], what: str, request: Request) -> None:
-    for name in (*_CELLS, "header", "sep", "encoding", "sheet", "array", "layer"):
+    for name in (*_CELLS, "header", "sep", "encoding", "sheet", "array", "layer", "sample_axis"):
         if name not in taken and getattr(request, name) not in (None, []):
-            raise ValueError(f"--{name} does not apply to {what}. Leave it out.")
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to {what}. Leave it out.")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pyrocrl.io.frames import AmbiguousStackError
 from pyrocrl.io.options import check_choice, check_count
 from pyrocrl.io.stored import MemoryLimitError
 
@@ -42,15 +43,17 @@ class Request:
     measured: Sequence[str] = ()
     domain: str | None = None
     dose: str | None = None
-    time: str | None = None
+    time: Sequence[str] = ()
     labels: str | None = None
     transpose: bool = False
     samples: str | Path | None = None
     drop_unlabelled: bool = False
+    shared_columns: bool = False
+    sample_axis: int | None = None
     notes: list[str] = field(default_factory=list)  # what reading skips or assumes
 
     def __post_init__(self) -> None:
-        for name in ("features", "include", "exclude", "covariates", "missing", "measured"):
+        for name in ("features", "include", "exclude", "covariates", "missing", "measured", "time"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, [value] if isinstance(value, str) else list(dict.fromkeys(value)))
         if self.header is not None:
@@ -71,8 +74,8 @@ class Request:
     @property
     def roles(self) -> dict[str, str]:
         """Each column that has a job other than being a feature, and the flag that gave it."""
-        given = {name: f"--{role}" for role in ("measured", "covariates") for name in getattr(self, role)}
-        roles = ("size_factors", "dose", "domain", "time", "labels", "id", "sequence", "env")
+        given = {name: f"--{role}" for role in ("measured", "covariates", "time") for name in getattr(self, role) or ()}
+        roles = ("size_factors", "dose", "domain", "labels", "id", "sequence", "env")
         return given | {getattr(self, role): f"--{role.replace('_', '-')}" for role in roles if getattr(self, role)}
 
     @property
@@ -93,7 +96,8 @@ class Table:
     points_usual: bool = True  # whether 1.234 is a fraction, if no cell of the file settles it
     matrix: Any = None
     described: Sequence[str] = ()  # the columns from a sheet of samples
-    gone: Sequence[str] = ()  # those that were excluded before it was turned
+    gone: Sequence[str] = ()  # those that were excluded or included before it was turned
+    categories: Sequence[str] = ()  # those that the file declares to be groups
 
     @property
     def headings(self) -> list[str]:
@@ -132,8 +136,12 @@ def require(package: str, extra: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        remedy = f'Run pip install {package}, or pip install ".[{extra}]" in a clone of pyrocrl.'
-        raise ValueError(f"This format needs {package}. {remedy}") from error
+        raise _needs(package, extra) from error
+
+
+def _needs(package: str, extra: str) -> ValueError:
+    remedy = f'Run pip install {package}, or pip install ".[{extra}]" in a clone of pyrocrl.'
+    return ValueError(f"This format needs {package}. {remedy}")
 
 
 @contextmanager
@@ -141,8 +149,10 @@ def decoding(kind: str) -> Iterator[None]:
     """Turn whatever another library raises on a damaged file into one message."""
     try:
         yield
-    except (MemoryError, MemoryLimitError, PermissionError):
+    except (MemoryError, MemoryLimitError, PermissionError, AmbiguousStackError):
         raise
     except Exception as error:
+        if "imagecodecs" in str(error):  # tifffile asks for it by name
+            raise _needs("imagecodecs", "images") from error
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise ValueError(f"This is damaged, or is not {kind} ({cause:.160}). Save or copy it again.") from error

@@ -10,9 +10,12 @@ import pandas as pd
 from scipy import sparse
 
 from pyrocrl.io.arrays import listing
+from pyrocrl.io.files.bookkeeping import ANNOTATION
 from pyrocrl.io.files.columns import arrange
-from pyrocrl.io.files.names import as_texts, folded, locate
+from pyrocrl.io.files.names import PERHAPS_NO_LABEL, as_texts, folded, locate
+from pyrocrl.io.files.numbers import holds_numbers
 from pyrocrl.io.files.records import Data, Request, Table, require
+from pyrocrl.io.labels import NO_LABEL
 from pyrocrl.io.matrices import is_anndata
 
 _VARIABLES = re.compile(
@@ -30,41 +33,60 @@ def hint_at_turning(data: Data, request: Request) -> None:
 
 
 def transposed(table: Table, request: Request) -> Table:
-    """The first column names the features, if it holds no measurements."""
+    """The first column names the features, if it holds no measurements. Their annotation is left out."""
     first = table.headings[0]
     names = table.columns[0].dtype == object or first != table.names[0] or _VARIABLES.match(first)
-    others = [name for name in request.exclude if name in table.names]  # the rest of them name features
-    data = arrange(
-        table, Request(id=first if names else None, exclude=others, missing=request.missing, decimal=request.decimal)
-    )
+    # The rest of these name features.
+    others, kept = ([name for name in given if name in table.names] for given in (request.exclude, request.include))
+    early = table.columns[: len(table.columns) // 2]  # numbers before a column of text there describe the features too
+    last_text = max((j for j, cells in enumerate(early) if not holds_numbers(cells) and any(cells)), default=0)
+    notes = [name for j, name in enumerate(table.headings) if j and (j < last_text or ANNOTATION.fullmatch(name))]
+    exclude, cells = [*others, *(name for name in notes if name not in kept)], (request.missing, request.decimal)
+    ask = Request(id=first if names else None, exclude=exclude, include=kept, missing=cells[0], decimal=cells[1])
+    data = arrange(table, ask)
     if len(data.left_out) > bool(names):
         request.notes.append(
-            f"Left out the columns {listing(list(data.left_out)[bool(names) :])}, which are no samples."
+            f"Left out the columns {listing(list(data.left_out)[bool(names) :])}, which are no samples. See --include."
         )
     variables = data.rows[first].tolist() if names else [f"x{j}" for j in range(len(data.X))]
     columns = [np.array(data.features, object), *data.X.to_numpy()]
     return Table(
-        [request.id or "sample", *variables], columns, np.arange(1, len(columns[0]) + 1), "sample", gone=others
+        [request.id or "sample", *variables], columns, np.arange(1, len(columns[0]) + 1), "sample", gone=others + kept
     )
 
 
-def stacked(tables: Mapping[Path, Table], label: str) -> Table:
+def stacked(tables: Mapping[Path, Table], label: str, request: Request) -> Table:
     """One under another, with each file's name as the column ``label`` unless they have such a column."""
     (top, first), sizes = next(iter(tables.items())), [len(table.lines) for table in tables.values()]
-    parts, matrices, wanted = [], [table.matrix for table in tables.values()], list(map(folded, first.headings))
+    matrices = [table.matrix for table in tables.values()]
+    named = {file: dict(zip(map(folded, t.headings), t.columns, strict=True)) for file, t in tables.items()}
+    names = {file: {*named[file], *getattr(table.matrix, "var_names", ())} for file, table in tables.items()}
     for file, table in tables.items():
-        found = dict(zip(map(folded, table.headings), table.columns, strict=True))
-        if (odd := found.keys() ^ set(wanted)) or np.shape(table.matrix)[1:] != np.shape(first.matrix)[1:]:
-            raise ValueError(f"{file} and {top} differ in their columns {sorted(odd)[:8]}. Name files of one kind.")
-        parts.append(table.columns if table.names == first.names else [found[name] for name in wanted])
-    columns = dict(enumerate(np.concatenate(each) for each in zip(*parts, strict=True)))
+        if (odd := names[file] ^ names[top]) and not request.shared_columns:
+            raise ValueError(
+                f"{file} and {top} differ in {len(odd):,} of their columns: {listing(sorted(odd), 8)}. Name files of "
+                "one kind, or pass --shared-columns to keep only the columns that all have."
+            )
+        if len({is_anndata(each) or np.shape(each)[1:] for each in (table.matrix, first.matrix)}) > 1:
+            raise ValueError(f"{file} and {top} differ in their columns. Name files of one kind.")
+    shared = set.intersection(*names.values())
+    if lost := set.union(*names.values()) - shared:
+        request.notes.append(f"Left out {len(lost):,} columns that some files lack: {listing(sorted(lost), 8)}.")
+    wanted, alike = list(map(folded, first.headings)), all(t.names == first.names for t in tables.values())
+    columns = {
+        j: np.concatenate([table.columns[j] if alike else named[file][name] for file, table in tables.items()])
+        for j, name in enumerate(wanted)
+        if name in shared
+    }
+    first.names = [first.names[j] for j in columns]
     if is_anndata(first.matrix):
-        first.matrix = require("anndata", "h5ad").concat([each.to_memory() for each in matrices], index_unique="-")
+        matrices = [each.to_memory() for each in matrices]
+        first.matrix = require("anndata", "h5ad").concat(matrices, index_unique="-", merge="first")
     elif first.matrix is not None:
         first.matrix = sparse.vstack(matrices, "csr") if sparse.issparse(first.matrix) else np.concatenate(matrices)
     stems = [file.name.removesuffix(".gz").rsplit(".", 1)[0] for file in tables]
     stems = stems if len(set(stems)) == len(stems) else [file.parent.name or str(file) for file in tables]
-    if folded(label) not in wanted:
+    if folded(label) not in shared:
         first.names, columns[-1] = [*first.names, label], np.repeat(stems, sizes).astype(object)
     lines = np.array([f"{line} of {file}" for file, table in tables.items() for line in table.lines])
     return replace(first, columns=[*columns.values()], lines=lines, marks={m for t in tables.values() for m in t.marks})
@@ -96,6 +118,7 @@ def joined(table: Table, sheet: Table, request: Request) -> Table:
 def labelled(table: Table, request: Request) -> Table:
     """The rows that have every label which was asked for."""
     names = locate([*filter(None, (request.env, request.domain, request.sequence))], table.headings)
-    kept = np.all([np.ones(len(table.lines)), *(as_texts(table.columns[j]) != "" for j in names.values())], 0)
+    blank = (pd.Index(as_texts(table.columns[j])).isin(["", *NO_LABEL, *PERHAPS_NO_LABEL]) for j in names.values())
+    kept = ~np.any([np.zeros(len(table.lines)), *blank], 0)
     request.notes.append(f"Left out {(~kept).sum():,} rows without a label. pyrocrl transform gives their factors.")
     return table if kept.all() else table.take(kept)
