@@ -6,7 +6,14 @@ from data_path import parse_arguments
 import pyrocrl as crl
 
 arguments = parse_arguments(__doc__, "papalexi.h5ad", factors=0, steps=3000)
-cells = anndata.read_h5ad(arguments.path)
+if arguments.path:
+    cells = anndata.read_h5ad(arguments.path)
+else:
+    screen = crl.datasets.make_interventions(500, 3, kind="perfect", shift=2, degree=1, num_columns=60, random_state=0)
+    cells = anndata.AnnData(screen.as_counts(random_state=0).X)
+    cells.var_names = "gene" + cells.var_names
+    cells.obs["target"] = ["non-targeting" if label == "ctrl" else label for label in screen.env]
+    cells.obs["replicate"] = ["rep1", "rep2"] * (len(cells) // 2)
 
 model = crl.Interventional(
     arguments.factors or "auto",

@@ -6,10 +6,14 @@ from data_path import parse_arguments
 import pyrocrl as crl
 
 arguments = parse_arguments(__doc__, "cmu_salsa.csv", joints="^(?!t$|hip)", steps=3000)
-table = pd.read_csv(arguments.path)
+if arguments.path:
+    table = pd.read_csv(arguments.path).filter(regex=f"sequence|{arguments.joints}")
+else:
+    dances = crl.datasets.make_switching(20, 200, random_state=0).X
+    joints = ["leftFoot_y", "rightFoot_y"]
+    table = pd.concat(pd.DataFrame(x, columns=joints).assign(sequence=f"{n:02}") for n, x in enumerate(dances))
 # Dances n and n + 15 appear to be partners, so they stay on one side of the split.
 held = table["sequence"].str[-2:].astype(int) % 15 % 5 == 0
-table = table.filter(regex=f"sequence|{arguments.joints}")
 
 for dynamics in ("linear", "neural"):
     model = crl.SwitchingDynamics(3, lags=1, dynamics=dynamics, max_steps=arguments.steps, random_state=0)

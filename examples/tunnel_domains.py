@@ -1,6 +1,6 @@
 """Find what seven runs of a real optical device have in common. The light's colour changes; two polarisers do not.
 
-docs/data.md describes the file and credits its makers.
+light_tunnel.py credits the data's makers, and says how to get them.
 """
 
 from light_tunnel import SENSORS, read_tunnel
@@ -8,6 +8,8 @@ from light_tunnel import SENSORS, read_tunnel
 import pyrocrl as crl
 
 train, test = read_tunnel(__doc__)
+if train["env"].nunique() < 2:
+    raise SystemExit("The file holds one run. Delete it, and get all seven: python studies/fetch.py light_tunnel.csv")
 model = crl.MultiDomain(5, stable_dim=2, random_state=0).set_output(transform="pandas")
 Z = model.fit(train[SENSORS], train["env"]).transform(test[SENSORS])
 print(model.stable_dim_evidence_)

@@ -17,8 +17,9 @@ def light_tunnel() -> pd.DataFrame:
     from causalchamber.datasets import Dataset
 
     with tempfile.TemporaryDirectory() as folder:
-        experiment = Dataset("lt_interventions_standard_v1", root=folder).get_experiment("uniform_reference")
-        return experiment.as_pandas_dataframe().assign(env="reference")
+        chamber = Dataset("lt_interventions_standard_v1", root=folder)
+        runs = ["reference", *(f"{colour}_{step}" for colour in ("red", "green", "blue") for step in ("mid", "strong"))]
+        return pd.concat(chamber.get_experiment(f"uniform_{run}").as_pandas_dataframe().assign(env=run) for run in runs)
 
 
 def occupancy() -> pd.DataFrame:

@@ -1,4 +1,7 @@
 import os
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import matplotlib
@@ -21,6 +24,32 @@ def data_folder():
     if "PYROCRL_DATA" not in os.environ:
         pytest.skip("needs real data: set PYROCRL_DATA (see docs/data.md)")
     return Path(os.environ["PYROCRL_DATA"])
+
+
+@pytest.fixture
+def serve(monkeypatch, tmp_path):
+    """Have ``fetch`` download from a folder, over the loopback address, into an empty cache."""
+    servers = []
+
+    def serve(folder):
+        servers.append(server := HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)))
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("PYROCRL_MIRROR", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("PYROCRL_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        return server
+
+    yield serve
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+@pytest.fixture
+def originals(serve, data_folder):
+    if not (data_folder / "originals").is_dir():
+        pytest.skip("needs the published files in PYROCRL_DATA/originals (see docs/data.md)")
+    serve(data_folder / "originals")
 
 
 @pytest.fixture(scope="session")

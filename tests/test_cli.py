@@ -221,9 +221,8 @@ def test_places_are_checked_before_any_work(table, results, tmp_path, capsys, no
 
 def test_a_failure_after_the_fit_keeps_the_model_and_nothing_stale(table, tmp_path, monkeypatch, capsys):
     class Posterior:
-        def to_netcdf(self, path, engine):
-            with open(path, "w") as file:
-                file.write("half")
+        def to_netcdf(self, file, engine):
+            file.write(b"half")
             warnings.warn("The disk is\nnearly full.", stacklevel=1)
             raise OSError("disk full")
 

@@ -122,8 +122,22 @@ def test_switching_model(run):
     assert figure("staying in regime 0", output) == pytest.approx(0.97, abs=0.025)
 
 
-def test_mocap6(run, data_folder):
-    assert figure("accuracy", run("examples/mocap6.py", data_folder / "mocap6.csv")) >= 0.72
+def test_mocap6(run, originals):
+    assert figure("accuracy", run("examples/mocap6.py")) >= 0.72
+
+
+@pytest.mark.parametrize(
+    ("command", "result"),
+    [
+        ("light_tunnel.py", r"MCC +(0\.99|1\.0)"),
+        ("tunnel_domains.py", r"polarisers (0\.99|1\.0)"),
+        ("salsa.py --steps 0", r"neural -?\d.*\nSaved salsa.png"),
+        ("papalexi.py --factors 3 --steps 0", r"env0 moves .*\nenv1 moves .*\nenv2 moves"),
+    ],
+)
+def test_without_its_file_an_example_simulates_and_says_so(run, monkeypatch, command, result):
+    monkeypatch.delenv("PYROCRL_DATA", raising=False)
+    assert re.search(f"(?s)SIMULATED.*{result}", run(*f"examples/{command}".split()))
 
 
 def test_salsa(run, data_folder):

@@ -6,6 +6,7 @@ import runpy
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -72,6 +73,16 @@ def test_the_page_shows_the_script_as_it_is(name):
     page = (ROOT / "docs" / "studies" / f"{name}.md").read_text("utf-8")
     lines = (ROOT / "studies" / f"{name}.py").read_text("utf-8").splitlines()
     assert [line for line in lines if not line.startswith("# %%") and line.removeprefix("#").strip() not in page] == []
+
+
+def test_fetching_gets_every_run_of_the_tunnel(monkeypatch):
+    def experiment(name):
+        return SimpleNamespace(as_pandas_dataframe=lambda: pd.DataFrame({"source": [name]}))
+
+    makers = SimpleNamespace(Dataset=lambda *_, **__: SimpleNamespace(get_experiment=experiment))
+    monkeypatch.setitem(sys.modules, "causalchamber.datasets", makers)
+    table = runpy.run_path(str(ROOT / "studies" / "fetch.py"))["light_tunnel"]()
+    assert (table["env"].nunique(), list("uniform_" + table["env"])) == (7, list(table["source"]))
 
 
 def test_fetching_converts_the_makers_files(monkeypatch, tmp_path):

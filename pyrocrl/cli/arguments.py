@@ -88,6 +88,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="recover simulated correlated factors, beside PCA, FastICA and a VAE")
     demo.add_argument("--out", type=Path, default=Path("pyrocrl-demo"), help="folder for the picture (%(default)s)")
+    fetch = commands.add_parser("fetch", help="download a real data set as a CSV file, and say how to fit it")
+    fetch.add_argument("name", type=str.lower, choices=("air", "corn", "emg", "korkut", "lincs", "mocap6"))
+    fetch.add_argument("--out", type=_path, metavar="FILE", help="the CSV file to write (NAME.csv)")
+    fetch.add_argument("--force", action="store_true", help="replace that file")
 
     fit = commands.add_parser(
         "fit",

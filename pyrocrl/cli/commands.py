@@ -1,5 +1,7 @@
 """What each command does."""
 
+import io
+import shlex
 import time
 from argparse import Namespace
 from collections.abc import Callable, Mapping
@@ -14,6 +16,7 @@ from pyrocrl.cli.arguments import LABELLED, estimator_options, in_flags
 from pyrocrl.cli.console import Console
 from pyrocrl.cli.inputs import RowInput, SequenceInput
 from pyrocrl.cli.outputs import Outputs
+from pyrocrl.datasets import fetch
 from pyrocrl.demo import run_demo
 from pyrocrl.diagnostics.export import without_rows
 from pyrocrl.estimators import (
@@ -75,7 +78,9 @@ class _Fit:
         draws = self.given.call(self.model.to_arviz)
         # ArviZ's own container would spend seconds on compressing random numbers by a tenth.
         tree = draws.to_datatree() if hasattr(draws, "to_datatree") else draws
-        (tree if self.posterior_rows else without_rows(tree)).to_netcdf(str(path), engine="h5netcdf")
+        # HDF5 does not survive a full disk, so it writes to memory.
+        (tree if self.posterior_rows else without_rows(tree)).to_netcdf(buffer := io.BytesIO(), engine="h5netcdf")
+        path.write_bytes(buffer.getbuffer())
 
     def write_segments(self, path: Path) -> None:
         write_csv(self.given.segments(self.model), path)
@@ -102,7 +107,9 @@ def run(arguments: Namespace) -> int:
         with console.plain_warnings():
             if arguments.command == "demo":
                 return _demo(arguments.out)
-            return (run_fit if arguments.command == "fit" else run_transform)(arguments, console)
+            return {"fetch": run_fetch, "fit": run_fit, "transform": run_transform}[arguments.command](
+                arguments, console
+            )
     except (ValueError, DivergenceError) as error:
         console.error(str(error))
     except OSError as error:
@@ -122,6 +129,20 @@ def _demo(folder: Path) -> int:
         run_demo(folder)
     except OSError as error:
         raise ValueError(f"Cannot write to {folder} ({error.strerror}). Choose another --out.") from error
+    return 0
+
+
+def run_fetch(arguments: Namespace, console: Console) -> int:
+    target = arguments.out or Path(f"{arguments.name}.csv")
+    target = target / f"{arguments.name}.csv" if target.is_dir() or not target.suffix else target
+    if target.suffix.lower() != ".csv":
+        raise ValueError(f"--out must name a CSV file or a folder, got {target}.")
+    outputs, data = Outputs(target.parent, [target.name], [], arguments.force), fetch(arguments.name)
+    outputs.write(target.name, partial(write_csv, data.table))
+    command = (
+        f"pyrocrl fit {shlex.quote(str(outputs.folder / target.name))} {data.flags} --out {arguments.name}-results"
+    )
+    console.result(f"{data}\nFor its factors and a report, run:\n  {command}")
     return 0
 
 

@@ -1,4 +1,4 @@
-"""Simulators, with the truth attached."""
+"""Simulators, with the truth attached, and real data sets."""
 
 from pyrocrl.datasets.causal import Experiments, make_imperfect_intervention, make_interventions
 from pyrocrl.datasets.domains import Domains, make_domains, make_modulated
@@ -12,6 +12,7 @@ from pyrocrl.datasets.images import (
 )
 from pyrocrl.datasets.observational import make_factors
 from pyrocrl.datasets.pairs import Pairs, make_pairs
+from pyrocrl.datasets.published import Published, fetch
 from pyrocrl.datasets.rough import make_rough
 from pyrocrl.datasets.sensors import make_miscalibrated
 from pyrocrl.datasets.simulation import Simulation
@@ -23,8 +24,10 @@ __all__ = [
     "Domains",
     "Experiments",
     "Pairs",
+    "Published",
     "Sequences",
     "Simulation",
+    "fetch",
     "make_ball_domains",
     "make_balls",
     "make_coloured_digits",
