@@ -16,13 +16,14 @@ from pyrocrl import metrics, plots
 from pyrocrl.datasets import make_factors
 from pyrocrl.estimators import IndependentSupport
 from pyrocrl.inference import AmortizedGuide, Encoder, PenalizedELBO, Rows, Schedule, train
-from pyrocrl.inference.isolation import isolated
+from pyrocrl.inference.isolation import isolated, one_thread
 from pyrocrl.io.scaling import Scaling
 from pyrocrl.models import Frame, LatentModel, MLPDecoder, NormalLikelihood
 
 _LATENT_DIM = 4
 
 
+@one_thread()
 def run_demo(folder: Path, num_rows: int = 10_000, vae_steps: int = 1500) -> None:
     """Print each method's MCC on held-out rows, and save a picture in ``folder``."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import matplotlib.pyplot as plt
 import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.text import Text
 
 import pyrocrl as crl
 
@@ -58,3 +61,43 @@ def test_top_columns_draws_the_strongest_by_name(ax):
     assert [text.get_text() for text in panel.get_yticklabels()] == ["a$", "$b"]
     assert [line[:, 0].tolist() for line in panel.collections[0].get_segments()] == [[0.3, 0.5]] * 2
     assert panel.get_title() == "z0"
+
+
+NAMES = ["$5_off_$10", r"$\bad{$", r"_a\$b"]
+TABLE = pd.DataFrame(np.random.default_rng(0).random((90, 3)), columns=NAMES)
+LABELS = np.repeat(NAMES, 30)
+GRAPH = nx.DiGraph([(*NAMES[:2], {"strength": 1.0}), (*NAMES[1:], {"strength": 0.5})])
+WITH_NAMES = {
+    "domain_ranges": (TABLE, LABELS),
+    "environment_shifts": (TABLE, LABELS),
+    "graph": (GRAPH,),
+    "recovery": (TABLE, TABLE),
+    "regime_graphs": (SimpleNamespace(graphs_=[GRAPH]),),
+    "support_pairs": (TABLE,),
+}
+
+
+def plain_texts(ax):
+    ax.figure.canvas.draw()
+    texts = [text for text in ax.figure.findobj(Text) if any(name in text.get_text() for name in NAMES)]
+    assert not [text for text in texts if text.get_parse_math() and text.get_visible()]
+    return {name for name in NAMES for text in texts if name in text.get_text()}
+
+
+@pytest.mark.parametrize("plot", WITH_NAMES)
+def test_names_stay_text(plot, ax):
+    assert plain_texts(getattr(crl.plots, plot)(*WITH_NAMES[plot], ax=ax)) == {*NAMES}
+
+
+def test_names_stay_text_over_time(ax):
+    assert plain_texts(crl.plots.regime_probabilities(TABLE, X=TABLE, labels=LABELS, ax=ax)) == {*NAMES}
+
+
+def test_names_stay_text_in_a_legend(ax):
+    data = crl.datasets.make_interventions(
+        200, 3, doses=[1, 3, 9], kind="shift", shift=2, degree=1, num_columns=8, noise=0.1, random_state=0
+    )
+    env = pd.Series(data.env).replace({f"env{j}": name for j, name in enumerate(NAMES)})
+    model = crl.Interventional(3, degree=1, max_steps=0, random_state=0).fit(data.X, env, dose=data.dose)
+    assert plain_texts(crl.plots.dose_response(model, ax=ax)) == {*NAMES}
+    assert plain_texts(crl.plots.shifts(model)) == {*NAMES}

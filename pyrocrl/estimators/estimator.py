@@ -1,8 +1,10 @@
 """What all estimators share: the way into their methods, their options, their fitted attributes, and saving."""
 
 import inspect
+import math
 import os
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import wraps
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -12,15 +14,17 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
-from pyrocrl import progress
+from pyrocrl import budgets, progress
 from pyrocrl.estimators import legacy
 from pyrocrl.estimators.classes import described, library_class, pickled_options, stored_options, unpickled_options
 from pyrocrl.fitting.session import Outcome
 from pyrocrl.inference import ranks
-from pyrocrl.inference.isolation import isolated, shielded
+from pyrocrl.inference.isolation import isolated, one_thread, shielded
 from pyrocrl.io.arrays import familiar, listing
 from pyrocrl.io.model_file import FORMAT, ModelFileError, write_model
+from pyrocrl.io.options import check_count
 from pyrocrl.io.spec import DataSpec
+from pyrocrl.io.stored import check_memory
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
@@ -41,10 +45,19 @@ def entry_point(method: Method) -> Method:
             keywords = {second: keywords.pop("y")} | keywords
         if takes_y and len(arguments) == 2 and second in keywords:
             arguments = arguments[:1]
-        with shielded(), progress.shown(getattr(self, "progress", False) is True and ranks.leads()):
+        threads = nullcontext() if _is_large(self, [*arguments, *keywords.values()]) else one_thread()
+        with threads, shielded(), progress.shown(getattr(self, "progress", False) is True and ranks.leads()):
             return method(self, *map(familiar, arguments), **{name: familiar(each) for name, each in keywords.items()})
 
     return cast(Method, enter)
+
+
+def _is_large(estimator: Any, given: list[Any]) -> bool:
+    """Whether threads pay: for many numbers, convolutions, or networks of the user's."""
+    shapes, decoder = [getattr(each, "shape", ()) for each in given], getattr(estimator, "decoder", "polynomial")
+    images = decoder == "conv" or decoder == "auto" and any(len(shape) > 2 for shape in shapes)
+    own = not isinstance(decoder, str) or getattr(estimator, "encoder", None) is not None
+    return images or own or any(math.prod(shape) > budgets.MAX_CELLS for shape in shapes)
 
 
 def entry_points(cls: Class) -> Class:
@@ -136,6 +149,12 @@ class Estimator(BaseEstimator):
                 f"input_features should have length equal to the number of features, {self.n_features_in_}, got "
                 f"{len(given)}. Pass a name for each, or None."
             )
+
+    def _check_draws(self, name: str, count: int, minimum: int = 1) -> None:
+        """Each draw takes a few copies of its factors and, if it is a new row, of that."""
+        check_count(name, count, minimum)
+        width = 4 * len(self.get_feature_names_out()) + self.n_features_in_ * (name == "n")
+        check_memory(16 * int(count) * width, f"{name}={count:,}", f"Lower {name}, or draw in several calls.")
 
     def _gives_frames(self) -> bool:
         return (

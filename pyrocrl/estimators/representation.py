@@ -260,7 +260,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         Under `Interventions`, ``env`` applies an experiment, or a list of them that need never have been seen together.
         ``dose`` is one number, one for each of those, or label -> number. By default each has its full effect.
         """
-        check_count("n", n)
+        self._check_draws("n", n)
         held, fit = self._fitted.held_factors(do), self._fitted.fit
         if env is None and dose is not None:
             raise ValueError("dose says how much of an experiment to apply. Name the experiment in env.")
@@ -314,7 +314,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
 
         Each further site that your own model observes, say ``"y"``, adds ``log_likelihood_y``, given the row.
         """
-        check_count("num_draws", num_draws, MIN_DRAWS)
+        self._check_draws("num_draws", num_draws, MIN_DRAWS)
         examined = self._fitted.examine(X, env, data=data)
         with isolated(as_seed(random_state)):
             return self._fitted.fit.pointwise(examined.rows, num_draws).set_axis(examined.names)

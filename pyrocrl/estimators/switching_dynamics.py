@@ -294,7 +294,7 @@ class SwitchingDynamics(Estimator):
 
     def sample(self, n: int, *, return_regimes: bool = False, random_state: int | None = None) -> Any:
         """Draw one new sequence of ``n`` steps, and its regimes too if asked."""
-        check_count("n", n)
+        self._check_draws("n", n)
         with isolated(as_seed(random_state)):
             paths = self._fitted.prior.draw(1, n)
             observations = self._fitted.emit(paths.states[0])
@@ -336,7 +336,7 @@ class SwitchingDynamics(Estimator):
         Without a latent state it is exact, and ``pareto_k`` is NaN. With one, the step's state is importance-sampled
         and the earlier states are held at their posterior means.
         """
-        check_count("num_draws", num_draws, MIN_DRAWS)
+        self._check_draws("num_draws", num_draws, MIN_DRAWS)
         fit, data = self._fitted, self._fitted.load(sequences, sequence)
         with isolated(as_seed(random_state)):
             return posterior.pointwise(fit, data, fit.states(data), None, num_draws)

@@ -3,13 +3,15 @@
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from typing import TypeVar
 
 import joblib
 import pyro
 import torch
 from pyro.poutine import runtime
+from threadpoolctl import ThreadpoolController
 from torch.distributions import Distribution
 
 from pyrocrl.inference import ranks
@@ -61,6 +63,22 @@ def shielded() -> Iterator[None]:
     finally:
         Distribution.set_default_validate_args(validates)
         stacks[0][:], stacks[1][:] = outer  # type: ignore[assignment]
+
+
+_thread_pools = cache(ThreadpoolController)  # finding them takes longer than a small transform
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For small arrays, on which threads gain nothing and, when the cores are busy, wait long for each other."""
+    threads, pools = torch.get_num_threads(), _thread_pools()
+    # What is already 1 is left alone, or else a call that overlaps another in a second thread would restore that 1.
+    wide = pools.select(filepath=[pool["filepath"] for pool in pools.info() if pool["num_threads"] > 1])
+    with wide.limit(limits=1), ExitStack() as stack:
+        if threads > 1:
+            torch.set_num_threads(1)
+            stack.callback(torch.set_num_threads, threads)
+        yield
 
 
 @contextmanager

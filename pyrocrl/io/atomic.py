@@ -1,5 +1,6 @@
 """Write a file whole or not at all."""
 
+import errno
 import os
 import platform
 import shutil
@@ -35,6 +36,11 @@ def draft_of(target: Path) -> Iterator[Path]:
     draft = target.with_name(f"{_PREFIX}-{machine}-{os.getpid()}-{uuid.uuid4().hex[:8]}{target.suffix[:9]}")
     try:
         yield draft
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        problem = f"Cannot save {target}: the disk or quota is full. Any earlier file is kept."
+        raise OSError(error.errno, f"{problem} Free some space, or save elsewhere.") from error
     finally:
         draft.unlink(missing_ok=True)
 

@@ -2,6 +2,7 @@
 
 import base64
 import datetime
+import io
 import json
 import os
 import zipfile
@@ -46,8 +47,9 @@ def write_model(path: str | os.PathLike[str], metadata: Mapping[str, Any], tenso
         "metadata": json.dumps(encode(metadata)),
         "tensors": {name: tensor.cpu() for name, tensor in tensors.items()},
     }
+    torch.save(content, buffer := io.BytesIO())  # torch would hide a full disk behind an error of its own
     with replacing(path) as file:
-        torch.save(content, file)
+        file.write(buffer.getbuffer())
 
 
 def read_model(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:

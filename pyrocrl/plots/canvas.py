@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 RISES, FALLS, NEITHER = "#b8433b", "#3a6ea8", "#8b949e"
 
+# For users' text, in which a dollar sign or a backslash means itself.
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+
 _detached = ContextVar("detached", default=False)
 
 
@@ -46,6 +49,17 @@ def canvas(ax: "Axes | None", size: tuple[float, float]) -> tuple[Any, "Axes"]:
     return sns, axes(ax, size)
 
 
+def heatmap(table: pd.DataFrame, ax: "Axes", **style: Any) -> None:
+    """Seaborn's, with the names as plain text. It draws them at once, and would take ``$`` for mathematics."""
+    import seaborn as sns
+
+    sns.heatmap(table.set_axis(range(len(table))).set_axis(range(table.shape[1]), axis=1), ax=ax, **style)
+    for axis, names in ((ax.xaxis, table.columns), (ax.yaxis, table.index)):
+        shown = [str(names[int(place)]) for place in axis.get_ticklocs()]
+        upright = axis is ax.xaxis and len(shown) * max(map(len, shown)) * 0.09 > ax.bbox.width / ax.figure.dpi
+        axis.set_ticks(axis.get_ticklocs(), shown, rotation=90 * upright, **PLAIN)
+
+
 def intervals(ax: "Axes", names: Sequence[str], centres: Any, lows: Any, highs: Any, solid: Any) -> None:
     """A row for each name, coloured by its sign where its interval leaves out 0."""
     places = np.arange(len(names))
@@ -53,7 +67,7 @@ def intervals(ax: "Axes", names: Sequence[str], centres: Any, lows: Any, highs: 
     ax.axvline(0, color="black", linewidth=0.6)
     ax.hlines(places, lows, highs, list(colours))
     ax.scatter(centres, places, 22, list(np.where(solid, colours, "white")), edgecolors=list(colours), zorder=3)
-    ax.set_yticks(places, names, fontsize=8, parse_math=False)
+    ax.set_yticks(places, names, fontsize=8, **PLAIN)
     ax.set_ylim(max(1, len(names)) - 0.4, -0.6)
     ax.spines[["top", "right"]].set_visible(False)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from pyrocrl.plots.canvas import axes, intervals
+from pyrocrl.plots.canvas import PLAIN, axes, intervals
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,7 +33,7 @@ def top_columns(table: pd.DataFrame, *, top: int = 8, ax: "Axes | None" = None) 
         intervals(
             panel, names, group["slope"], group[ends[0]], group[ends[1]], group["slope"].abs() > group["effect"] / 2
         )
-        panel.set_title(str(factor), fontsize=10, fontweight="bold", parse_math=False)
+        panel.set_title(str(factor), fontsize=10, fontweight="bold", **PLAIN)
         panel.set_xlabel("column's sd per factor's sd", fontsize=8)
         panel.set_xlim(-longest, longest)
         panel.tick_params(labelsize=8)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pyrocrl.io.arrays import listing
-from pyrocrl.plots.canvas import axes
+from pyrocrl.plots.canvas import PLAIN, axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,19 +40,23 @@ def dose_response(
     if unknown := [label for label in labels if label not in table.index]:
         raise ValueError(f"{listing(unknown)} have no dose curve. Choose labels from {listing(list(table.index), 20)}.")
     ax, seen = axes(ax, (7, 4)), None if X is None else _observed(model, X, env, dose)
+    lines = {}
     for label in labels:
         curve = table.iloc[table.index.get_loc(label)]
         doses = np.geomspace(curve["lowest_dose"] / 3, curve["highest_dose"] * 3, 200)
         moves = curve["efficacy"] * curve["move"] / (1 + (curve["half_dose"] / doses) ** curve["hill_slope"])
         tried = (doses >= curve["lowest_dose"]) & (doses <= curve["highest_dose"])
-        (line,) = ax.plot(doses[tried], moves[tried], label=f"{label} on {curve['main_target']}")
+        (line,) = ax.plot(doses[tried], moves[tried], label=(name := f"{label} on {curve['main_target']}"))
+        lines[line] = name
         ax.plot(doses, moves, ":", color=line.get_color())
         if seen is not None and (rows := seen[1][:, 0] == model.spec_.labels["env"].index(label)).any():
             points = _means(seen[0][curve["main_target"]][rows], seen[1][rows, 1])
             ax.errorbar(points["dose"], points["mean"], 2 * points["sem"], fmt="o", color=line.get_color(), ms=4)
     ax.axhline(0, color="#999999", linewidth=0.8)
     ax.set(xscale="log", xlabel="dose", ylabel="move of the target's mean")
-    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    # Given no handles, a legend would drop the labels that begin with an underscore.
+    for text in ax.legend(lines, [*lines.values()], loc="center left", bbox_to_anchor=(1, 0.5), frameon=False).texts:
+        text.set(**PLAIN)
     return ax
 
 

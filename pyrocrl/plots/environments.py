@@ -7,7 +7,7 @@ import pandas as pd
 
 from pyrocrl.io.arrays import as_matrix, listing
 from pyrocrl.io.labels import code_labels, ordered, read_labels
-from pyrocrl.plots.canvas import axes, canvas, names_of
+from pyrocrl.plots.canvas import PLAIN, axes, heatmap, names_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,16 +26,15 @@ def environment_shifts(
     reference = table if control is None else table[codes == labels.index(control)]
     shifts = (table.groupby(codes).mean() - reference.mean()) / reference.std()
     shifts = shifts.set_axis([str(label) for label in labels])
-    sns, ax = canvas(ax, (0.7 * table.shape[1] + 3, 0.4 * len(labels) + 1.5))
+    ax = axes(ax, (0.7 * table.shape[1] + 3, 0.4 * len(labels) + 1.5))
     limit, bar = max(1.0, shifts.abs().max().max()), {"label": "shift of the mean, in sd"}
-    sns.heatmap(shifts, vmin=-limit, vmax=limit, cmap="vlag", annot=shifts.size <= 144, fmt="z.1f", cbar_kws=bar, ax=ax)
+    heatmap(shifts, ax, vmin=-limit, vmax=limit, cmap="vlag", annot=shifts.size <= 144, fmt="z.1f", cbar_kws=bar)
     for row, label in enumerate(labels):
         for name in (targets or {}).get(label, []):
             if name not in table:
                 raise ValueError(f"targets names {name!r}. Pass Z as a DataFrame with the factors' names as columns.")
             left = table.columns.get_loc(name)
             ax.fill(left + np.array([0, 1, 1, 0]), row + np.array([0, 0, 1, 1]), fill=False, linewidth=2, clip_on=False)
-    ax.tick_params(axis="y", rotation=0)
     ax.set(xlabel="factor", ylabel="environment")
     return ax
 
@@ -57,8 +56,9 @@ def domain_ranges(Z: Any, env: Any, *, stable_dim: int = 0, ax: "Axes | None" = 
         panel.hlines(places, low, high, colour, linewidth=1)
         panel.hlines(places, lower, upper, colour, linewidth=5)
         panel.plot(median, places, "k|")
-        panel.set_yticks(places, [str(label) if index == 0 else "" for label in labels])
-        panel.set(xlabel=name + (" (stable)" if index < stable_dim else ""), ylim=(len(labels) - 0.5, -0.5))
+        panel.set_yticks(places, [str(label) if index == 0 else "" for label in labels], **PLAIN)
+        panel.set_xlabel(name + (" (stable)" if index < stable_dim else ""), **PLAIN)
+        panel.set_ylim(len(labels) - 0.5, -0.5)
     return ax
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from pyrocrl import metrics
 from pyrocrl.io.arrays import as_matrix
-from pyrocrl.plots.canvas import axes, canvas, names_of
+from pyrocrl.plots.canvas import PLAIN, axes, canvas, heatmap, names_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,8 +27,9 @@ def support_pairs(Z: Any, *, max_rows: int = 3000, ax: "Axes | None" = None) -> 
                 panel.hist(values[:, row], 30, histtype="stepfilled")
             else:
                 panel.plot(values[shown, column], values[shown, row], ".", markersize=3, alpha=0.5, markeredgewidth=0)
-            xlabel, ylabel = names[column] if row == dim - 1 else "", names[row] if column == 0 else ""
-            panel.set(xticks=[], yticks=[], xlabel=xlabel, ylabel=ylabel)
+            panel.set(xticks=[], yticks=[])
+            panel.set_xlabel(names[column] if row == dim - 1 else "", **PLAIN)
+            panel.set_ylabel(names[row] if column == 0 else "", **PLAIN)
     return ax
 
 
@@ -40,9 +41,8 @@ def recovery(Z_true: Any, Z_estimated: Any, *, method: str = "pearson", ax: "Axe
         [*matched, *np.setdiff1d(range(size), matched)]
         for matched, size in zip((matching.true, matching.estimated), table.shape, strict=True)
     )
-    sns, ax = canvas(ax, (0.6 * table.shape[1] + 2.5, 0.55 * table.shape[0] + 1.5))
-    sns.heatmap(table.iloc[rows, columns], vmin=0, vmax=1, cmap="Blues", annot=table.size <= 144, fmt=".2f", ax=ax)
-    ax.tick_params(axis="y", rotation=0)
+    ax = axes(ax, (0.6 * table.shape[1] + 2.5, 0.55 * table.shape[0] + 1.5))
+    heatmap(table.iloc[rows, columns], ax, vmin=0, vmax=1, cmap="Blues", annot=table.size <= 144, fmt=".2f")
     ax.set(xlabel="estimated factor", title=f"MCC {metrics.mcc(Z_true, Z_estimated, method):.3f}")
     return ax
 
@@ -62,6 +62,7 @@ def training_curves(history: Any, *, ax: "Axes | None" = None) -> "Axes":
         sns.lineplot(history, x="step", y=term, hue=hue, palette=hue and "deep", legend=index == 0, ax=panel)
         sns.scatterplot(history[history["kept"]], x="step", y=term, color="black", zorder=3, ax=panel)
         panel.tick_params(labelbottom=last)
+        panel.set_ylabel(term, **PLAIN)
         panel.set(xlabel="step (the dot marks the weights kept)" if last else "")
     return ax
 

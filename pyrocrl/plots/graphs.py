@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pyrocrl.io.options import check_count
-from pyrocrl.plots.canvas import FALLS, RISES, axes, intervals
+from pyrocrl.plots.canvas import FALLS, PLAIN, RISES, axes, intervals
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,7 +38,7 @@ def graph(model: Any, *, edges: pd.DataFrame | None = None, ax: "Axes | None" = 
         colour = "#cfe3f3" if drawn.nodes[node].get("identified", True) else "#dddddd"
         angles = np.linspace(0, 2 * np.pi, 60)
         ax.fill(x + _RADIUS * np.cos(angles), _RADIUS * np.sin(angles), facecolor=colour, edgecolor="#555555", zorder=3)
-        ax.text(x, 0, str(node), ha="center", va="center", fontsize=9, zorder=4, parse_math=False)
+        ax.text(x, 0, str(node), ha="center", va="center", fontsize=9, zorder=4, **PLAIN)
     largest = max((abs(weight) for *_, weight in drawn.edges(data="weight", default=0)), default=0) or 1
     for a, b, edge in drawn.edges(data=True):
         _arrow(ax, place[a], place[b], edge, largest, len(drawn.edges) <= _MAX_LABELLED)

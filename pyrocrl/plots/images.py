@@ -8,7 +8,7 @@ import numpy as np
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.matrices import as_images
 from pyrocrl.io.options import check_count
-from pyrocrl.plots.canvas import axes
+from pyrocrl.plots.canvas import PLAIN, axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -74,8 +74,8 @@ def _mosaic(model: Any, grid: np.ndarray, rows: Sequence[str], columns: Sequence
     ax = axes(ax, (across + 0.8, down * height / width + 0.5))
     ax.imshow(grid.swapaxes(1, 2).reshape(down * height, across * width, 3), extent=(0, across, down, 0))
     ax.set_aspect(height / width)
-    ax.set_yticks(np.arange(len(rows)) + 0.5, rows)
-    ax.set_xticks(np.arange(len(columns)) + 0.5, columns)
+    ax.set_yticks(np.arange(len(rows)) + 0.5, rows, **PLAIN)
+    ax.set_xticks(np.arange(len(columns)) + 0.5, columns, **PLAIN)
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
     ax.grid(False)

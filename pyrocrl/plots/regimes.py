@@ -8,7 +8,7 @@ import pandas as pd
 
 from pyrocrl.io.arrays import as_matrix
 from pyrocrl.io.labels import read_labels
-from pyrocrl.plots.canvas import canvas, names_of
+from pyrocrl.plots.canvas import PLAIN, axes, canvas, heatmap, names_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,14 +41,16 @@ def regime_probabilities(probabilities: Any, *, X: Any = None, labels: Any = Non
         shown = values.iloc[:, :_MAX_LINES]
         offsets = -4.0 * np.arange(shown.shape[1])
         panels["data"].plot(((shown - shown.mean()) / shown.std()).to_numpy() + offsets, color="0.25", linewidth=0.8)
-        panels["data"].set_yticks(offsets, shown.columns, fontsize=8)
+        panels["data"].set_yticks(offsets, shown.columns, fontsize=8, **PLAIN)
     if labels is not None:
         codes, names = read_labels(labels, len(table))
         for run in np.split(steps, np.flatnonzero(codes.diff()) + 1):
             panels["labels"].axvline(run[0], color="0.6", linewidth=0.8)
             if len(run) > len(table) / 25:
                 name = str(names[codes[run[0]]])
-                panels["labels"].text(run.mean(), 0.5, name, ha="center", va="center", fontsize=7, clip_on=True)
+                panels["labels"].text(
+                    run.mean(), 0.5, name, ha="center", va="center", fontsize=7, clip_on=True, **PLAIN
+                )
     colours, panel = sns.color_palette("deep" if table.shape[1] <= 10 else "tab20", table.shape[1]), panels["regimes"]
     panel.stackplot(steps, table.T, colors=colours, labels=map(str, range(table.shape[1])), linewidth=0, step="mid")
     panel.set(xlabel="step", ylabel="probability", ylim=(0, 1), yticks=[0, 1])
@@ -64,15 +66,14 @@ def regime_graphs(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     tables = [nx.to_pandas_adjacency(graph, weight="strength") for graph in graphs]
     across, size = min(4, len(graphs)), min(5, 1.8 + 0.25 * len(tables[0]))
     down, largest = -(-len(graphs) // across), max(table.max().max() for table in tables)
-    sns, ax = canvas(ax, (size * across + 0.5, size * down + 0.6))
+    ax = axes(ax, (size * across + 0.5, size * down + 0.6))
     ax.set_axis_off()
     for index, table in enumerate(tables):
         row, column = divmod(index, across)
         panel = ax.inset_axes((column / across, 1 - (row + 1) / down, 0.78 / across, 0.78 / down))
         style = {"annot": len(table) <= 8, "fmt": ".1f", "cbar": False, "cmap": "Blues", "linewidths": 0.5}
-        sns.heatmap(table, mask=table == 0, vmin=0, vmax=largest or 1, ax=panel, **style)
+        heatmap(table, panel, mask=table.to_numpy() == 0, vmin=0, vmax=largest or 1, **style)
         panel.set(title=f"regime {index}", xlabel="effect" * (row == down - 1), ylabel="cause" * (column == 0))
-        panel.tick_params(axis="y", rotation=0)
         panel.spines[:].set_visible(True)
     ax.set_title(graphs[0].graph.get("caveat", "").replace(". ", ".\n"), fontsize=9)
     return ax
