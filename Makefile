@@ -19,7 +19,7 @@ demo: $(INSTALLED)
 	$(BIN)/pyrocrl demo
 
 docs: $(INSTALLED)
-	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+	$(BIN)/python docs/build.py
 
 # Takes minutes, and needs the studies' data. The pages that it writes are committed.
 studies: $(INSTALLED)

@@ -1,21 +1,17 @@
+# Read by Zensical. docs/build.py gathers the pages, and runs it.
 site_name: pyrocrl
 site_description: Causal representation learning on Pyro
+docs_dir: build/docs
 site_dir: site
-use_directory_urls: false
 strict: true
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
-exclude_docs: "*.py"
-hooks: [docs/hooks.py]
 
 theme:
-  name: material
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy, toc.integrate]
 extra_css: [style.css]
+extra:
+  # Written by docs/build.py. With this in its name, it replaces a script that would come from the internet.
+  polyfills: [no-iframe-worker.js]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -24,11 +20,12 @@ markdown_extensions:
 
 plugins:
   - search
+  - offline
   - mkdocstrings:
       handlers:
         python:
           options:
-            extensions: ["docs/hooks.py:Completed"]
+            extensions: ["docs/build.py:Completed"]
             docstring_style: numpy
             docstring_section_style: list
             filters: ["!^_"]
