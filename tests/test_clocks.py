@@ -45,6 +45,8 @@ CLOCKS = {
     "offsets": {"when": stamps("2022-10-29", "h", "%Y-%m-%dT%H:%M%z", tz="Europe/London")},
     "clocks go back": {"when": stamps("2022-11-05 20:00", "10min", tz="America/New_York")},
     "whole seconds": {"when": stamps("2022-02-03 10:00:00.7", "300ms")},
+    "spreadsheet days": {"when": (44600 + np.arange(200) / 24).round(5)},
+    "Unix time": {"when": 1.7e9 + np.arange(200) * 60},
     "numbers": {"time": np.arange(200) / 50},
 }
 

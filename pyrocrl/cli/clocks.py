@@ -25,7 +25,8 @@ def find_clock(data: Data, given: Sequence[str], sequences: np.ndarray, note: Ca
     free = data.rows[[name for name in data.rows if not data.left_out.get(name, "").startswith("given to")]]
     dates = [name for name in free if free[name][:50].str.match(DATE).mean() > 0.5]
     hours = [name for name in free if free[name][:50].str.fullmatch(TIME_OF_DAY).all()]
-    named = [name for name in free if (TIMES | DATES).intersection(words_of(name))]
+    stamps = [name for name, reason in data.left_out.items() if reason.startswith("a timestamp")]
+    named = [name for name in free if name in stamps or (TIMES | DATES).intersection(words_of(name))]
     named = [name for name in named if free[name][:50].str.match(r"-?\d").mean() > 0.5]
     if not (names := [*given] or sorted([*hours, *dates, *named], key=lambda name: -free[name].nunique())[:1]):
         return None

@@ -68,11 +68,13 @@ def bookkeeping(name: str, values: np.ndarray) -> str | None:
         return "a label, by its name"
     if TIMES.intersection(words) and max(rises, falls) >= 0.9 * (rises + falls) > 0:
         return "a time: so named, and in order"
+    # Seconds to nanoseconds since 1970, or a spreadsheet's days since 1900, between the years 2001 and 2039.
+    unix = any(1e9 * unit <= top.min() < top.max() <= 2.2e9 * unit for unit in (1, 1e3, 1e6, 1e9))
+    days = len(top) > 9 and 36_892 <= top.min() < top.max() < 51_137 and not _QUANTITIES.search(name)
+    if (unix or days) and min(rises, falls) <= 0.1 * len(steps) or unix and whole and np.ptp(top) < 0.1 * top.min():
+        return "a timestamp, by its size"
     if step and (np.abs(steps - step) <= 1e-3 * abs(step)).mean() >= 0.8:
         return "a counter or clock: it moves in equal steps" if counts else None
     if whole and len(top) >= 20 and (rises == len(steps) or np.ptp(values) + 1 == len(values) == len(set(values))):
         return "an id: a whole number for each row, rising or without gaps"
-    # Seconds to nanoseconds since 1970, between the years 2001 and 2039.
-    in_era = any(1e9 * unit <= top.min() < top.max() <= 2.2e9 * unit for unit in (1, 1e3, 1e6, 1e9))
-    in_order = falls <= 0.1 * len(steps) or (whole and np.ptp(top) < 0.1 * top.min())
-    return "a timestamp, by its size" if in_era and in_order else None
+    return None

@@ -26,7 +26,9 @@ _VARIABLES = re.compile(
 def hint_at_turning(data: Data, request: Request) -> None:
     (height, width, *more), first = data.X.shape, [*data.rows.iloc[:1, :1].items()]
     named = any(_VARIABLES.match(name) or _VARIABLES.match(cells[0]) for name, cells in first)
-    if not (more or request.transpose or is_anndata(data.X)) and (width > 2 * height or named and width > 2):
+    if not (more or request.transpose or request.measured or is_anndata(data.X)) and (
+        width > 2 * height or named and width > 2
+    ):
         data.notes.append(
             f"Read {height:,} samples of {width:,} features. If the columns are the samples, pass --transpose."
         )
