@@ -85,6 +85,9 @@ class _Fit:
     def write_segments(self, path: Path) -> None:
         write_csv(self.given.segments(self.model), path)
 
+    def write_usage(self, path: Path) -> None:
+        write_csv(self.given.call(self.model.usage), path)
+
     def write_edges(self, path: Path) -> None:
         edges, graph = self.model.edges_, self.model.graph_
         write_csv(edges.assign(in_graph=list(map(graph.has_edge, edges["cause"], edges["effect"]))), path)
@@ -97,7 +100,7 @@ class _Fit:
 DERIVED = {"factors.csv": _Fit.write_factors, "report.html": _Fit.write_report, "posterior.nc": _Fit.write_posterior}
 _PARTICULAR = {
     "interventions": {"edges.csv": _Fit.write_edges, "experiments.csv": _Fit.write_experiments},
-    "switching": {"segments.csv": _Fit.write_segments},
+    "switching": {"segments.csv": _Fit.write_segments, "usage.csv": _Fit.write_usage},
 }
 
 

@@ -196,6 +196,12 @@ MIN_REGIME_GAIN = 0.03
 MAX_FORESEEN = 0.1
 # The least evidence, in nats for each cell, for which more lags, heavy tails or subjects are added.
 MIN_FORM_GAIN = 0.01
+# The same for which regimes that last are told apart by their rhythm, or by a quicker rhythm.
+MIN_RHYTHM_GAIN = 0.02
+# The most of a regime's variance that may lie between subjects.
+MAX_IDENTITY = 0.7
+# Two regimes may be one that is split by subject if their shares of each subject overlap by less than this.
+MIN_SUBJECT_OVERLAP = 0.25
 # The most that a residual, and its size, may correlate with those before, beyond chance.
 MAX_MEMORY, MAX_BURSTS = 0.1, 0.03
 # The bursts that cost regimes their verdict. A network's own errors leave weaker ones.
@@ -208,5 +214,3 @@ MAX_TIES = 0.2
 MAX_FALSE_EDGES = 0.05
 # The least share of the way between two regimes' levels that the ten steps around a switch cover.
 MIN_JUMP = 0.4
-# The segmenter overlooks differences below this many of a column's standard deviations.
-RESOLUTION = 0.2

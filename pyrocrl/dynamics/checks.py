@@ -12,6 +12,7 @@ from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim
 from pyrocrl.diagnostics.tolerances import (
     MAX_BURSTS_LEFT,
     MAX_FORESEEN,
+    MAX_IDENTITY,
     MAX_MEMORY,
     MAX_OFFSETS,
     MAX_TIES,
@@ -20,20 +21,23 @@ from pyrocrl.diagnostics.tolerances import (
     MIN_RARE_DURATION,
     MIN_REGIME_GAIN,
     MIN_REGIME_SHARE,
+    MIN_SUBJECT_OVERLAP,
     SIGNIFICANCE,
 )
-from pyrocrl.dynamics.residuals import residuals
+from pyrocrl.dynamics.residuals import Residuals, explained
 from pyrocrl.dynamics.steps import Steps, positions
 from pyrocrl.geometry.linear import covariance, inverse_root, least_squares
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.models.switching import MarkovSwitching
 from pyrocrl.models.transitions import Transitions, log_kernel, step_precision
+from pyrocrl.models.windows import WindowSwitching
 
 _CANDIDATES = 3
 _GLITCH_SHARE = 0.05
 _AROUND = 5
 DISTINCT = "The regime is distinct"
 _WHITE = "The residuals are noise"
+_LABEL = "Label a stretch of each behaviour with labels=."
 COARSE = (
     "No model explains these recordings step by step, so the regimes are lasting patterns of level and rhythm, and no "
     "theorem vouches for them. One may hold two states that look alike, and one state may be split, say by posture."
@@ -45,8 +49,11 @@ CAVEAT = (
 
 
 @torch.no_grad()
-def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -> Assessment:
-    """Every regime must pass: two that are alike could be split, or merged with a third, in many ways."""
+def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str], lasting: bool) -> Assessment:
+    """Every regime must pass: two that are alike could be split, or merged with a third, in many ways.
+
+    Regimes that were made to be ``lasting`` need not switch as a Markov chain.
+    """
     transitions, size = prior.transitions, len(names)
     claims = [Claim(IDENTIFIED, "It is used, and its dynamics differ from those of every other regime.")] * size
     if size == 1:
@@ -61,8 +68,21 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
         return Assessment(claims, [check], [CAVEAT])
     evidence, chain = steps.evidence(prior), steps.chain(prior)
     posterior = chain.smooth(evidence)
-    past, weights = steps.past(transitions.lags), posterior.smoothed.float()
-    errors, checks = steps.values - transitions(past), []
+    weights, least = posterior.smoothed.float(), _least_use(steps)
+    advice, checks = "Lower num_regimes, or set it to 'auto'.", []
+    for k, (name, use) in enumerate(zip(names, weights.sum(0).tolist(), strict=True)):
+        checks.append(
+            Check("The regime is used", name, use, least, False, f"{name} holds only {use:.0f} steps.", advice, [k])
+        )
+        if use < _GLITCH_SHARE * len(steps):
+            stay = use / max(1e-6, use - float(posterior.counts[k, k]))
+            finding = f"{name} is rare and ends at once, as glitches do."
+            remedy = "Mark them as NaN, or set likelihood='student_t'."
+            checks.append(Check("The regime is no glitch", name, stay, MIN_RARE_DURATION, False, finding, remedy, [k]))
+    if isinstance(prior, WindowSwitching):  # the remaining checks need a law of a step
+        return Assessment(claims, checks, [CAVEAT])
+    past = steps.past(transitions.lags)
+    errors = steps.values - transitions(past)
     features = _curves(past, whole, len(steps) // size) if transitions.hidden_dim else transitions.features(past)
     terms = transitions.base.shape[1] * (2 if transitions.hidden_dim else 1)
     parameters = transitions.dim * (terms + (transitions.dim + 1) / 2)
@@ -95,77 +115,103 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str]) -
 
     # A regime's likeliest twins are those that explain its steps best.
     alike = (weights.T @ (evidence - evidence.amax(1, keepdim=True)).clamp_min(-50).float()).fill_diagonal_(-math.inf)
-    least = max(10.0, MIN_REGIME_SHARE * len(steps))
     used = weights.sum(0) >= least
     near = (alike - 100.0 * len(steps) * ~used).topk(min(_CANDIDATES, size - 1)).indices.tolist()
     losses = {(a, b): merging_loss(a, b) for a, b in combinations(range(size), 2) if b in near[a] or a in near[b]}
     for k, name in enumerate(names):
-        use = float(weights[:, k].sum())
-        finding, advice = f"{name} holds only {use:.0f} steps.", "Lower num_regimes, or set it to 'auto'."
-        checks.append(Check("The regime is used", name, use, least, False, finding, advice, [k]))
-        if use < _GLITCH_SHARE * len(steps):
-            stay = use / max(1e-6, use - float(posterior.counts[k, k]))
-            finding, advice = (
-                f"{name} is rare and ends at once, as glitches do.",
-                "Mark them as NaN, or set likelihood='student_t'.",
-            )
-            checks.append(Check("The regime is no glitch", name, stay, MIN_RARE_DURATION, False, finding, advice, [k]))
         # Any regime absorbs an unused one at no loss.
         _, _, (a, b) = min((not used[sum(pair) - k], loss, pair) for pair, loss in losses.items() if k in pair)
         finding = f"{names[a]} and {names[b]} have the same dynamics: one regime explains their steps as well."
         subject = f"{name} against {names[a + b - k]}"
         checks.append(Check(DISTINCT, subject, losses[a, b], MIN_REGIME_GAIN, False, finding, advice, [k]))
-    if transitions.lags and whole.sum() > 50 and not transitions.resolution:
+    if transitions.lags and whole.sum() > 50 and not lasting:
         checks.append(_markov(posterior.filtered - chain.expected(evidence), past, whole))
-    if transitions.resolution and not transitions.lags:
+    if lasting and not transitions.lags:
         checks += _abrupt(transitions, steps, chain.viterbi(evidence), names)
     return Assessment(claims, checks, [CAVEAT])
 
 
-def residual_checks(prior: MarkovSwitching, steps: Steps, columns: Sequence[str], segmenter: bool) -> list[Check]:
-    """Whether regimes stand in for something else. A ``segmenter`` expects no white noise, and cannot flicker."""
-    found, checks = residuals(prior, steps), []
-    if not segmenter:
-        advice = "Leave lags='auto' and shrinkage='auto', which look for regimes that last, or set expected_duration."
-        finding = "Each residual resembles the one before, so the regimes may flicker to mimic dynamics that they lack."
-        checks.append(Check(_WHITE, "memory", found.memory, MAX_MEMORY + found.chance, True, finding, advice))
-        finding = (
-            f"The regimes track whether {columns[found.column]} changed at all, which is only rounding or sticking."
-        )
-        checks.append(
-            Check(
-                "Regimes do not track rounding",
-                str(columns[found.column]),
-                max(0, found.ties),
-                MAX_TIES,
-                True,
-                finding,
-                advice,
-            )
-        )
-        finding = "Large residuals come in bursts, so a regime is missing, or the regimes flicker."
-        advice = f"Try more regimes. {advice}"
-        checks.append(
-            Check(_WHITE, "bursts", max(0, found.bursts), MAX_BURSTS_LEFT + found.chance, True, finding, advice)
-        )
+def residual_checks(found: Residuals, columns: Sequence[str], lasting: bool) -> list[Check]:
+    """Whether regimes stand in for something else. Those that are ``lasting`` expect no white noise."""
     finding = "Subjects differ in ways that the regimes do not explain, so a regime may stand for a subject."
-    advice = "Name the subjects in domain=, leave shrinkage='auto', or standardise each subject's columns."
-    return [*checks, Check("Subjects are alike", "offsets", max(0, found.offsets), MAX_OFFSETS, True, finding, advice)]
+    advice = "Leave shrinkage='auto', which calibrates subjects, and name them in domain=."
+    alike = Check("Subjects are alike", "offsets", max(0, found.offsets), MAX_OFFSETS, True, finding, advice)
+    if lasting:
+        return [alike]
+    advice, column = "Leave lags='auto' and shrinkage='auto', which look for regimes that last.", columns[found.column]
+    memory = "Each residual resembles the one before, so the regimes may flicker to mimic dynamics that they lack."
+    ties = f"The regimes track whether {column} changed at all, which is only rounding or sticking."
+    bursts = "Large residuals come in bursts, so a regime is missing, or the regimes flicker."
+    more = f"Try more regimes. {advice}"
+    return [
+        Check(_WHITE, "memory", found.memory, MAX_MEMORY + found.chance, True, memory, advice),
+        Check("Regimes do not track rounding", str(column), max(0, found.ties), MAX_TIES, True, ties, advice),
+        Check(_WHITE, "bursts", max(0, found.bursts), MAX_BURSTS_LEFT + found.chance, True, bursts, more),
+        alike,
+    ]
 
 
 def agreement_checks(agreement: Tensor, names: Sequence[str]) -> list[Check]:
-    advice = "Try fewer regimes, pick a time scale with expected_duration, or label a stretch of it."
-    finding = "Other starts and time scales divide the steps of {} otherwise."
+    finding = "Refits at half and at twice the time scale divide the steps of {} otherwise."
     return [
-        Check("Other segmenters agree", name, max(0, value), MIN_AGREEMENT, False, finding.format(name), advice, [k])
+        Check("Other segmenters agree", name, max(0, value), MIN_AGREEMENT, False, finding.format(name), _LABEL, [k])
         for k, (name, value) in enumerate(zip(names, agreement.tolist(), strict=True))
     ]
+
+
+def identity_checks(weights: Tensor, steps: Steps, names: Sequence[str]) -> list[Check]:
+    """A regime that is spent on a subject is missing elsewhere, so every regime rests on this."""
+    if steps.subjects is None or len(steps.subjects.unique()) < 2:
+        return []
+    shares = explained(weights, steps.subjects)
+    share, k = shares.max(), int(shares.argmax())
+    finding = (
+        f"{names[k]} fills some subjects or sequences and is absent from the others. It may be who was recorded and no "
+        "behaviour, and then other regimes may hold two behaviours."
+    )
+    return [Check("No regime is only a subject", names[k], max(0, float(share)), MAX_IDENTITY, True, finding, _LABEL)]
+
+
+def split_checks(weights: Tensor, steps: Steps, names: Sequence[str], lasting: bool) -> list[Check]:
+    """Where the model misfits, two regimes that no subject has both of may be one behaviour in two styles.
+
+    Another regime is then likely to hold two behaviours. Only ``lasting`` regimes have refits that would show which.
+    """
+    if steps.subjects is None or len(steps.subjects.unique()) < 2:
+        return []
+    use = weights.new_zeros(int(steps.subjects.max()) + 1, len(names)).index_add(0, steps.subjects, weights)
+    shares, used, checks = use / use.sum(0), use.sum(0) >= _least_use(steps), []
+    overlaps = torch.minimum(shares[:, None], shares[..., None]).sum(0).where(used, 1)
+    for k in used.nonzero().flatten().tolist():
+        overlap, other = overlaps[k].min(0)
+        pair = " and ".join(names[each] for each in sorted((k, int(other))))
+        finding = f"Hardly any subject or sequence has both {pair}, so they may be one behaviour in two styles."
+        arguments = float(overlap), MIN_SUBJECT_OVERLAP, False, finding, _LABEL, [k] if lasting else None
+        checks.append(Check("No behaviour is split by subject", names[k], *arguments))
+    return checks
+
+
+def beyond_theorem(prior: MarkovSwitching) -> list[str]:
+    """A caveat, if the model has more than the first-order chain with Gaussian transitions that is guaranteed."""
+    extensions = {
+        "several lags": prior.transitions.lags > 1,
+        "explicit durations": max(prior.stage_counts) > 1,
+        "Student noise": prior.transitions.df is not None,
+    }
+    used = " and ".join(name for name, present in extensions.items() if present)
+    guarantee = "The guarantee covers first-order chains with Gaussian transitions."
+    return [f"{guarantee} With {used}, this model goes beyond it."] if used else []
+
+
+def _least_use(steps: Steps) -> float:
+    return max(10.0, MIN_REGIME_SHARE * len(steps))
 
 
 def _abrupt(transitions: Transitions, steps: Steps, path: Tensor, names: Sequence[str]) -> list[Check]:
     """The median share of the way between two regimes' levels that the steps around a switch cover.
 
-    A drift can be cut into high and low just as stably as two states can, but it has no jump at the cut.
+    A drift can be cut into high and low just as stably as two states can, but it has no jump at the cut. Levels
+    within the noise of each other are not what tells their regimes apart, and count as a whole jump.
     """
     place, rows = positions(steps.lengths), torch.arange(len(path))
     switches = rows[(path != path.roll(1)) & (place >= _AROUND) & (place.roll(-_AROUND) > place)]
@@ -173,7 +219,8 @@ def _abrupt(transitions: Transitions, steps: Steps, path: Tensor, names: Sequenc
     way, scales = levels[new] - levels[old], transitions.scale_tril
     axis = torch.linalg.solve((scales @ scales.mT)[new] + (scales @ scales.mT)[old], way)
     jump = steps.values[switches + _AROUND - 1] - steps.values[switches - _AROUND]
-    shares, checks = (jump * axis).sum(1) / (way * axis).sum(1).clamp_min(1e-9), []
+    distances = (way * axis).sum(1)
+    shares, checks = ((jump * axis).sum(1) / distances).where(distances > 1, 1), []
     for k, name in enumerate(names):
         share = max(0.0, float(shares[(old == k) | (new == k)].median().nan_to_num()))
         finding = f"The readings slide in and out of {name} without a jump, so it may be only a part of a drift."
@@ -195,8 +242,8 @@ def _markov(surprise: Tensor, past: Tensor, whole: Tensor) -> Check:
     """
     surprise = surprise[whole].double()
     features = _curves(past, whole, len(surprise))[whole].double()
-    explained = (features @ least_squares(features, surprise)).square().sum() / surprise.square().sum().clamp_min(1e-12)
+    share = (features @ least_squares(features, surprise)).square().sum() / surprise.square().sum().clamp_min(1e-12)
     limit = MAX_FORESEEN + chi2.isf(SIGNIFICANCE, features.shape[1]) / len(surprise)
     finding = "The state foretells the switches, so the regimes may be pieces of one curved law."
     advice = "Try dynamics='neural', more lags or fewer regimes."
-    return Check("Switches do not depend on the state", "all regimes", float(explained), limit, True, finding, advice)
+    return Check("Switches do not depend on the state", "all regimes", float(share), limit, True, finding, advice)

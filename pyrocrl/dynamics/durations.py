@@ -2,28 +2,26 @@
 
 import math
 
+import numpy as np
 import torch
 from scipy.stats import nbinom
 from torch import Tensor
 
-from pyrocrl.dynamics.steps import Steps, positions, visits
+from pyrocrl.dynamics.steps import CHECKED_STEPS, Steps, positions, visits
 from pyrocrl.geometry.optimize import minimize
 from pyrocrl.geometry.semi_markov import Chain
 from pyrocrl.models.switching import MarkovSwitching
 
-_STAGES = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16)
-_MAX_TOTAL = 64
-_MIN_VISITS = 5
-# The evidence, in nats, that a regime needs for a law of its own.
-_PRICE = 4.0
-_MAX_STEPS = 40_000
-_SWITCH_SCALE = 2.0
+# Priors: the log-odds against a regime's having several stages, and the deviation of a covariate's weight.
+_LOG_PRIOR_ODDS, _SWITCH_SCALE = 4.0, 2.0
+# A budget: the stages of all regimes together. One regime may have a quarter of them.
+_MAX_STAGES = 64
 
 
 @torch.no_grad()
 def fit_durations(prior: MarkovSwitching, steps: Steps) -> None:
     """Propose stages from the visits of the best path, and keep them if the exact likelihood gains."""
-    steps = steps.some(_MAX_STEPS, 4000, prior.transitions.lags)
+    steps = steps.some(CHECKED_STEPS, 4000, prior.transitions.lags)
     evidence, chain = steps.evidence(prior), steps.chain(prior)
     best = _score(chain, evidence)
     for _ in range(3 if len(chain.matrix) > 1 else 0):
@@ -41,7 +39,7 @@ def fit_durations(prior: MarkovSwitching, steps: Steps) -> None:
 
 def fit_switches(prior: MarkovSwitching, steps: Steps) -> None:
     """The chain and the covariates' weights in it, at their posterior mode."""
-    steps = steps.some(_MAX_STEPS, 4000, prior.transitions.lags)
+    steps = steps.some(CHECKED_STEPS, 4000, prior.transitions.lags)
     if (covariates := steps.covariates) is None or (size := len(prior.logits)) == 1:
         return
     evidence, chain = steps.evidence(prior), steps.chain(prior)
@@ -63,22 +61,19 @@ def duration_law(mean: float, stages: int) -> nbinom:
 
 
 def _score(chain: Chain, evidence: Tensor) -> float:
-    return float(chain.smooth(evidence).log_likelihood.sum()) - _PRICE * sum(count > 1 for count in chain.stages)
+    return float(chain.smooth(evidence).log_likelihood.sum()) - _LOG_PRIOR_ODDS * sum(n > 1 for n in chain.stages)
 
 
 def _likeliest_stages(path: Tensor, chain: Chain) -> tuple[int, ...]:
-    """From the visits that a sequence does not cut. A few of them may be errors of the path."""
+    """From the visits that a sequence does not cut. One in fifty may be an error of the path."""
     starts, lengths = visits(path, chain.lengths)
     opens = positions(chain.lengths)[starts] == 0
-    stages, most = [], _MAX_TOTAL // len(chain.matrix)
+    stages, most = [], _MAX_STAGES // max(4, len(chain.matrix))
     for regime in range(len(chain.matrix)):
         seen = lengths[(path[starts] == regime) & ~opens & ~opens.roll(-1)].numpy()
         scores = {1: -math.inf}
-        for count in _STAGES if len(seen) >= _MIN_VISITS else ():
-            if count <= min(most, seen.mean()):
-                mixed = 0.98 * duration_law(seen.mean(), count).pmf(seen) + 0.02 * duration_law(seen.mean(), 1).pmf(
-                    seen
-                )
-                scores[count] = float(torch.tensor(mixed).log().sum()) - _PRICE * (count > 1)
+        for count in range(1, 1 + int(min(most, seen.mean()))) if len(seen) >= 5 else ():
+            own, geometric = (duration_law(seen.mean(), each).pmf(seen) for each in (count, 1))
+            scores[count] = np.log(0.98 * own + 0.02 * geometric).sum() - _LOG_PRIOR_ODDS * (count > 1)
         stages.append(max(scores, key=scores.__getitem__))
     return tuple(stages)

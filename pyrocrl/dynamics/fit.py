@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pyrocrl.dynamics.em import Priors
-from pyrocrl.dynamics.fitting import Plan
-from pyrocrl.dynamics.forms import STUDENT_DF
+from pyrocrl.dynamics.fitting import STUDENT_DF, Plan
 from pyrocrl.dynamics.gaps import GapFiller
 from pyrocrl.dynamics.options import least_lags
 from pyrocrl.dynamics.steps import Steps
@@ -29,6 +28,7 @@ from pyrocrl.io.stored import Observations, read
 from pyrocrl.mixing.selection import make_mixing
 from pyrocrl.models.switching import LatentSwitchingModel, MarkovSwitching, SwitchingModel
 from pyrocrl.models.transitions import Transitions
+from pyrocrl.models.windows import WindowSwitching
 from pyrocrl.signatures import Factors, Identification, Signature
 from pyrocrl.signatures.canonical import canonical_blocks
 from pyrocrl.signatures.combination import Combination
@@ -97,14 +97,14 @@ class Regimes:
 
     Attributes
     ----------
-    evidence, time_scales
-        The candidates for their number, and for the segmenter.
+    evidence, candidates, time_scales
+        The candidates for their number, for the law of a step, and for regimes that last.
     strengths
         Those of their edges, (regimes, lags, causes, effects).
     names
         The labels that name the first of them.
     agreement
-        How well other segmenters found each.
+        Where they were made to last, how well refits found each.
     offsets, gains
         The calibration of the subjects in training.
     """
@@ -117,6 +117,7 @@ class Regimes:
     agreement: Tensor | None = None
     offsets: pd.DataFrame | None = None
     gains: pd.DataFrame | None = None
+    candidates: pd.DataFrame | None = None
 
 
 class SequenceFit:
@@ -138,7 +139,7 @@ class SequenceFit:
         self.plan = Plan(
             dim=self.latent_dim or spec.num_columns,
             priors=Priors(
-                None if options["shrinkage"] == "auto" else options["shrinkage"], options["expected_duration"]
+                None if options["shrinkage"] == "auto" else options["shrinkage"], duration=options["expected_duration"]
             ),
             batch_size=options["batch_size"] or 1024,
             lags=self.least_lags,
@@ -207,6 +208,7 @@ class SequenceFit:
                 {"stages": each.stages, **{name: getattr(each.transitions, name) for name in _FORM}}
                 for each in programs
             ],
+            "window": [self.finder.size, *self.finder.axes.shape] if isinstance(self.finder, WindowSwitching) else None,
             "population": None if self.population is None else vars(self.population),
         }
 
@@ -220,11 +222,14 @@ class SequenceFit:
         fit.population = Population(**state["population"]) if state.get("population") else None
         if fit.latent_dim:
             fit.coder = fit.step_signature(options).build()
-        sizes, programs = (fit.regimes.count, fit.plan.dim), []
+        programs: list[MarkovSwitching] = []
         for form in state.get("forms", ()):
-            programs.append(
-                MarkovSwitching(Transitions(*sizes, **{name: form[name] for name in _FORM}), form["stages"])
-            )
+            fields = {name: form[name] for name in _FORM}
+            if programs and state.get("window"):
+                size, num_features, dim = state["window"]
+                programs.append(WindowSwitching(Transitions(fit.regimes.count, dim, **fields), size, num_features))
+            else:
+                programs.append(MarkovSwitching(Transitions(fit.regimes.count, fit.plan.dim, **fields), form["stages"]))
         fit.assemble(*programs or [fit.plan.untrained(fit.regimes.count)])
         return fit
 
@@ -274,7 +279,7 @@ class SequenceFit:
         """`codes`, improved by the sequence guide, which looks ahead."""
         steps = self.codes(data)
         if not (self.latent_dim and look_ahead):
-            return steps
+            return replace(steps, look_ahead=look_ahead)
         return replace(steps, values=self.model.frame(torch.cat([law.mean for law in self.code_dists(data, steps)])))
 
     def code_dists(self, data: Loaded, steps: Steps | None = None) -> list[Any]:

@@ -1,15 +1,17 @@
 """Fit a Markov switching model: search by expectation maximisation, then grow any network by gradient steps."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import pandas as pd
 import torch
+from torch import Tensor
 
 from pyrocrl.dynamics.em import Assignment, Priors, Regression
-from pyrocrl.dynamics.search import crowded_start, labelled_start, merged_start, one_start, settle, split_and_merge
+from pyrocrl.dynamics.search import split_and_merge, start
 from pyrocrl.dynamics.steps import Steps, positions, split_windows, windows
 from pyrocrl.geometry.linear import covariance
 from pyrocrl.geometry.polynomial import num_monomials
@@ -22,9 +24,10 @@ from pyrocrl.models.switching import MarkovSwitching, SwitchingModel
 from pyrocrl.models.transitions import Transitions, lagged
 from pyrocrl.progress import counted
 
-_SEARCH_STEPS = 10_000
-_HIDDEN_DIM = 64
-WINDOW = 25
+# Budgets: the steps that a search reads, a network's units, and the steps in a window of a gradient's batch.
+SEARCH_STEPS, _HIDDEN_DIM, WINDOW = 10_000, 64, 25
+# The degrees of freedom of heavy-tailed noise: the fewest at which its variance can still be estimated.
+STUDENT_DF = 4.0
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,8 @@ class Regimes(NamedTuple):
     run: Run
 
 
-class Found(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Found:
     """What a search for regimes ended on. ``prior`` suits the ``state``, with a polynomial in place of any network."""
 
     plan: Plan
@@ -77,47 +81,93 @@ class Found(NamedTuple):
     def num_regimes(self) -> int:
         return self.state.weights.shape[1]
 
-    @property
-    def evidence(self) -> float:
-        """The bound on the log-evidence of a step, as it was read."""
-        bound = self.state.bound if self.state.bound > -math.inf else self.problem.iterate(self.state, 1).bound
-        return (bound - float(self.steps.log_gains(self.plan.lags)[self.problem.used].sum())) / self.problem.size
+    @cached_property
+    def scores(self) -> Tensor:
+        """The held-out log-density of each step, as it was read, less the price of any calibration."""
+        steps = self.steps
+        price = 0.0 if steps.population is None else steps.population.price(steps)
+        return self.problem.held_out(self.state) - steps.log_gains(self.plan.lags) - price
 
 
 def fit_regimes(steps: Steps, num_regimes: int, plan: Plan) -> Regimes:
     """Ctrl-C ends the fit with the best model so far, once there is one."""
-    prior = plan.untrained(num_regimes)
-    return finish(search_regimes(steps, num_regimes, plan), prior)
+    return finish(search_regimes(steps, num_regimes, plan))
 
 
-def search_regimes(steps: Steps, num_regimes: int, plan: Plan) -> Found:
-    prior = _stand_in(steps, num_regimes, plan)
-    problem, state, run = _search(steps, prior, plan)
-    problem.apply(state, prior)
-    return Found(plan, steps, prior, problem, state, run)
+def search_regimes(
+    steps: Steps, num_regimes: int, plan: Plan, turns: Sequence[int] | None = None, earlier: Found | None = None
+) -> Found:
+    """The best of the plan's starts and an ``earlier`` result, improved to convergence, or the best of ``turns``.
+
+    Long data are searched on a sample, but the starts are ranked, and the winner finished, on all the steps.
+    """
+    prior, some = _stand_in(steps, num_regimes, plan), steps
+    enough = max(SEARCH_STEPS * plan.priors.block, 30 * num_regimes * prior.transitions.base.shape[1])
+    if len(steps) > 1.5 * enough and steps.labels is None:  # labels may be a single stretch, which a sample would miss
+        index = windows(steps.lengths, 200 * plan.priors.block, plan.lags)
+        some = steps.select(index[torch.randperm(len(index))[: -(-enough // index.shape[1])]])
+    problem, run, lines = Regression(some, prior.transitions, plan.priors), Run(status="converged"), None
+    if prior.transitions.degree > 1:
+        lines = Regression(some, replace(plan, dynamics="linear").untrained(num_regimes).transitions, plan.priors)
+
+    def under(known: MarkovSwitching, part: Steps) -> Assignment:
+        posterior = part.posterior(known)
+        return Assignment(posterior.smoothed, posterior.counts, bound=float(posterior.log_likelihood.sum()))
+
+    def on_all_steps(state: Assignment) -> Assignment:
+        if some is steps:
+            return state
+        problem.apply(state, prior)
+        return under(prior, steps)._replace(strengths=state.strengths)
+
+    thorough, turns = turns is None, (turns or range(plan.num_restarts))[: plan.num_restarts if num_regimes > 1 else 1]
+    starts = [partial(start, problem, num_regimes, turn, lines if turn % 3 == 0 else None) for turn in turns]
+    if earlier is not None:
+        starts[:2] = [partial(problem.iterate, under(earlier.prior, some).afresh(), 8)]
+    best, best_bound = None, -math.inf
+    try:
+        for state in counted(each_seeded(starts, plan.n_jobs), f"{num_regimes} regimes", len(starts)):
+            if (bound := on_all_steps(state).bound) > best_bound or best is None:
+                best, best_bound = state, bound
+        assert best is not None
+        if thorough:
+            best = best if steps.labels is not None else split_and_merge(problem, best)
+            best = problem.iterate(best._replace(bound=-math.inf), 300, 1e-5)
+    except KeyboardInterrupt:
+        if best is None:
+            raise
+        run.status = "interrupted"
+        freeze()
+    run.history = _history(best, problem)
+    if some is not steps:
+        best, problem = on_all_steps(best).afresh(), Regression(steps, prior.transitions, plan.priors)
+        converge = thorough and run.status != "interrupted" and not (plan.dynamics == "neural" and plan.lags)
+        best = problem.iterate(best, 50 if converge else 1 if plan.df is None else 4, 1e-5)
+    problem.apply(best, prior)
+    return Found(plan, steps, prior, problem, best, run)
 
 
-def candidate(steps: Steps, num_regimes: int, plan: Plan) -> Found:
-    """A search that Ctrl-C abandons, since half of one cannot be compared with others."""
-    found = search_regimes(steps, num_regimes, plan)
+def candidate(steps: Steps, num_regimes: int, plan: Plan, turns: Sequence[int] | None = (0, 1)) -> Found:
+    """A search that is good enough to compare by. Ctrl-C abandons it, since half of one cannot be compared."""
+    found = search_regimes(steps, num_regimes, plan, turns)
     found.run.raise_if_interrupted()
     return found
 
 
 def continued(found: Found, plan: Plan, steps: Steps | None = None) -> Found:
     """Go on from the same regimes, under another plan or with recalibrated ``steps``."""
-    steps = found.steps if steps is None else steps
-    problem = Regression(steps, (prior := _stand_in(steps, found.num_regimes, plan)).transitions, plan.priors)
-    problem.toll = found.problem.toll
-    state = problem.iterate(found.state._replace(bound=-math.inf, trace=()), 8, 1e-3)
-    problem.apply(state, prior)
-    return Found(plan, steps, prior, problem, state, found.run)
+    return _iterated(found.steps if steps is None else steps, found.state.afresh(), plan)
 
 
-def finish(found: Found, prior: MarkovSwitching | None = None) -> Regimes:
-    """Put the plan's own dynamics, perhaps an untrained ``prior``, in place of the stand-in, and train any network."""
-    plan, steps, _, problem, state, run = found
-    prior = plan.untrained(found.num_regimes) if prior is None else prior
+def fitted_to(steps: Steps, path: Tensor, num_regimes: int, plan: Plan) -> Found:
+    """Hold each step in its regime on ``path``."""
+    return _iterated(replace(steps, labels=path), Assignment.of(torch.eye(num_regimes)[path]), plan)
+
+
+def finish(found: Found) -> Regimes:
+    """Put the plan's own dynamics in place of the stand-in, and train any network."""
+    plan, steps, problem, state, run = found.plan, found.steps, found.problem, found.state, found.run
+    prior = plan.untrained(found.num_regimes)
     describe_start(prior, steps)
     if prior.transitions.degree != found.prior.transitions.degree:
         problem = Regression(steps, prior.transitions, plan.priors)
@@ -132,9 +182,7 @@ def refit_linear_part(prior: MarkovSwitching, steps: Steps, priors: Priors) -> N
     """Solve the polynomial, the noise and the chain on all steps, which removes the jitter of gradient steps."""
     problem, posterior = Regression(steps, prior.transitions, priors), steps.posterior(prior)
     if problem.completeness >= 0.9:
-        problem.apply(
-            problem.iterate(Assignment(posterior.smoothed, posterior.counts), 3 if problem.df is None else 8), prior
-        )
+        problem.apply(problem.iterate(Assignment(posterior.smoothed, posterior.counts), 8, 1e-5), prior)
 
 
 @torch.no_grad()
@@ -157,6 +205,13 @@ def per_step(run: Run, size: int) -> Run:
     return replace(run, best_loss=run.best_loss / size, history=table.to_dict("records"))
 
 
+def _iterated(steps: Steps, state: Assignment, plan: Plan) -> Found:
+    prior = _stand_in(steps, len(state.moves), plan)
+    problem = Regression(steps, prior.transitions, plan.priors)
+    problem.apply(state := problem.iterate(state, 8), prior)
+    return Found(plan, steps, prior, problem, state, Run(status="converged", history=_history(state, problem)))
+
+
 def _stand_in(steps: Steps, num_regimes: int, plan: Plan) -> MarkovSwitching:
     """For a network, the richest polynomial that is cheap and well determined. Lines would split a curved regime."""
     if plan.dynamics == "neural":
@@ -166,61 +221,9 @@ def _stand_in(steps: Steps, num_regimes: int, plan: Plan) -> MarkovSwitching:
     return plan.untrained(num_regimes)
 
 
-def _search(steps: Steps, prior: MarkovSwitching, plan: Plan) -> tuple[Regression, Assignment, Run]:
-    """Long data are searched on a sample, but the starts are ranked, and the winner finished, on all the steps."""
-    num_regimes, terms, _ = prior.transitions.base.shape
-    enough, some = max(_SEARCH_STEPS, 30 * num_regimes * terms), steps
-    # Lasting regimes and labels may each be a single stretch, which a sample would miss.
-    enough, anchored = enough * (3 if plan.resolution else 1), steps.labels is not None
-    if len(steps) > 1.5 * enough and not anchored:
-        index = windows(
-            steps.lengths, max(200, int(4 * (plan.priors.duration or 0)), 50 * plan.priors.block), plan.lags
-        )
-        some = steps.select(index[torch.randperm(len(index))[: -(-enough // index.shape[1])]])
-    problem, run = Regression(some, prior.transitions, plan.priors), Run(status="converged")
-
-    lines = None
-    if prior.transitions.degree > 1:
-        lines = Regression(some, replace(plan, dynamics="linear").untrained(num_regimes).transitions, plan.priors)
-
-    def on_all_steps(state: Assignment) -> Assignment:
-        if some is steps:
-            return state
-        problem.apply(state, prior)
-        posterior = steps.posterior(prior)
-        return Assignment(posterior.smoothed, posterior.counts, state.strengths, float(posterior.log_likelihood.sum()))
-
-    starts = []
-    for turn in range(plan.num_restarts if num_regimes > 1 else 1):
-        start = one_start if turn % 2 or num_regimes == 1 else crowded_start
-        starts.append(partial(start, problem, num_regimes, turn, via=lines if turn % 4 < 2 else None))
-    if anchored or (plan.resolution and num_regimes > 1):
-        starts = [partial(labelled_start if anchored else merged_start, problem, num_regimes)] * len(starts)
-    if steps.labels is not None and len(steps.labels[steps.labels >= 0].unique()) == num_regimes:
-        del starts[1:]
-    best, best_bound = None, -math.inf
-    try:
-        for state in counted(each_seeded(starts, plan.n_jobs), f"{num_regimes} regimes", len(starts)):
-            if (bound := on_all_steps(state).bound) > best_bound or best is None:
-                best, best_bound = state, bound
-        assert best is not None
-        if not (anchored or plan.resolution):
-            best = split_and_merge(problem, settle(problem, best, plan.num_restarts))
-            problem.toll *= plan.priors.duration is not None
-        best = problem.iterate(best._replace(bound=-math.inf), 300, 1e-4 if plan.resolution else 1e-5)
-    except KeyboardInterrupt:
-        if best is None:
-            raise
-        run.status = "interrupted"
-        freeze()
-    losses = [-bound / problem.size for bound in best.trace]
-    run.history = [{"step": step, "loss": loss, "elbo": -loss} for step, loss in enumerate(losses)]
-    if some is steps:
-        return problem, best, run
-    state, whole = on_all_steps(best)._replace(bound=-math.inf), Regression(steps, prior.transitions, plan.priors)
-    whole.toll = problem.toll
-    finished = run.status == "interrupted" or plan.dynamics == "neural" and plan.lags
-    return whole, state if finished else whole.iterate(state, 50), run
+def _history(state: Assignment, problem: Regression) -> list[dict[str, float]]:
+    bounds = [bound / problem.size for bound in state.trace]
+    return [{"step": step, "loss": -bound, "elbo": bound} for step, bound in enumerate(bounds)]
 
 
 def _descend(prior: MarkovSwitching, steps: Steps, problem: Regression, state: Assignment, plan: Plan) -> Run:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyrocrl.diagnostics.tolerances import MAX_BURSTS, MAX_MEMORY, MAX_TIES
+from pyrocrl.diagnostics.tolerances import MAX_BURSTS, MAX_BURSTS_LEFT, MAX_MEMORY, MAX_TIES
 from pyrocrl.dynamics.steps import Steps
 from pyrocrl.geometry.linear import group_means
 from pyrocrl.models.switching import MarkovSwitching
@@ -42,16 +42,13 @@ class Residuals(NamedTuple):
         return 3 / max(1, self.size) ** 0.5
 
     @property
-    def remembers(self) -> bool:
-        return self.memory > MAX_MEMORY + self.chance
+    def are_passable(self) -> bool:
+        """Whether they would not cost the regimes their verdict."""
+        return self.ties <= MAX_TIES and max(self.memory - MAX_MEMORY, self.bursts - MAX_BURSTS_LEFT) <= self.chance
 
     @property
-    def has_bursts(self) -> bool:
-        return self.bursts > MAX_BURSTS + self.chance
-
-    @property
-    def tracks_rounding(self) -> bool:
-        return self.ties > MAX_TIES
+    def are_noise(self) -> bool:
+        return self.are_passable and self.bursts <= MAX_BURSTS + self.chance
 
 
 @torch.no_grad()
@@ -65,12 +62,12 @@ def residuals(prior: MarkovSwitching, steps: Steps) -> Residuals:
     memory = (white * white.roll(1, 0))[follows].sum() / white[follows].square().sum().clamp_min(1e-12)
     size = white[whole].square().sum(1).argsort().argsort().float()
     bursts = torch.corrcoef(torch.stack([size[_SPAN:], size[:-1].unfold(0, _SPAN, 1).mean(1)]))[0, 1]
-    offsets = 0.0 if steps.subjects is None else float(_explained(white[whole], steps.subjects[whole]).mean())
-    ties, column = _explained((steps.values == steps.values.roll(1, 0))[whole].float(), regime[whole]).max(0)
+    offsets = 0.0 if steps.subjects is None else float(explained(white[whole], steps.subjects[whole]).mean())
+    ties, column = explained((steps.values == steps.values.roll(1, 0))[whole].float(), regime[whole]).max(0)
     return Residuals(int(follows.sum()), abs(float(memory)), float(bursts), offsets, float(ties), int(column))
 
 
-def _explained(values: Tensor, groups: Tensor) -> Tensor:
+def explained(values: Tensor, groups: Tensor) -> Tensor:
     """Each column's adjusted R² from the group."""
     groups = groups.unique(return_inverse=True)[1]
     left = (values - group_means(values, groups)[groups]).square().sum(0) / max(1, len(values) - int(groups.max()) - 1)

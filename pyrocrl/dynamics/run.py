@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import Assessment
+from pyrocrl.dynamics.candidates import choose_regimes
 from pyrocrl.dynamics.chain import effective_moves
 from pyrocrl.dynamics.checks import DISTINCT, assess_regimes
-from pyrocrl.dynamics.choices import choose_regimes
 from pyrocrl.dynamics.durations import fit_durations, fit_switches
 from pyrocrl.dynamics.fit import Loaded, SequenceFit
-from pyrocrl.dynamics.fitting import WINDOW, fit_regimes, per_step
+from pyrocrl.dynamics.fitting import SEARCH_STEPS, WINDOW, fit_regimes, per_step
 from pyrocrl.dynamics.flows import fit_flow
 from pyrocrl.dynamics.graphs import edge_strengths
 from pyrocrl.dynamics.options import check_known, check_switching_data, check_switching_options, least_lags
@@ -36,8 +36,6 @@ from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stretches import sampled
 from pyrocrl.mixing.selection import check_suited, select_size
 from pyrocrl.models.likelihoods import COUNTS
-
-_MAX_CHECKED_STEPS = 20_000
 
 
 def fit_sequences(title: str, options: Mapping[str, Any], sequences: Any, **columns: Any) -> Outcome:
@@ -79,7 +77,8 @@ def _fit(fit: SequenceFit, data: Loaded, options: Mapping[str, Any]) -> Outcome:
     fit.assemble(chosen.prior, chosen.segmenter)
     regimes, fit.population, run = fit.regimes, chosen.population, chosen.run
     regimes.count, regimes.evidence = chosen.prior.transitions.num_regimes, chosen.count_evidence
-    regimes.time_scales, regimes.agreement = chosen.time_scales, chosen.agreement
+    regimes.candidates, regimes.time_scales = chosen.candidates, chosen.time_scales
+    regimes.agreement = chosen.agreement
     if interrupted:
         run.status = "interrupted"
     elif fit.latent_dim and run.status != "interrupted":
@@ -166,12 +165,12 @@ def _describe(fit: SequenceFit, states: Steps, run: Run) -> list[str]:
         fit.regimes.strengths = describe(0 if run.status == "interrupted" else fit.plan.max_steps).numpy()
     except KeyboardInterrupt:
         fit.regimes.strengths, run.status = describe(0).numpy(), "interrupted"
-    states, seen = (each.some(_MAX_CHECKED_STEPS, 1000, fit.plan.lags) for each in (states, seen))
+    states, seen = (each.some(SEARCH_STEPS, 1000, fit.plan.lags) for each in (states, seen))
     fit.record.sample = {"moves": effective_moves(fit.prior, states, use)}
     if unused := (use < 2).nonzero().flatten().tolist():
         return [
             f"Regimes {listing(unused)} hold almost no steps. Lower num_regimes or, if they fit a glitch in the data, "
             "mark those cells as NaN."
         ]
-    found = assess_regimes(fit.finder, seen, fit.regime_names)
+    found = assess_regimes(fit.finder, seen, fit.regime_names, fit.segmenter is not None)
     return Assessment([], [check for check in found.checks if check.assumption == DISTINCT]).warnings()

@@ -1,7 +1,7 @@
 """Sequences laid end to end, and the windows cut from them."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,8 +11,13 @@ from pyrocrl.geometry.semi_markov import Chain
 from pyrocrl.io.rows import Rows
 from pyrocrl.models.switching import MarkovSwitching, given_labels
 from pyrocrl.models.transitions import lagged, past_of
+from pyrocrl.models.windows import WindowSwitching
 
-_CHUNK_STEPS = 16_384
+if TYPE_CHECKING:
+    from pyrocrl.dynamics.subjects import Population
+
+# Budgets: the steps that are worked on at once, and those that a check or a summary reads.
+CHUNK_STEPS, CHECKED_STEPS = 8192, 30_000
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,10 @@ class Steps:
         Each step's subject, counted from 0.
     offset, gain
         If the subjects were calibrated, a row for each. What was read is ``values * gain + offset``.
+    population
+        The prior of those rows.
+    look_ahead
+        Whether a step's evidence may read later steps.
     """
 
     values: Tensor
@@ -38,6 +47,8 @@ class Steps:
     subjects: Tensor | None = None
     offset: Tensor | None = None
     gain: Tensor | None = None
+    population: "Population | None" = None
+    look_ahead: bool = True
 
     def __len__(self) -> int:
         return len(self.values)
@@ -83,9 +94,12 @@ class Steps:
 
     @torch.no_grad()
     def evidence(self, prior: MarkovSwitching) -> Tensor:
+        if isinstance(prior, WindowSwitching):
+            evidence = prior.step_evidence(self.values, self.observed.any(1), self.lengths, self.look_ahead)
+            return given_labels(evidence, self.labels)
         lags = prior.transitions.lags
         parts = (self.past(lags), self.values, self.scored(lags), lagged(self.doubt, lags))
-        chunks = zip(*(part.split(_CHUNK_STEPS) for part in parts), strict=True)
+        chunks = zip(*(part.split(CHUNK_STEPS) for part in parts), strict=True)
         return given_labels(torch.cat([prior.transitions.log_prob(*chunk) for chunk in chunks]), self.labels)
 
     @torch.no_grad()

@@ -59,6 +59,10 @@ class Population:
             self, spread=_correction(steps).square().mean(0).sqrt().clamp_min(_MIN_SPREAD) * (self.spread > 0)
         )
 
+    def price(self, steps: Steps) -> float:
+        """What integrating the corrections out costs a step, in nats. Each is known as well as a subject's mean is."""
+        return float((_subjects(steps).bincount()[:, None] * self.spread.square()).log1p().sum()) / 2 / len(steps)
+
     @property
     def _precision(self) -> Tensor:
         return self.spread.clamp_min(1e-6) ** -2

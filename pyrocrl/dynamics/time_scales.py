@@ -1,122 +1,154 @@
-"""The segmenter: regimes that last, for recordings whose single steps no model explains.
+"""Regimes that last, for recordings whose single steps no model explains.
 
 One-step likelihood rewards a regime for each detail that the dynamics miss, such as a phase of the gait or a reading
-that did not change. So the segmenter reads the steps at a coarse resolution, under heavy tails, and pays for each
-switch. Its candidates are ranked by how well the present regime forecasts whole windows.
+that did not change. So these candidates read the steps at a coarse resolution, under heavy tails, and pay for each
+switch, or else read whole windows. Simplest first, their regimes differ in level, in spread, in the rhythm of windows
+from long to short, or in linear dynamics.
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrocrl.diagnostics.tolerances import MIN_FORM_GAIN, RESOLUTION
-from pyrocrl.dynamics.fitting import Found, Plan, candidate, continued
-from pyrocrl.dynamics.forms import STUDENT_DF, possible_lags, with_more_lags
-from pyrocrl.dynamics.steps import Steps, positions, usual_length, visits
-from pyrocrl.geometry.linear import covariance, group_means
+from pyrocrl.diagnostics.tolerances import MIN_RHYTHM_GAIN
+from pyrocrl.dynamics.fitting import STUDENT_DF, Plan, candidate, fitted_to
+from pyrocrl.dynamics.forecast_score import ForecastScore
+from pyrocrl.dynamics.forms import possible_lags, simplest, with_subjects
+from pyrocrl.dynamics.search import merged, start
+from pyrocrl.dynamics.segmenters import WINDOW_DIM, Segmenter
+from pyrocrl.dynamics.steps import CHECKED_STEPS, Steps, usual_length
+from pyrocrl.inference.choose import choose
 
-# Nats for a switch. Forms are compared at the middle one.
-_TOLLS = (4.0, 12.0, 36.0)
-_MAX_TOLL = 1000.0
-_HORIZONS = (8, 32, 128)
-_MAX_STEPS = 30_000
-_MAX_FEATURES = 40
-# Another time scale must forecast this many times as well as the middle one.
-_CLEARLY = 1.1
-
-
-class TimeScale(NamedTuple):
-    """The chosen segmenter, a row of ``evidence`` for each candidate, and the regimes that ``others`` found."""
-
-    found: Found
-    evidence: pd.DataFrame
-    others: list[Found]
+# A prior: the nats that a switch costs. An expected duration raises or lowers it.
+_SWITCH_PENALTY = 12.0
+# Least effects: the difference that the search can see, in standard deviations of a column, and the share by which a
+# candidate must forecast better than a simpler one.
+_RESOLUTION, _LEAST_FORECAST_GAIN = 0.2, 0.1
+# Budgets: the longest and the shortest window, in steps.
+_MAX_WINDOW, _MIN_WINDOW = 512, 16
 
 
-def choose_time_scale(steps: Steps, num_regimes: int, plan: Plan) -> TimeScale:
-    """With an expected duration, choose the quickest regimes that last that long."""
-    wanted, quick = plan.priors.duration, min(2, plan.num_restarts)
-    plan = replace(plan, dynamics="linear", df=STUDENT_DF, resolution=RESOLUTION, max_steps=0, lags=0)
-    plan = replace(plan, priors=plan.priors._replace(duration=None))
+class LastingSearch:
+    """The candidates for regimes that last in ``steps``. Unless their ``form`` is ours, the plan's lags stay."""
 
-    def search(toll: float, starts: int = quick, **form: Any) -> Found:
-        block = max(1, min(int(toll) // 3, len(steps) // 600, usual_length(steps.lengths) // 20))
-        priors = plan.priors._replace(toll=toll, block=block)
-        return candidate(steps, num_regimes, replace(plan, priors=priors, num_restarts=starts, **form))
+    def __init__(self, steps: Steps, plan: Plan, form: bool, subjects: bool) -> None:
+        self.steps, self.form, self.subjects = steps, form, subjects
+        coarse = replace(plan, dynamics="linear", df=STUDENT_DF, resolution=_RESOLUTION, max_steps=0)
+        self.plan = self._at(coarse, _SWITCH_PENALTY)
+        self.forecast = ForecastScore(steps.some(CHECKED_STEPS, 2000, 0))
+        self.rows: dict[Segmenter, dict[str, Any]] = {}
 
-    usual, forms = _TOLLS[1], ["shared", "full"] if plan.covariance == "full" else [plan.covariance]
-    tried = [search(usual, covariance=form) for form in forms]
-    tried.append(with_more_lags(search(usual, lags=max(possible_lags(steps, num_regimes)[:2], default=1))))
-    rows = [_describe(each) for each in tried]
-    # Where readings only drift, the last one foretells the next in any regime, and regimes can differ only in level.
-    best = max(range(len(forms)), key=lambda k: rows[k]["forecast"])
-    best = len(forms) if rows[-1]["gain"] > MIN_FORM_GAIN * plan.dim else best
-    form: dict[str, Any]
-    form, first = {"lags": tried[best].plan.lags, "covariance": tried[best].plan.covariance}, tried.pop(best)
-    del rows[best]
-    scales = [search(toll, plan.num_restarts if toll == usual else quick, **form) for toll in _TOLLS]
-    scales[1], first = sorted([scales[1], first], key=lambda each: -each.evidence)
-    table = [_describe(each) for each in scales]
-    while wanted and 1.1 * table[-1]["duration"] < wanted and (toll := 3 * table[-1]["toll"]) < _MAX_TOLL:
-        scales.append(search(toll, **form))
-        table.append(_describe(scales[-1]))
-    chosen = max(range(len(table)), key=lambda k: table[k]["forecast"] * (_CLEARLY if k == 1 else 1))
-    if wanted:
-        chosen = next((k for k, row in enumerate(table) if 1.1 * row["duration"] >= wanted), len(table) - 1)
-    evidence = pd.DataFrame(rows + table).assign(chosen=lambda frame: frame.index == len(rows) + chosen)
-    return TimeScale(
-        scales[chosen], evidence, [first, *(each for k, each in enumerate(scales) if abs(k - chosen) == 1)]
-    )
+    def choose_form(self, num_regimes: int) -> Segmenter:
+        """Forecasts choose among levels, spreads and subjects, but they would always favour levels over dynamics.
+
+        So the same coarse dynamics are fitted within the regimes of each, and those compete in held-out likelihood.
+        """
+        self.rows.clear()
+        if not self.form:
+            return self._calibrated(self._search(num_regimes))
+        covariances = ["shared", "full"] if self.plan.covariance == "full" else [self.plan.covariance]
+        levels = self._calibrated(self.best([self._search(num_regimes, lags=0, covariance=c) for c in covariances]))
+        lags = possible_lags(self.steps, num_regimes)
+        judge = replace(self.plan, lags=lags[-1])
+        # Dynamics matter if they beat both regimes without lags, and lags without regimes.
+        single = fitted_to(levels.steps, torch.zeros(len(self.steps), dtype=torch.long), 1, judge)
+        plainer = [single, levels.dynamics(replace(judge, lags=0))]
+        if simplest([*plainer, levels.dynamics(judge)], MIN_RHYTHM_GAIN) in plainer:
+            return levels
+        longest = min(_MAX_WINDOW, len(self.steps) // (WINDOW_DIM * num_regimes), usual_length(self.steps.lengths) // 4)
+        sizes = [
+            size for power in range(4) if (size := longest // 3**power) >= _MIN_WINDOW and not self.plan.priors.duration
+        ]
+        rivals = [Segmenter.of_windows(self.steps, num_regimes, self.plan, size) for size in sizes]
+        rivals.append(self._calibrated(self._search(num_regimes, lags=lags[:2][-1])))
+        judged = [each.dynamics(judge) for each in rivals]
+        for each, found in zip(rivals, judged, strict=True):
+            self.score(each)
+            self.rows[each]["gain"] = float((found.scores - single.scores).nanmean())
+        chosen = rivals[judged.index(simplest(judged, MIN_RHYTHM_GAIN))]
+        # Windows blur the switches, so single steps are better wherever they explain most of each of the same regimes.
+        return rivals[-1] if _matches(chosen, rivals[-1]).min() ** 2 > 0.5 else chosen
+
+    def count_scores(self, segmenter: Segmenter, most: int) -> list[Tensor]:
+        """Merge ``most`` regimes down to one. The forecast scores of the stages, from one regime upwards."""
+        crowded = start(problem := segmenter.found.problem, most, 0)
+        stages = [crowded, *merged(problem, crowded, 1, one_by_one=True)]
+        return [self._forecast(segmenter.at(state)) for state in reversed(stages)]
+
+    def lasting(self, segmenter: Segmenter, duration: float) -> Segmenter:
+        """From a low switch penalty, raise it until visits last about this long."""
+        segmenter = self._rescaled(segmenter, 1 / 3)
+        for _ in range(5):
+            self.score(segmenter)
+            if 1.1 * segmenter.duration >= duration:
+                break
+            segmenter = self._rescaled(segmenter, 3)
+        return segmenter
+
+    def agreement(self, segmenter: Segmenter) -> Tensor:
+        """How well a quicker and a slower refit find each regime: the lower of its two `_matches`."""
+        return torch.minimum(*(_matches(segmenter, self._rescaled(segmenter, factor)) for factor in (1 / 2, 2)))
+
+    def best(self, candidates: list[Segmenter], least_share: float = _LEAST_FORECAST_GAIN) -> Segmenter:
+        """The first that forecasts about as well as any."""
+        return candidates[choose_by_forecast(list(map(self.score, candidates)), least_share)]
+
+    def score(self, segmenter: Segmenter) -> Tensor:
+        """The forecast score of each stretch. The candidate gets a row in the `table`."""
+        if segmenter not in self.rows:
+            self.rows[segmenter] = {"forecast": self._forecast(segmenter), "gain": torch.nan}
+        return self.rows[segmenter]["forecast"]
+
+    def table(self, chosen: Segmenter) -> pd.DataFrame:
+        self.score(chosen)
+        return pd.DataFrame(
+            {
+                "window": each.size,
+                "lags": each.found.plan.lags,
+                "covariance": each.found.plan.covariance,
+                "subjects": each.steps.gain is not None,
+                "toll": each.found.plan.priors.switch_penalty,
+                "duration": each.duration,
+                "gain": row["gain"],
+                "forecast": float(row["forecast"].mean()),
+                "chosen": each is chosen,
+            }
+            for each, row in self.rows.items()
+        )
+
+    def _search(self, num_regimes: int, **form: Any) -> Segmenter:
+        return Segmenter.of_steps(candidate(self.steps, num_regimes, replace(self.plan, **form), (0, 2)))
+
+    def _rescaled(self, segmenter: Segmenter, factor: float) -> Segmenter:
+        """The same form from new starts, with its window or its switch penalty times ``factor``."""
+        found = segmenter.found
+        if segmenter.axes is not None:
+            return Segmenter.of_windows(self.steps, found.num_regimes, self.plan, int(factor * segmenter.size))
+        plan = self._at(found.plan, factor * found.plan.priors.switch_penalty)
+        return Segmenter.of_steps(candidate(found.steps, found.num_regimes, plan, (0, 2)))
+
+    def _calibrated(self, segmenter: Segmenter) -> Segmenter:
+        found = with_subjects(segmenter.found) if self.subjects else segmenter.found
+        return segmenter if found is segmenter.found else self.best([segmenter, Segmenter.of_steps(found)])
+
+    def _forecast(self, segmenter: Segmenter) -> Tensor:
+        steps = replace(segmenter.steps, labels=None).some(CHECKED_STEPS, 2000, 0)
+        return self.forecast(steps.posterior(segmenter.prior).filtered)
+
+    def _at(self, plan: Plan, penalty: float) -> Plan:
+        """A block is short beside the visits that can pay the penalty, and beside the data."""
+        block = max(1, min(int(penalty) // 2, len(self.steps) // 600, usual_length(self.steps.lengths) // 20))
+        return replace(plan, priors=plan.priors._replace(switch_penalty=penalty, block=block))
 
 
-def agreement(found: Found, others: list[Found]) -> Tensor:
-    """For each regime, the mean over other fits of its indicator's highest correlation with one of theirs."""
-    ours, size = found.state.weights, found.num_regimes
-    each = [torch.corrcoef(torch.cat([ours, other.state.weights], 1).T)[:size, size:] for other in others]
-    return torch.stack([matrix.nan_to_num().amax(1) for matrix in each]).mean(0)
+def choose_by_forecast(scores: list[Tensor], least_share: float = _LEAST_FORECAST_GAIN) -> int:
+    return choose(scores, least_share * max(0, *(float(each.mean()) for each in scores)))
 
 
-def _describe(found: Found) -> dict:
-    """``gain`` is the evidence for a step, over that of a single regime of the same form."""
-    plan, steps = found.plan, replace(found.steps, labels=None).some(_MAX_STEPS, 2000, found.plan.lags)
-    single = found._replace(state=found.problem.assign(torch.ones(len(found.steps), 1)))
-    path = steps.path(found.prior)
-    return {
-        "lags": plan.lags,
-        "covariance": plan.covariance,
-        "toll": plan.priors.toll,
-        "duration": float(visits(path, steps.lengths)[1].double().mean()),
-        "gain": found.evidence - continued(single, plan, replace(found.steps, labels=None)).evidence,
-        "forecast": _forecast(steps, path),
-    }
-
-
-def _forecast(steps: Steps, path: Tensor) -> float:
-    """The mutual information, as if normal, of a step's regime with a window that starts half its own length later."""
-    place, values, scores = positions(steps.lengths), steps.values.double().clamp(-8, 8), []
-    left = steps.lengths.repeat_interleave(steps.lengths) - place
-    for size in (size for size in _HORIZONS if size == _HORIZONS[0] or 4 * size <= usual_length(steps.lengths)):
-        rows = (left > 1 + size + size // 2).nonzero()[:: max(1, size // 8), 0]
-        if len(rows) < 2:
-            continue
-        features = _window_features(values, size)[rows + 1 + size // 2]
-        features = features @ torch.linalg.eigh(covariance(features)).eigenvectors[:, -_MAX_FEATURES:]
-        regime, floor = path[rows].unique(return_inverse=True)[1], 0.01 * torch.eye(features.shape[1])
-        within = features - group_means(features, regime)[regime]
-        scores.append(float((covariance(features) + floor).logdet() - (covariance(within) + floor).logdet()) / 2)
-    return sum(scores) / max(1, len(scores))
-
-
-def _window_features(values: Tensor, size: int) -> Tensor:
-    """For the window from each step on: its mean, and the log size of its changes over several spans."""
-
-    def means(series: Tensor) -> Tensor:
-        return series.unfold(0, size, 1).mean(2)
-
-    level = means(values)
-    spreads = [means(values.square()) - level.square()]
-    spreads += [means((values - values.roll(span, 0)).square()) / 2 for span in (1, 3, 9) if 2 * span < size]
-    return torch.cat([level, *((spread.clamp_min(0) + 0.01).log() / 2 for spread in spreads)], 1)
+def _matches(ours: Segmenter, theirs: Segmenter) -> Tensor:
+    """For each of our regimes, its indicator's highest correlation with one of theirs."""
+    size = ours.found.num_regimes
+    return torch.corrcoef(torch.cat([ours.weights, theirs.weights], 1).T)[:size, size:].nan_to_num().amax(1)

@@ -6,32 +6,47 @@ import torch
 from pyrocrl.diagnostics.checks import BLOCK, Check, Claim
 from pyrocrl.diagnostics.predictive import predictive_table
 from pyrocrl.diagnostics.report import Report
-from pyrocrl.dynamics.checks import COARSE, agreement_checks, assess_regimes, residual_checks
+from pyrocrl.dynamics.checks import (
+    COARSE,
+    agreement_checks,
+    assess_regimes,
+    beyond_theorem,
+    identity_checks,
+    residual_checks,
+    split_checks,
+)
 from pyrocrl.dynamics.fit import Loaded, SequenceFit
 from pyrocrl.dynamics.posterior import ahead, pointwise, top_columns
-from pyrocrl.dynamics.steps import Steps, positions
+from pyrocrl.dynamics.residuals import residuals
+from pyrocrl.dynamics.steps import CHECKED_STEPS, Steps, positions
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import chunk_rows
 from pyrocrl.mixing.checks import above_noise, explains_data, explains_images
+from pyrocrl.models.windows import WindowSwitching
 from pyrocrl.progress import stage
-
-_MAX_STEPS = 30_000
 
 
 @torch.no_grad()
 @stage("Testing the assumptions")
 def diagnose(fit: SequenceFit, whole: Loaded) -> Report:
     prior, spec, regimes = fit.finder, fit.spec, fit.regime_names
-    data = whole.first(_MAX_STEPS // (10 if spec.image_shape else 1), fit.plan.lags)
+    data = whole.first(CHECKED_STEPS // (10 if spec.image_shape else 1), fit.plan.lags)
     states = fit.states(data)
     with isolated():
         # A regime that lasts may not have begun within the first steps.
         spread = states if fit.latent_dim or len(states) == len(whole.observed) else fit.states(whole)
-        spread = spread.some(_MAX_STEPS, 1000, fit.plan.lags)
-        found, names = assess_regimes(prior, spread, regimes), regimes
+        spread = spread.some(CHECKED_STEPS, 1000, fit.plan.lags)
+        lasting = fit.segmenter is not None
+        found, names = assess_regimes(prior, spread, regimes, lasting), regimes
+        weights = spread.posterior(prior).smoothed
+        left = residuals(fit.prior if isinstance(prior, WindowSwitching) else prior, spread)
+        found.checks += identity_checks(weights, spread, regimes)
+        found.caveats += beyond_theorem(fit.prior)
         if not fit.latent_dim:
-            found.checks += residual_checks(prior, spread, fit.state_names, bool(prior.transitions.resolution))
+            found.checks += residual_checks(left, fit.state_names, lasting)
+            if lasting or not left.are_noise:
+                found.checks += split_checks(weights, spread, regimes, lasting)
         if fit.regimes.agreement is not None:
             found.checks += agreement_checks(fit.regimes.agreement, regimes)
             found.caveats.append(COARSE)
@@ -60,7 +75,8 @@ def diagnose(fit: SequenceFit, whole: Loaded) -> Report:
             else "none"
             if fit.regimes.agreement is None
             else found.level(False),
-            basis=f"Based on {len(spread):,} of {len(whole.observed):,} steps, with an allowance for overfitting.",
+            basis=f"Based on {len(spread):,} of {len(whole.observed):,} steps, with an allowance for overfitting."
+            + _beside_hmm(fit.regimes.candidates),
             num_draws=(num_draws := 100 if spec.image_shape else 250),
             pointwise=pointwise(fit, data, states, 200, num_draws),
             predictive=predictive_table(*pair, smoothed.argmax(1)[some].numpy(), regimes, spec.column_names),
@@ -72,6 +88,14 @@ def diagnose(fit: SequenceFit, whole: Loaded) -> Report:
                 ("The regimes at the start of the first sequence.", "regime_probabilities", {"probabilities": first})
             ],
         )
+
+
+def _beside_hmm(candidates: pd.DataFrame | None) -> str:
+    if candidates is None or candidates["lags"][0]:
+        return ""
+    scores = candidates["log_likelihood"]
+    gain = scores[candidates["chosen"]].item() - scores[0]
+    return f" On held-out stretches, the model gains {gain:.2f} nats a step over a Gaussian hidden Markov model."
 
 
 def _decoder_checks(fit: SequenceFit, data: Loaded, states: Steps) -> list[Check]:

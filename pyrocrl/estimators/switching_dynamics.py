@@ -20,7 +20,7 @@ from pyrocrl.dynamics.fit import SequenceFit
 from pyrocrl.dynamics.forecast import Forecast, forecasts
 from pyrocrl.dynamics.graphs import regime_graphs
 from pyrocrl.dynamics.run import fit_sequences
-from pyrocrl.dynamics.segments import each_step, segment_table
+from pyrocrl.dynamics.segments import each_step, segment_table, typical_segments, usage_table
 from pyrocrl.dynamics.steps import Steps
 from pyrocrl.dynamics.verdict import diagnose
 from pyrocrl.estimators.estimator import Estimator, entry_points
@@ -57,7 +57,7 @@ class SwitchingDynamics(Estimator):
     covariance
         The noise: ``"full"`` or ``"diagonal"`` in each regime, or one full covariance ``"shared"`` by all.
     expected_duration
-        The steps that a visit to a regime should last, on average. Switching is charged for until visits are that long.
+        The steps that a visit to a regime should last, on average. A segmenter charges for switches until it does.
     covariates
         The columns, by name or position, that may drive the dynamics and the switches, and are not modelled themselves.
     shrinkage
@@ -80,7 +80,9 @@ class SwitchingDynamics(Estimator):
     ----------
     num_regimes_, num_regimes_evidence_
         The number of regimes and, under ``"auto"``, each number's held-out ``log_likelihood`` for a step, with its
-        ``gain`` over the best smaller one and that gain's standard ``error``.
+        ``gain`` over the best smaller one and that gain's standard ``error``. A segmenter's is its forecast score.
+    candidates_
+        The laws of a step that were tried, from a Gaussian hidden Markov model on, with their held-out likelihoods.
     lags_, latent_dim_
         Those sizes, as given or chosen.
     regime_names_
@@ -165,6 +167,7 @@ class SwitchingDynamics(Estimator):
             The column of times or dates. Where it skips steps, those are missing.
         domain
             Each sequence's subject, as a column or a list. By default each sequence is a subject of its own.
+            Subjects are calibrated only where that gains on held-out stretches.
         labels
             The regime of some steps, as a column or an array for each sequence, with NaN, None or -1 elsewhere.
         """
@@ -225,6 +228,27 @@ class SwitchingDynamics(Estimator):
         ``end_time`` are those of the first and the last row.
         """
         return segment_table(self._fitted, sequences, sequence)
+
+    def typical_segments(self, sequences: Any, count: int = 3, *, sequence: Hashable | None = None) -> pd.DataFrame:
+        """Return up to ``count`` rows of `segments` for each regime, to look at or to play back.
+
+        They are of at least median length. ``distance`` is how far their means and spreads are from those of the
+        regime's median stay, in standard deviations of a column.
+        """
+        check_count("count", count)
+        return typical_segments(self._fitted, sequences, sequence, count)
+
+    def usage(
+        self, sequences: Any, by: Any = None, *, sequence: Hashable | None = None, level: float = 0.9
+    ) -> pd.DataFrame:
+        """Tabulate each regime's ``stays``, ``share`` of the steps and mean ``duration`` in each ``group``.
+
+        ``by`` gives each sequence's group, as a list or a dict, and is by default its subject. The columns that end in
+        ``_low`` and ``_high`` are a bootstrap's interval, which needs two stays. They take the path of `predict` as
+        known, and a stay that a sequence cuts short counts as it is.
+        """
+        check_level(level)
+        return usage_table(self._fitted, sequences, sequence, by, level)
 
     def predict_proba(
         self, sequences: Any, *, sequence: Hashable | None = None, kind: str = "smoothed"
@@ -381,6 +405,7 @@ class SwitchingDynamics(Estimator):
             "regime_names_": fit.regime_labels,
             "lags_": fit.plan.lags,
             "latent_dim_": fit.latent_dim,
+            "candidates_": found.candidates,
             "segmenter_": fit.segmenter,
             "time_scale_evidence_": found.time_scales,
             "offsets_": found.offsets,

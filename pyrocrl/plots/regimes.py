@@ -1,12 +1,13 @@
 """Pictures of regimes."""
 
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 import numpy as np
 import pandas as pd
 
-from pyrocrl.io.arrays import as_matrix
+from pyrocrl.io.arrays import as_matrix, listing
 from pyrocrl.io.labels import read_labels
 from pyrocrl.plots.canvas import PLAIN, axes, canvas, heatmap, names_of
 
@@ -16,15 +17,28 @@ if TYPE_CHECKING:
 _MAX_LINES = 6
 
 
-def regime_probabilities(probabilities: Any, *, X: Any = None, labels: Any = None, ax: "Axes | None" = None) -> "Axes":
+def regime_probabilities(
+    probabilities: Any,
+    *,
+    X: Any = None,
+    labels: Any = None,
+    columns: Sequence[Hashable] | str | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Stack one sequence's regime probabilities over time.
 
-    Above them go the first columns of the sequence ``X``, standardised, and any known ``labels`` of its steps.
+    Above them go columns of the sequence ``X``, standardised, and any known ``labels`` of its steps. ``columns`` lists
+    names or positions, or is ``"all"``. By default they are the six that tell the regimes apart best.
     """
     if isinstance(probabilities, list) and np.ndim(probabilities[0]) == 2:
         raise ValueError("probabilities is a list of sequences. Pass one of them, such as predict_proba(X)[0].")
     table = as_matrix(probabilities, "probabilities")
-    heights = {"data": 3.0 * (X is not None), "labels": 1.2 * (labels is not None), "regimes": 2.0}
+    shown = pd.DataFrame() if X is None else _shown_columns(X, table, columns)
+    heights = {
+        "data": max(3.0, 0.4 * shown.shape[1]) * (X is not None),
+        "labels": 1.2 * (labels is not None),
+        "regimes": 2.0,
+    }
     heights = {name: height for name, height in heights.items() if height}
     sns, ax = canvas(ax, (10, 0.6 * sum(heights.values()) + 0.8))
     ax.set_axis_off()
@@ -35,10 +49,6 @@ def regime_probabilities(probabilities: Any, *, X: Any = None, labels: Any = Non
         panels[name].set(xlim=(0, len(table) - 1), yticks=[])
         panels[name].tick_params(labelbottom=name == "regimes")
     if X is not None:
-        values = pd.DataFrame(as_matrix(X, "X", vector_is_column=True, allow_missing=True), columns=names_of(X, "x"))
-        if len(values) != len(table):
-            raise ValueError(f"X has {len(values)} steps and probabilities {len(table)}. Pass the same sequence.")
-        shown = values.iloc[:, :_MAX_LINES]
         offsets = -4.0 * np.arange(shown.shape[1])
         panels["data"].plot(((shown - shown.mean()) / shown.std()).to_numpy() + offsets, color="0.25", linewidth=0.8)
         panels["data"].set_yticks(offsets, shown.columns, fontsize=8, **PLAIN)
@@ -58,6 +68,31 @@ def regime_probabilities(probabilities: Any, *, X: Any = None, labels: Any = Non
         title="regime", loc="lower left", bbox_to_anchor=(1, -0.1), ncols=-(-table.shape[1] // 4), frameon=False
     )
     return ax
+
+
+def _shown_columns(X: Any, probabilities: np.ndarray, columns: Sequence[Hashable] | str | None) -> pd.DataFrame:
+    values = pd.DataFrame(as_matrix(X, "X", vector_is_column=True, allow_missing=True), columns=names_of(X, "x"))
+    if len(values) != len(probabilities):
+        raise ValueError(f"X has {len(values)} steps and probabilities {len(probabilities)}. Pass the same sequence.")
+    if columns is None:
+        return values.iloc[:, np.sort(np.argsort(-_separation(values, probabilities), kind="stable")[:_MAX_LINES])]
+    if isinstance(columns, str) and columns == "all":
+        return values
+    places = {**dict(enumerate(range(values.shape[1]))), **{name: place for place, name in enumerate(values)}}
+    wanted = [columns] if isinstance(columns, str) else list(columns)
+    if unknown := [name for name in wanted if name not in places]:
+        raise ValueError(f"columns {listing(unknown)} are not in X. Choose from {listing(list(values))}, or 'all'.")
+    return values.iloc[:, [places[name] for name in wanted]]
+
+
+def _separation(values: pd.DataFrame, probabilities: np.ndarray) -> np.ndarray:
+    """For each column, the information in nats that its readings and their changes have of the regime, as if normal."""
+    information, use = np.zeros(values.shape[1]), probabilities.sum(0)[:, None] + 1e-12
+    for series in (values, values.diff()):
+        white = ((series - series.mean()) / series.std()).fillna(0).to_numpy()
+        variances = probabilities.T @ white**2 / use - (probabilities.T @ white / use) ** 2
+        information += (np.log(white.var(0) + 1e-3) - (use * np.log(variances + 1e-3)).sum(0) / use.sum()) / 2
+    return information
 
 
 def regime_graphs(model: Any, *, ax: "Axes | None" = None) -> "Axes":

@@ -8,7 +8,7 @@ import pytest
 
 import pyrocrl as crl
 from pyrocrl.cli import main
-from pyrocrl.dynamics import fitting
+from pyrocrl.dynamics import candidates
 from pyrocrl.io import stretches
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_steps")
@@ -90,10 +90,113 @@ def test_ctrl_c_among_the_candidates_keeps_the_first_fit(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(fitting, "merged_start", interrupt)
+    monkeypatch.setattr(candidates, "LastingSearch", interrupt)
     with pytest.warns(UserWarning, match="interrupted"):
         model = linear(3).fit(gaits(0)[0])
     assert (model.lags_, hasattr(model, "segmenter_")) == (1, False)
+
+
+def postures(seed):
+    """Two rhythms, and two postures at rest that differ only in level. Now and then the sensor is knocked."""
+    rng = np.random.default_rng(seed)
+    regimes = np.concatenate([rng.permutation(4) for _ in range(3)]).repeat(rng.integers(700, 900, 12))
+    phase = np.cumsum(np.array([0, 0, 0.2, 0.35])[regimes] * rng.lognormal(0, 0.3, len(regimes)))
+    X = (regimes > 1)[:, None] * np.column_stack([np.sin(phase) ** 3, np.cos(phase)]) + 0.4 * (regimes == 1)[:, None]
+    noise = 0.01 + 0.1 * (regimes > 1) + 0.6 * (np.arange(len(X)) % 300 < 20)
+    return (X + rng.normal(size=X.shape) * noise[:, None]).round(1), regimes
+
+
+@pytest.fixture(scope="module")
+def windowed():
+    return linear(4).fit(postures(0)[0])
+
+
+def test_windows_tell_postures_and_rhythms_apart(windowed):
+    X, regimes = postures(1)
+    assert windowed.time_scale_evidence_.query("chosen")["window"].item() > 1
+    assert accuracy(regimes, windowed.predict(X)) > 0.9
+    assert "goes beyond" in " ".join(windowed.diagnose(X).caveats)
+
+
+def test_windows_reload_and_are_filtered_without_looking_ahead(windowed, tmp_path):
+    X = postures(1)[0][:2000]
+    X[300:320] = np.nan
+    windowed.save(tmp_path / "model.pt")
+    np.testing.assert_array_equal(crl.load(tmp_path / "model.pt").predict_proba(X), windowed.predict_proba(X))
+    whole, part = (windowed.predict_proba(rows, kind="filtered")[0] for rows in (X, X[:900]))
+    np.testing.assert_allclose(whole[:900], part, atol=1e-5)
+    assert windowed.forecast(X, 2)[0].regimes[0].argmax() == windowed.predict(X)[0][-1]
+    assert windowed.predict(X[:2])[0].shape == (2,)
+    assert (windowed.to_arviz(X, num_draws=20)["posterior"]["regime"] == windowed.predict(X)[0]).mean() > 0.95
+    assert pyro.poutine.trace(windowed.segmenter_).get_trace(**windowed.prepare([X, X[:50]])).log_prob_sum().isfinite()
+
+
+def test_a_saved_model_holds_nothing_of_single_steps(lasting, windowed, plain, tmp_path):
+    """No array or list in the file has a side as long as a sequence, and the file is smaller than the steps."""
+
+    def sides(part):
+        if isinstance(part, dict | list | tuple):
+            inner = part.values() if isinstance(part, dict) else part
+            return [len(part), *(side for each in inner for side in sides(each))]
+        return list(getattr(part, "shape", ()))
+
+    for model in (lasting, windowed, linear().fit(plain[0])):
+        assert max(sides(model.__getstate__())) < 200
+        model.save(tmp_path / "model.pt")
+        assert (tmp_path / "model.pt").stat().st_size < 40_000
+
+
+def test_usage_by_group_covers_the_truth():
+    rng = np.random.default_rng(0)
+    means = np.repeat([[10, 10], [30, 10]], 20, axis=0)
+    regimes = np.array([alternating((400,), rng.geometric(1 / np.resize(each, 200))) for each in means])
+    model = linear().fit(X := follow(regimes))
+    table = model.usage(X, by=["control"] * 20 + ["treated"] * 20, level=0.99)
+    assert table[["group", "regime"]].values.tolist() == [
+        ["control", 0],
+        ["control", 1],
+        ["treated", 0],
+        ["treated", 1],
+    ]
+    for name, true in (("share", [0.5, 0.5, 0.75, 0.25]), ("duration", [10, 10, 30, 10])):
+        assert ((table[f"{name}_low"] < true) & (true < table[f"{name}_high"])).all()
+    assert table["share_high"][0] < table["share_low"][2]
+    np.testing.assert_allclose(model.usage(X).query("regime == 1")["share"], np.mean(model.predict(X), 1))
+    with pytest.raises(ValueError, match="a group for each of the sequences"):
+        model.usage(X, by={0: "control"})
+
+
+def test_typical_segments_leave_out_an_odd_one(lasting):
+    X = gaits(1)[0]
+    stays = lasting.segments(X).assign(length=lambda table: table["end"] - table["start"])
+    odd = stays.loc[stays.query("regime == 1")["length"].idxmax()]
+    X[odd["start"] : odd["end"]] *= 1.3
+    ranked = lasting.typical_segments(X, 10).query("regime == 1")
+    assert abs(ranked["start"].iloc[-1] - odd["start"]) < 10 < abs(ranked["start"].iloc[0] - odd["start"])
+    assert lasting.typical_segments(X, 1)["regime"].tolist() == [0, 1, 2]
+
+
+def test_a_regime_that_fills_whole_sequences_is_found_but_not_claimed():
+    regimes = np.arange(8)[:, None].repeat(200, 1) % 2
+    model = linear().fit(X := follow(regimes))
+    assert accuracy(regimes, model.predict(X)) > 0.98
+    assert model.diagnose(X).level == "none"
+    assert "who was recorded" in failed(model.diagnose(X))
+
+
+def test_the_muscles_gestures_are_no_gains_of_their_takes(data_folder):
+    table = pd.read_csv(data_folder / "emg.csv")[::4]
+    model = linear(6).fit(readings := table.drop(columns="gesture"), sequence="take")
+    assert accuracy(table["gesture"], np.hstack(model.predict(readings))) > 0.77
+    assert not hasattr(model, "gains_")
+
+
+def test_no_regime_of_the_bees_is_claimed_wrongly(data_folder):
+    table = pd.read_csv(data_folder / "bees.csv")
+    model = linear(3).fit(readings := table[["bee", "x", "y", "turn"]], sequence="bee")
+    known = table["phase"].notna()
+    found = accuracy(table["phase"][known], np.hstack(model.predict(readings))[known])
+    assert found > 0.85 or model.diagnose(readings).level == "none"
 
 
 def test_segments_tile_the_path(lasting):
@@ -119,6 +222,14 @@ def test_data_that_one_lag_explains_get_nothing_more(plain):
     assert (model.lags_, model.model_.prior.transitions.df, model.model_.prior.stages) == (1, None, ())
     assert not any(hasattr(model, name) for name in ("segmenter_", "offsets_", "time_scale_evidence_"))
     assert model.diagnose(plain[0]).level == "factors"
+    assert "goes beyond" not in " ".join(model.diagnose(plain[0]).caveats)
+
+
+def test_independent_steps_get_a_hidden_markov_model(plain):
+    X = np.random.default_rng(0).normal(size=plain[0].shape) + 2 * plain[1][..., None]
+    model = linear().fit(X)
+    assert (model.lags_, model.candidates_["chosen"][0]) == (0, True)
+    assert accuracy(plain[1], model.predict(X)) > 0.97
 
 
 def test_a_regime_with_two_visits_is_counted(plain):
@@ -320,3 +431,4 @@ def test_the_command_line_writes_segments(plain, tmp_path):
     names = np.repeat(segments["name"], segments["end"] - segments["start"])
     assert ((names == "right") == np.delete(plain[1], range(90, 95))).mean() > 0.98
     assert segments["end_time"].max() == 47.98
+    assert pd.read_csv(tmp_path / "usage.csv").groupby("group")["share"].sum().tolist() == pytest.approx([1] * 6)

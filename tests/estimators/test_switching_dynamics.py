@@ -268,3 +268,18 @@ def test_regime_pictures(straight, lines):
     shown = crl.plots.regime_graphs(lines).child_axes[0].collections[0].get_array().reshape(2, 2)
     assert shown[0, 1] == lines.graphs_[0].edges["a", "b"]["strength"]
     plt.close("all")
+
+
+def test_the_picture_shows_the_columns_that_tell_regimes_apart():
+    regimes = np.arange(400) // 50 % 2
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(400, 9)), columns=list("abcdefghi"))
+    X = X.assign(h=X["h"] * (1 + 3 * regimes), i=X["i"] + 2 * regimes)
+
+    def shown(**options):
+        ax = crl.plots.regime_probabilities(np.eye(2)[regimes], X=X, **options)
+        return "".join(label.get_text() for label in ax.child_axes[0].get_yticklabels())
+
+    assert (shown()[4:], shown(columns="all"), shown(columns=["c", 0])) == ("hi", "abcdefghi", "ca")
+    with pytest.raises(ValueError, match="columns 'z' are not in X"):
+        shown(columns=["z"])
+    plt.close("all")
