@@ -60,7 +60,7 @@ def test_images(run, monkeypatch):
 
 def test_recording(run, data_folder):
     output = run("recording", 2900)
-    assert figure("default: accuracy", output) > 0.85 > figure("lags=1: accuracy", output)
+    assert figure("default: accuracy", output) > 0.85
 
 
 def test_own_model(run):

@@ -19,7 +19,7 @@ from pyrocrl.dynamics.residuals import residuals
 from pyrocrl.dynamics.segmenters import Segmenter
 from pyrocrl.dynamics.steps import CHECKED_STEPS, Steps, usual_length
 from pyrocrl.dynamics.subjects import Population
-from pyrocrl.dynamics.time_scales import LastingSearch, choose_by_forecast
+from pyrocrl.dynamics.time_scales import LastingSearch
 from pyrocrl.inference.choose import choose
 from pyrocrl.inference.training import Run
 from pyrocrl.models.switching import MarkovSwitching
@@ -105,8 +105,8 @@ def _lasting(search: LastingSearch, segmenter: Segmenter, counts: range, plan: P
     """The segmenter finds the regimes, and the dynamics of each are then fitted to its steps."""
     evidence = None
     if len(counts) > 1:
-        scores = search.count_scores(segmenter, counts[-1])[counts[0] - 1 :]
-        count, evidence = counts[choose_by_forecast(scores)], _count_table(counts, scores)
+        count, scores = search.choose_count(segmenter, counts)
+        evidence = _count_table(counts, scores)
         segmenter = segmenter if count == segmenter.found.num_regimes else search.choose_form(count)
     if plan.priors.duration:
         segmenter = search.lasting(segmenter, plan.priors.duration)

@@ -24,9 +24,9 @@ from pyrocrl.inference.choose import choose
 
 # A prior: the nats that a switch costs. An expected duration raises or lowers it.
 _SWITCH_PENALTY = 12.0
-# Least effects: the difference that the search can see, in standard deviations of a column, and the share by which a
-# candidate must forecast better than a simpler one.
-_RESOLUTION, _LEAST_FORECAST_GAIN = 0.2, 0.1
+# Least effects: the difference that the search can see, in standard deviations of a column; and the shares of the
+# best forecast score that a richer form must gain, and that each further regime must.
+_RESOLUTION, _LEAST_FORECAST_GAIN, _LEAST_REGIME_GAIN = 0.2, 0.1, 0.03
 # Budgets: the longest and the shortest window, in steps.
 _MAX_WINDOW, _MIN_WINDOW = 512, 16
 
@@ -72,11 +72,16 @@ class LastingSearch:
         # Windows blur the switches, so single steps are better wherever they explain most of each of the same regimes.
         return rivals[-1] if _matches(chosen, rivals[-1]).min() ** 2 > 0.5 else chosen
 
-    def count_scores(self, segmenter: Segmenter, most: int) -> list[Tensor]:
-        """Merge ``most`` regimes down to one. The forecast scores of the stages, from one regime upwards."""
-        crowded = start(problem := segmenter.found.problem, most, 0)
-        stages = [crowded, *merged(problem, crowded, 1, one_by_one=True)]
-        return [self._forecast(segmenter.at(state)) for state in reversed(stages)]
+    def choose_count(self, segmenter: Segmenter, counts: range) -> tuple[int, list[Tensor]]:
+        """Merge the most regimes down to the fewest. Return the best number, and each number's forecast scores.
+
+        A drift can be cut ever finer, and each cut helps to forecast it. So each regime has a price.
+        """
+        crowded = start(problem := segmenter.found.problem, counts[-1], 0)
+        stages = [crowded, *merged(problem, crowded, counts[0], one_by_one=True)]
+        scores = [self._forecast(segmenter.at(state)) for state in reversed(stages)]
+        price = _LEAST_REGIME_GAIN * _highest(scores)
+        return counts[choose([each - price * index for index, each in enumerate(scores)], 0)], scores
 
     def lasting(self, segmenter: Segmenter, duration: float) -> Segmenter:
         """From a low switch penalty, raise it until visits last about this long."""
@@ -94,7 +99,8 @@ class LastingSearch:
 
     def best(self, candidates: list[Segmenter], least_share: float = _LEAST_FORECAST_GAIN) -> Segmenter:
         """The first that forecasts about as well as any."""
-        return candidates[choose_by_forecast(list(map(self.score, candidates)), least_share)]
+        scores = list(map(self.score, candidates))
+        return candidates[choose(scores, least_share * _highest(scores))]
 
     def score(self, segmenter: Segmenter) -> Tensor:
         """The forecast score of each stretch. The candidate gets a row in the `table`."""
@@ -144,8 +150,8 @@ class LastingSearch:
         return replace(plan, priors=plan.priors._replace(switch_penalty=penalty, block=block))
 
 
-def choose_by_forecast(scores: list[Tensor], least_share: float = _LEAST_FORECAST_GAIN) -> int:
-    return choose(scores, least_share * max(0, *(float(each.mean()) for each in scores)))
+def _highest(scores: list[Tensor]) -> float:
+    return max(0, *(float(each.mean()) for each in scores))
 
 
 def _matches(ours: Segmenter, theirs: Segmenter) -> Tensor:
