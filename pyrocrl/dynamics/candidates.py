@@ -26,7 +26,7 @@ from pyrocrl.models.switching import MarkovSwitching
 from pyrocrl.progress import stage
 
 # Budgets: an automatic number of regimes while their form is chosen, and at most.
-PROVISIONAL_REGIMES, _MAX_REGIMES = 6, 20
+_PROVISIONAL_REGIMES, _MAX_REGIMES = 6, 20
 
 
 class Chosen(NamedTuple):
@@ -53,7 +53,7 @@ def choose_regimes(steps: Steps, count: int | None, plan: Plan, form: bool, subj
     counts = (
         range(least, max(least, min(_MAX_REGIMES, len(steps) // 20)) + 1) if count is None else range(count, count + 1)
     )
-    provisional = max(counts[0], min(PROVISIONAL_REGIMES, counts[-1]))
+    provisional = max(counts[0], min(_PROVISIONAL_REGIMES, counts[-1]))
     found, evidence, table = search_regimes(steps, provisional, plan, (0, 1)), None, None
     try:
         found.run.raise_if_interrupted()

@@ -32,8 +32,11 @@ from pyrocrl.models.switching import MarkovSwitching
 from pyrocrl.models.transitions import Transitions, log_kernel, step_precision
 from pyrocrl.models.windows import WindowSwitching
 
+# A budget: the regimes that each is compared with.
 _CANDIDATES = 3
+# A regime with a smaller share of the steps may be a glitch.
 _GLITCH_SHARE = 0.05
+# The steps on each side of a switch within which a jump must happen.
 _AROUND = 5
 DISTINCT = "The regime is distinct"
 _WHITE = "The residuals are noise"

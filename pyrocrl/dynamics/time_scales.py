@@ -48,9 +48,9 @@ class LastingSearch:
         """
         self.rows.clear()
         if not self.form:
-            return self._calibrated(self._search(num_regimes))
+            return self._calibrated(self._search(num_regimes, self.plan.num_restarts))
         covariances = ["shared", "full"] if self.plan.covariance == "full" else [self.plan.covariance]
-        levels = self._calibrated(self.best([self._search(num_regimes, lags=0, covariance=c) for c in covariances]))
+        levels = self._calibrated(self.best([self._search(num_regimes, 2, lags=0, covariance=c) for c in covariances]))
         lags = possible_lags(self.steps, num_regimes)
         judge = replace(self.plan, lags=lags[-1])
         # Dynamics matter if they beat both regimes without lags, and lags without regimes.
@@ -63,7 +63,7 @@ class LastingSearch:
             size for power in range(4) if (size := longest // 3**power) >= _MIN_WINDOW and not self.plan.priors.duration
         ]
         rivals = [Segmenter.of_windows(self.steps, num_regimes, self.plan, size) for size in sizes]
-        rivals.append(self._calibrated(self._search(num_regimes, lags=lags[:2][-1])))
+        rivals.append(self._calibrated(self._search(num_regimes, self.plan.num_restarts, lags=lags[:2][-1])))
         judged = [each.dynamics(judge) for each in rivals]
         for each, found in zip(rivals, judged, strict=True):
             self.score(each)
@@ -125,8 +125,10 @@ class LastingSearch:
             for each, row in self.rows.items()
         )
 
-    def _search(self, num_regimes: int, **form: Any) -> Segmenter:
-        return Segmenter.of_steps(candidate(self.steps, num_regimes, replace(self.plan, **form), (0, 2)))
+    def _search(self, num_regimes: int, num_starts: int, **form: Any) -> Segmenter:
+        """Only from stretches: clusters of single steps do not last."""
+        turns = range(0, 2 * num_starts, 2)
+        return Segmenter.of_steps(candidate(self.steps, num_regimes, replace(self.plan, **form), turns))
 
     def _rescaled(self, segmenter: Segmenter, factor: float) -> Segmenter:
         """The same form from new starts, with its window or its switch penalty times ``factor``."""
