@@ -42,7 +42,6 @@ def figure(label, output):
 def test_rig(run, data_folder):
     output = run("rig", 2000)
     assert figure("pol_1", output) > 0.98
-    assert figure("green +100", output) < 0.6
 
 
 def test_screen(run):

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from pyrocrl._version import __version__
-from pyrocrl.inference.parameters import METHODS
+from pyrocrl.inference.laplace import METHODS
 from pyrocrl.io.options import check_choice, check_count
 from pyrocrl.io.stored import check_memory
 

@@ -48,12 +48,10 @@ MIN_FRAME_FIDELITY = 0.95
 
 # The most of the white components above the noise that a polynomial may leave, if there is no nuisance.
 MAX_LEFT = 0.3
-# The least share of the held-out residuals that a higher degree must remove.
-MIN_DEGREE_GAIN = 0.5
+# The least gain of a higher degree, in nats a cell. This much halves the residuals.
+MIN_DEGREE_GAIN = 0.35
 # The least negative fourth cumulant of a direction that counts as bounded. A uniform one has 1.2.
 MIN_FLATNESS = 0.55
-# The largest variance about neighbouring rows of a direction that counts as a state, over the median direction's.
-MAX_ROUGHNESS = 0.2
 # The least share of the error on measured rows that a curve of the codes must remove.
 MIN_CURVE_GAIN = 0.4
 # The least divergence between labels, in nats beyond chance, of a direction that differs.
@@ -109,8 +107,6 @@ MIN_RATIO_CONTRAST = 2.0
 MAX_SCORE_DEPENDENCE = 0.001
 # The least growth in a pair's dependence when it is turned, in standard errors.
 MIN_TURN_CONTRAST = 3.0
-# The most by which a factor's correlation with its refits may fall short of 1.
-MAX_REFIT_ERROR = 0.05
 
 # --- Interventions
 

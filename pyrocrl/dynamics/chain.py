@@ -6,7 +6,7 @@ from torch import Tensor
 from pyrocrl.dynamics.steps import Steps, positions
 from pyrocrl.inference.fit import Record
 from pyrocrl.inference.isolation import isolated
-from pyrocrl.inference.parameters import NO_SAMPLE, ParameterDraws, ParameterPosterior
+from pyrocrl.inference.laplace import NO_SAMPLE, ParameterDraws, ParameterPosterior
 from pyrocrl.models.parameters import RegimeChain
 from pyrocrl.models.switching import MarkovSwitching
 

@@ -22,7 +22,7 @@ from pyrocrl.fitting.study import fit_representation
 from pyrocrl.fitting.verdict import diagnose
 from pyrocrl.inference.importance import MIN_DRAWS
 from pyrocrl.inference.isolation import isolated
-from pyrocrl.inference.parameters import NO_SAMPLE
+from pyrocrl.inference.laplace import NO_SAMPLE
 from pyrocrl.io.arrays import as_matrix, as_tensor
 from pyrocrl.io.options import as_seed, check_count
 from pyrocrl.signatures import Interventions, Signature

@@ -42,10 +42,12 @@ def to_arviz(representation: Representation, data: Examined, method: str, num_dr
 
 def _widen(representation: Representation, z: np.ndarray) -> None:
     """Add a polynomial decoder's own error to draws, and the noise that it absorbed, as in a prediction interval."""
-    mixing, sample = representation.signatures.mixing, representation.builtin.record.sample
-    if mixing.decoder != "polynomial" or representation.own is not None or sample is None:
+    mixing, summary = representation.signatures.mixing, representation.builtin.record.summary
+    if mixing.decoder != "polynomial" or representation.own is not None or summary is None:
         return
-    absorbed = min(0.5, (num_monomials(mixing.latent_dim, mixing.degree) + mixing.nuisance_dim) / len(sample["x"]))
+    absorbed = min(
+        0.5, (num_monomials(mixing.latent_dim, mixing.degree) + mixing.nuisance_dim) / int(summary["num_rows"])
+    )
     z += (math.sqrt((1 + absorbed) / (1 - absorbed)) - 1) * (z - z.mean(0))
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.effects import top_columns
-from pyrocrl.fitting.uncertainty import Uncertainty
+from pyrocrl.fitting.uncertainty import Uncertainty, summarize
 from pyrocrl.inference.fit import Fit, Record
+from pyrocrl.inference.laplace import NO_SAMPLE
 from pyrocrl.inference.own_fit import OwnFit
-from pyrocrl.inference.parameters import NO_SAMPLE
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.matrices import annotations
 from pyrocrl.io.options import check_value
@@ -26,7 +26,7 @@ from pyrocrl.signatures.combination import Combination
 from pyrocrl.signatures.inputs import check_combination, with_measured
 from pyrocrl.signatures.interventions.queries import warn_if_mixed
 
-_SIZES = ("latent_dim", "degree", "evidence", "nuisance_dim", "width", "leeway", "unrolled")
+_SIZES = ("latent_dim", "degree", "evidence", "nuisance_dim", "width", "leeway", "unrolled", "num_found")
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,8 @@ class Representation:
 
     def uncertainty(self, needed: bool = False) -> Uncertainty | None:
         """The posterior of the built-in model's parameters, or ``None`` for a fit of an earlier release."""
-        if self.builtin.record.sample is None:
+        self._summarize_released_rows()
+        if self.builtin.record.summary is None:
             if needed:
                 raise ValueError(NO_SAMPLE)
             return None
@@ -151,7 +152,13 @@ class Representation:
         z[:, list(held)] = torch.tensor(list(held.values()))
         return z
 
+    def _summarize_released_rows(self) -> None:
+        """A file of format 3 holds the factors of training rows. They give way to their summary on first use."""
+        if (record := self.builtin.record).sample is not None:
+            record.summary, record.sample = summarize(self.signatures, self.builtin, Rows(**record.sample)), None
+
     def get_state(self) -> dict[str, Any]:
+        self._summarize_released_rows()
         mixing = self.signatures.mixing
         return {
             "spec": mixing.spec.get_state(),

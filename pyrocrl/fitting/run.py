@@ -11,7 +11,6 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.comparison import agreement
-from pyrocrl.geometry.linear import affine_regression
 from pyrocrl.inference.checkpoints import freeze, kept_in
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.isolation import each_seeded
@@ -56,7 +55,6 @@ def fit_rows(signatures: Combination, rows: Rows, options: FitOptions) -> Fitted
     best.record.held_out = held.nonzero()[:, 0].numpy()
     usable = best.with_codes(rows[described]) if codes is None else rows[described].having(code=codes)
     signatures.finish(best, usable)
-    best.keep_sample(usable)
     if len(fits) > 1:
         found = {i: each.fit.transform(rows[shared]).flatten(0, -2).numpy() for i, each in fits.items()}
         table = agreement(pd.DataFrame(found.pop(chosen), columns=signatures.names), found)
@@ -109,17 +107,13 @@ def _start_and_train(signatures: Combination, rows: Rows, held: Tensor, options:
     fit, mixing = signatures.build(), signatures.mixing
     whole = mixing.starts_on_all(rows)
     some = torch.arange(len(rows)) if whole else rows.some(start_rows(rows))
-    started, inliers, refined, proposed = mixing.codes(
-        fit, rows if whole else rows[some], held[some], signatures, options
-    )
+    started, inliers, refined = mixing.codes(fit, rows if whole else rows[some], held[some], signatures, options)
     if len(missed := rows.missed_by(some)):  # a sample serves the mixing, but the signatures must see every label
         more = fit.with_codes(rows[missed])
-        if proposed is not None:
-            weight, bias = affine_regression(started.code[inliers], proposed[inliers])
-            proposed = torch.cat([proposed, more.code @ weight + bias])
         some, inliers = torch.cat([some, missed]), torch.cat([inliers, mixing.screen(fit, more, signatures)])
         started = rows[some].having(code=torch.cat([started.code, more.code]))
-    signatures.start(fit, started.having(proposed=proposed)[inliers & ~held[some]])
+    training = started[inliers & ~held[some]]
+    signatures.start(fit, training.having(proposed=mixing.proposed(training)))
     usable = inliers if whole else mixing.screen(fit, rows, signatures).index_put((some,), inliers)
     fit.record.outliers = (~usable).nonzero().squeeze(1).numpy()
     holding = (mixing.holds_encoder(signatures) or mixing.too_wide(rows)) and options.init == "geometric"
@@ -147,5 +141,7 @@ def _rates(
     rates = [(decoder, decoder_rate), (others, 5e-3)]
     if holding:
         return rates
-    frame_rate = 1e-3 * noise if options.init == "geometric" else 2e-2
-    return [*rates, *([] if refined else encoder.rates(encoder_rate)), (frame, frame_rate)]
+    rates += [] if refined else encoder.rates(encoder_rate)
+    if options.init != "geometric":
+        return [*rates, (frame, 2e-2)]
+    return rates if mixing.affine else [*rates, (frame, 1e-3 * noise)]  # a polynomial's frame is the evidence's mode

@@ -14,6 +14,7 @@ from pyrocrl.fitting.own import check_own, fit_own
 from pyrocrl.fitting.representation import Representation
 from pyrocrl.fitting.run import fit_rows
 from pyrocrl.fitting.session import Outcome, run_fit
+from pyrocrl.fitting.uncertainty import summarize
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.sensor_guide import calibrated_rows
 from pyrocrl.inference.training import FitOptions
@@ -81,6 +82,8 @@ def fit_representation(
     def job() -> Outcome:
         fit, found, status, described = fit_rows(combination, plain, steering)
         fit.record.fingerprint, fit.record.confounded = fingerprint(plain), confounded or None
+        fit.record.error = fit.error(described)
+        fit.record.summary = summarize(found, fit, described.having(x=fit.factors(described), code=None))
         untrained = steering.max_steps == 0 and steering.init == "random"
         left = [] if untrained else mixing.findings(fit, described)
         findings = [*_outliers(fit, plain), *left, *found.findings(fit, described, explained=not left)]

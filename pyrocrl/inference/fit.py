@@ -33,10 +33,11 @@ class Record:
     agreement: pd.DataFrame | None = None
     # What is known of batches that the experiments cannot be told from.
     confounded: dict[str, Any] | None = None
-    # What posteriors are worked out from: the factors ``x`` of the rows that the warm start saw, with their labels, or
-    # the ``moves`` between regimes.
+    # The ``moves`` between regimes. In files of format 3 also the factors ``x`` of training rows, with their labels.
     sample: dict[str, Tensor] | None = None
-    # The covariance of a row's error in those factors.
+    # What the posterior of a representation's parameters is worked out from.
+    summary: dict[str, Tensor] | None = None
+    # The covariance of a row's error in its factors.
     error: Tensor | None = None
 
 
@@ -120,24 +121,12 @@ class Fit:
         return z, rows.having(code=z).mapped(draw_rows)
 
     @torch.no_grad()
-    def encoder_errors(self, rows: Rows) -> Tensor:
-        """The error in the factors of a row that the model simulates from each code."""
-
-        def errors(part: Rows) -> Tensor:
-            z, x = self.factors(part), read(part.x)
-            drawn = self.model.x_dist(z, x, **part.given).sample()
-            return self.transform(part.having(x=drawn.masked_fill(x.isnan(), torch.nan))) - z
-
-        return rows.mapped(errors)
-
-    @torch.no_grad()
-    def keep_sample(self, rows: Rows) -> None:
-        """Record the factors of rows with codes. Their cells are not kept."""
-        self.record.sample = rows.having(x=self.factors(rows), code=None, covariates=None, size=None).read()
+    def error(self, rows: Rows) -> Tensor:
+        """The posterior covariance of a typical row's factors, from rows with codes."""
         some = rows[:: 1 + len(rows) // min(500, chunk_rows(rows.x.shape[1:].numel()))].flat()
         spread = self.model.frame.weight.T @ self.guide.posterior(read(some.x), some.given, some.code).scale_tril
         variances = spread.square().sum((1, 2))
-        self.record.error = (spread @ spread.mT)[variances <= variances.quantile(0.98)].mean(0)
+        return (spread @ spread.mT)[variances <= variances.quantile(0.98)].mean(0)
 
     def decoded(self, rows: Rows) -> Decoded:
         return decoded(self.model, rows.code, read(rows.x), rows.given)

@@ -61,14 +61,12 @@ class Guidance(Protocol):
 class Started(NamedTuple):
     """The rows with their codes, which the frame makes white, and a mask of those that are usable.
 
-    The codes are ``refined`` if Newton steps, and not the encoder alone, gave them. ``proposed`` holds each row's
-    values in the directions that a search among nuisance found.
+    The codes are ``refined`` if Newton steps, and not the encoder alone, gave them.
     """
 
     rows: Rows
     usable: Tensor
     refined: bool
-    proposed: Tensor | None = None
 
 
 class Examination(NamedTuple):
@@ -88,7 +86,8 @@ class Mixing:
     """A decoder, encoder and likelihood, as the options of those names ask. ``evidence`` is for the sizes.
 
     The rows are ``steps`` if they belong to sequences. The guide is then only part of a later one, which needs the
-    encoder's own code of every step. Only a wide mixing has a ``width`` and nuisance.
+    encoder's own code of every step. Only a wide mixing has a ``width`` and nuisance. Its codes span the columns'
+    ``directions``, of which a search among the nuisance found the first ``num_found``.
     """
 
     spec: DataSpec
@@ -101,6 +100,8 @@ class Mixing:
     steps: bool = False
     nuisance_dim: int = 0
     width: int = 0
+    directions: Tensor | None = None
+    num_found: int | None = None
     outliers: str = "auto"
     # How much calibrated sensors may still vary a stable direction between domains, as a share of its variance.
     leeway: float = 0.0
@@ -150,14 +151,12 @@ class Mixing:
             fit.guide.refines = "none"  # an untrained decoder would lead the steps astray
             return Started(fit.with_codes(rows), torch.ones(len(rows), dtype=torch.bool), False)
         codes, usable = self._start(fit, rows, inputs, work, held, signatures, options)
-        codes, proposed = codes.split([self.latent_dim, codes.shape[-1] - self.latent_dim], -1)
         refined = fit.guide.refines == "all" or (work is not None and has_gaps(read(rows.x)))
-        return Started(
-            fit.with_codes(rows) if refined else rows.having(code=codes),
-            usable,
-            refined,
-            proposed if proposed.numel() else None,
-        )
+        return Started(fit.with_codes(rows) if refined else rows.having(code=codes), usable, refined)
+
+    def proposed(self, rows: Rows) -> Tensor | None:
+        """The rows' values in the directions that a search among nuisance found, if there was one."""
+        return None
 
     def holds_encoder(self, signatures: Guidance) -> bool:
         """Under a neural decoder, reconstruction would undo what labels or pairs identified."""
@@ -239,7 +238,7 @@ class Mixing:
         signatures: Guidance,
         options: FitOptions,
     ) -> tuple[Tensor, Tensor]:
-        """Return the encoder's code of each of the ``inputs``, then any proposed factors, and the usable rows' mask."""
+        """Return the encoder's code of each of the ``inputs``, and the usable rows' mask."""
         raise NotImplementedError
 
     @torch.no_grad()

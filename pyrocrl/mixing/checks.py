@@ -1,4 +1,4 @@
-"""Whether the decoder explains the data with the right number of factors, on which every other claim rests."""
+"""Whether the decoder explains the data with the right number of factors, and whether each factor stands."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Whether noise, or a decoder's lack of fit, could have moved each factor.
+"""Whether noise, a decoder's lack of fit or a search among nuisance could have moved each factor.
 
 No decoder explains real rows whole. A factor can stand all the same, if it is strong beside what is left, and if the
 labels would not have chosen another direction had the code held the residuals too.
@@ -12,10 +12,18 @@ from scipy.stats import chi2
 from torch import Tensor
 
 from pyrocrl.diagnostics.checks import SPARE, Check
-from pyrocrl.diagnostics.tolerances import MIN_FIDELITY, MIN_KEPT_WIDENED, MIN_SIGNAL, SIGNIFICANCE
+from pyrocrl.diagnostics.tolerances import (
+    MAX_PINNED,
+    MIN_AGREEMENT,
+    MIN_FIDELITY,
+    MIN_KEPT_WIDENED,
+    MIN_SIGNAL,
+    SIGNIFICANCE,
+)
 from pyrocrl.geometry.components import principal_components
 from pyrocrl.geometry.linear import affine_regression, group_means
 from pyrocrl.inference.residuals import Decoded
+from pyrocrl.io.labels import MIN_LABEL_ROWS
 from pyrocrl.models.latent import Frame
 
 # The components of the residuals that widen a code.
@@ -85,3 +93,38 @@ def _kept(z: Tensor, residuals: Tensor, means: Tensor) -> Tensor:
 
     narrow, wide = explained(z), explained(torch.cat([z, residuals @ components.axes], 1))
     return (narrow / wide.clamp_min(1e-9)).clamp(0, 1).sqrt()
+
+
+# A label that leaves a factor more of its usual variance than this may only have narrowed it.
+_STILL = 0.4 * MAX_PINNED
+_ADVICE = "Add rows, labels or measured rows."
+
+
+def search_repeats(z: Tensor, again: Tensor, names: Sequence[str]) -> list[Check]:
+    z, again = z.flatten(0, -2), again.flatten(0, -2)
+    agreement = (1 - (z - again).var(0) / z.var(0).clamp_min(1e-20)).clamp_min(0).sqrt().tolist()
+    finding = "{} is not found again when the search among the nuisance is repeated on other rows."
+    return [
+        Check("The search repeats", name, agreement[j], MIN_AGREEMENT, False, finding.format(name), _ADVICE, [j], True)
+        for j, name in enumerate(names)
+    ]
+
+
+def check_held_out_variance(z: Tensor, again: Tensor, env: Tensor, names: Sequence[str]) -> list[Check]:
+    """What varies where a label holds a factor still is noise. The search shrank it on its own rows, so take others."""
+    env = env.unique(return_inverse=True)[1]
+    counts, checks = env.bincount(), []
+    fitted, unseen = ((part - group_means(part, env)[env]).square() for part in (z, again))
+    stills = (group_means(fitted, env) < _STILL * fitted.mean(0)) & (counts >= MIN_LABEL_ROWS)[:, None]
+    for j in stills.any(0).nonzero()[:, 0].tolist():
+        still = stills[env, j]
+        shares = unseen[still, j] / unseen[~still, j].mean().clamp_min(1e-20)
+        # A few wild rows can hold most of the noise, and then its size is in doubt.
+        noise = float((shares.mean() + shares.std() / len(shares) ** 0.5).clamp_max(1))
+        finding = (
+            f"Labels hold {names[j]} still, but on rows that the search did not see it keeps up to {noise:.0%} of its "
+            f"variance, so a single row may read it at a correlation of only {(1 - noise) ** 0.5:.2f}."
+        )
+        assumption = "A pinned factor is still on other rows"
+        checks.append(Check(assumption, names[j], (1 - noise) ** 0.5, MIN_FIDELITY, False, finding, _ADVICE, [j]))
+    return checks

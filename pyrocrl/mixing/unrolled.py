@@ -24,6 +24,7 @@ from pyrocrl.mixing.sizing import unexplained
 from pyrocrl.mixing.working import Working
 from pyrocrl.models.likelihoods import has_gaps
 
+_ROWS_A_KNOT = 6
 _WIDTHS = (2, 5, 12)
 _RIDGES = (1e-4, 1e-3, 1e-2, 1e-1)
 # A thousand anchors do not cover a surface of more dimensions, and fewer rows than this do not show one.
@@ -83,20 +84,26 @@ class UnrolledImageMixing(UnrolledMixing, ImageMixing):
 
 
 def _regress(backbone: KernelBackbone, anchors: Anchors, codes: Tensor) -> None:
-    """Fit the codes by kernel ridge regression, in the view and at the sizes that best predict an anchor left out."""
-    best = torch.inf
+    """Fit the codes by kernel ridge regression, in the view and at the sizes that best predict an anchor left out.
+
+    The kernel's knots are means of neighbouring anchors, and half as many, so that a model file holds no row.
+    """
+    best, codes = torch.inf, codes.double()
     for projection, points in anchors.views:
         centre = points.mean(0)
-        spacing = torch.cdist(points - centre, points - centre).kthvalue(6).values.median()
-        for width in (spacing * each for each in _WIDTHS):
+        distances, nearest = torch.cdist(points - centre, points - centre).topk(_ROWS_A_KNOT, largest=False)
+        for width in (distances[:, -1].median() * each for each in _WIDTHS):
             scaled = ((points - centre) / width).double()
-            values, vectors = torch.linalg.eigh(similarity(scaled, scaled))
+            knots = scaled[nearest[: len(scaled) // 2]].mean(1)
+            sizes, axes = torch.linalg.eigh(similarity(knots, knots))
+            root = (axes / sizes.sqrt())[:, sizes > 1e-9 * sizes[-1]]
+            left, values, right = torch.linalg.svd(similarity(scaled, knots) @ root, full_matrices=False)
             for ridge in _RIDGES:
-                inverse = vectors / (values + ridge)
-                weights = inverse @ (vectors.T @ codes.double())
-                if (error := float((weights / (inverse * vectors).sum(1, keepdim=True)).square().mean())) < best:
-                    best = error
-                    backbone.hold(projection / width, centre / width, scaled, weights)
+                kept = values.square() / (values.square() + ridge)
+                residuals = (codes - left * kept @ (left.T @ codes)) / (1 - left.square() @ kept)[:, None]
+                if (error := float(residuals.square().mean())) < best:
+                    best, weights = error, root @ (right.T * kept / values @ (left.T @ codes))
+                    backbone.hold(projection / width, centre / width, knots, weights)
 
 
 def surface_dim(mixing: Mixing, options: Mapping[str, Any], rows: Rows) -> int | None:

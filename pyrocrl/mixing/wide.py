@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from pyrocrl.budgets import SOLVER_ROWS
 from pyrocrl.geometry.components import principal_components
-from pyrocrl.geometry.linear import least_squares
+from pyrocrl.geometry.linear import affine_regression, least_squares
 from pyrocrl.geometry.polynomial import monomials
+from pyrocrl.inference.crossfit import cross_fit
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.newton import laplace
 from pyrocrl.inference.training import FitOptions
@@ -13,14 +15,12 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.base import Examination, Guidance, start_rows
 from pyrocrl.mixing.codes import linear_codes
+from pyrocrl.mixing.factor_checks import check_held_out_variance, search_repeats
 from pyrocrl.mixing.networks import assign, nearest_linear
 from pyrocrl.mixing.polynomial import PolynomialMixing
-from pyrocrl.mixing.repeats import found_again, search_repeats, stays_still
 from pyrocrl.mixing.wide_code import widen
 from pyrocrl.mixing.working import Working, working_values
 from pyrocrl.models.decoders import NuisanceDecoder
-
-_MAX_ROWS = 10_000
 
 
 class WideMixing(PolynomialMixing):
@@ -32,6 +32,11 @@ class WideMixing(PolynomialMixing):
 
     def should_refine(self, fit: Fit, rows: Rows) -> bool:
         return fit.guide.refines == "all"
+
+    def proposed(self, rows: Rows) -> Tensor | None:
+        if self.directions is None or self.num_found is None or len(rows.x.shape) > 2:
+            return None
+        return self._values(rows) @ self.directions[:, : self.num_found]
 
     def screen(self, fit: Fit, rows: Rows, signatures: Guidance) -> Tensor:
         def ordinary(part: Rows) -> Tensor:
@@ -45,15 +50,27 @@ class WideMixing(PolynomialMixing):
     def checks(self, fit: Fit, rows: Rows, held: Tensor, signatures: Guidance) -> Examination:
         """Nuisance soaks up any lack of fit, so that cannot vouch for the subspace. Repeating the search can."""
         found = super().checks(fit, rows, held, signatures)
-        rows, order = rows[found.usual], torch.randperm(int(found.usual.sum()))[:_MAX_ROWS]
+        rows, order = rows[found.usual], torch.randperm(int(found.usual.sum()))[:SOLVER_ROWS]
         rows = rows[order.sort().values]
         values, z = self._values(rows), fit.factors(rows)
         everyone, labelled = torch.ones(len(values), dtype=torch.bool), "env" in rows.tensors
         wide = widen(values, everyone, min(self.width, len(rows) // 5), labelled)[0].of(rows)
-        again = found_again(wide, rows, z, signatures)
+        count = self.latent_dim if self.num_found is None else self.num_found
+
+        def search_again(seen: Tensor) -> Tensor:
+            """The other rows' factors, as far as the directions of a search on these rows span them."""
+            some = wide.select(seen)
+            directions = signatures.search(some, rows[seen], self.latent_dim)
+            inputs = wide.codes[~seen] @ some.leading(directions, max(count, directions.shape[1]))
+            weight, bias = affine_regression(inputs.flatten(0, -2), z[~seen].flatten(0, -2))
+            return inputs @ weight + bias
+
+        if not count:
+            return found
+        again = cross_fit(search_again, rows)
         checks = search_repeats(z, again, signatures.names)
         if labelled and z.dim() == 2:
-            checks += stays_still(z, again, rows.env, signatures.names)
+            checks += check_held_out_variance(z, again, rows.env, signatures.names)
         # A measured factor has its own cross-validation.
         found.checks.extend(check for check in checks if check.subject not in self.spec.measured)
         return found
@@ -69,16 +86,14 @@ class WideMixing(PolynomialMixing):
         options: FitOptions,
     ) -> tuple[Tensor, Tensor]:
         assert work is not None
+        assert self.directions is not None
         views, model, guide = rows.x.shape[1:-1].numel(), fit.model, fit.guide
-        wide, weight, ordinary = widen(work.values, (~held).repeat_interleave(views), self.width, "env" in rows.tensors)
+        ordinary = widen(work.values, (~held).repeat_interleave(views), self.width)[2]
         usable = self._kept(work.values, ordinary).reshape(-1, views).all(1)
         signatures.check_rows(rows[usable])
-        seen = wide.of(rows).select(usable & ~held)
-        proposed = signatures.search(seen, rows[usable & ~held], self.latent_dim)
-        directions = seen.leading(proposed, self.latent_dim)
         fitting = (usable & ~held).repeat_interleave(views)
-        codes = linear_codes(work.values, weight @ directions, fitting, fitting)
-        chosen = fitting.nonzero().squeeze(1)[torch.randperm(int(fitting.sum()))[:_MAX_ROWS]]
+        codes = linear_codes(work.values, self.directions, fitting, fitting)
+        chosen = fitting.nonzero().squeeze(1)[torch.randperm(int(fitting.sum()))[:SOLVER_ROWS]]
         x, values = read(inputs.x).flatten(0, -2)[chosen], codes.values[chosen]
         assert codes.linear is not None
         assign(guide.encoder.linear, *(nearest_linear(x, values) if guide.refines == "all" else codes.linear))
@@ -92,8 +107,7 @@ class WideMixing(PolynomialMixing):
             some = rows[usable & ~held][:128].flat()
             spread = laplace(model, guide.guess(read(some.x), some.given), read(some.x), some.given, 1).scale_tril
             guide.shared_spread.copy_(torch.linalg.cholesky((spread @ spread.mT).double().mean(0)))
-        found = self._encoded(fit, inputs)
-        return torch.cat([found, found @ least_squares(values, wide.codes[chosen] @ proposed)], -1), usable
+        return self._encoded(fit, inputs), usable
 
     def _make_decoder(self) -> nn.Module:
         return NuisanceDecoder(self.latent_dim, self.spec.num_columns, self.degree, self.nuisance_dim)

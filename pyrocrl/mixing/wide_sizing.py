@@ -8,10 +8,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyrocrl.budgets import SOLVER_ROWS
 from pyrocrl.diagnostics.tolerances import EXPLAINED, MAX_LEFT, MIN_DEGREE_GAIN
 from pyrocrl.geometry.components import signal_rank
 from pyrocrl.geometry.linear import least_squares
 from pyrocrl.geometry.polynomial import monomials, num_monomials
+from pyrocrl.inference.choose import choose
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.options import is_auto
 from pyrocrl.io.rows import Rows
@@ -29,7 +31,8 @@ from pyrocrl.progress import stage
 # From a wide code, its rows and the most directions wanted, to those for which the signatures have evidence.
 Search = Callable[[Wide, Rows, int], Tensor]
 
-_MAX_ROWS = 10_000
+# Without labels, what the signatures leave is returned too, as principal components, up to this many factors in all.
+_MAX_RETURNED = 16
 # Rows that a linear code explains whole lose factors to the nuisance only where the search has this many for each.
 _ROWS_TO_PRUNE = 50
 
@@ -50,7 +53,7 @@ def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search
     if not suited or wanted == 0 or (is_auto(wanted) and (narrow.spec.scaling.counts or narrow.spec.scaling.bounded)):
         return narrow
     with isolated(), torch.enable_grad():
-        rows = rows[rows.some(min(_MAX_ROWS, start_rows(rows)))]
+        rows = rows[rows.some(min(SOLVER_ROWS, start_rows(rows)))]
         flat = rows.flat()
         values = working_values(read(flat.x), flat.given, narrow.spec.scaling.counts, 100).values
         width, explained = wide_width(values[:: 1 + len(values) // 3000]), _explains(narrow)
@@ -58,26 +61,33 @@ def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search
             width = max(width, wanted + (1 if auto_dim else narrow.latent_dim))
         elif not _leaves_directions(narrow, values, width, explained, auto_dim):
             return narrow
-        wide, _, ordinary = widen(values, torch.ones(len(values), dtype=torch.bool), width, "env" in rows.tensors)
+        labelled, least = "env" in rows.tensors, max(1, len(narrow.spec.measured))
+        wide, weight, ordinary = widen(values, torch.ones(len(values), dtype=torch.bool), max(width, least), labelled)
         keep, width = ordinary.reshape(len(rows), -1).all(1), len(wide.scale)
         wide, values = wide.of(rows).select(keep), values.reshape(rows.x.shape)[keep]
         most = min(MAX_AUTO_DIM, width - (0 if is_auto(wanted) else wanted)) if auto_dim else narrow.latent_dim
         if not is_auto(wanted) and not 0 < most <= width - wanted:
             raise ValueError(f"nuisance_dim={wanted} and the factors exceed the {width} directions of X. Lower it.")
         directions = search(wide, rows[keep], most)
-        dim = (directions.shape[1] or min(most, narrow.latent_dim)) if auto_dim else narrow.latent_dim
-        if is_auto(wanted) and (dim >= width or (auto_dim and not _prunes(narrow, directions, explained, len(rows)))):
+        found = directions.shape[1]
+        fills = auto_dim and is_auto(wanted) and not labelled and len(rows.x.shape) == 2
+        dim = max(found, least, min(most, _MAX_RETURNED if fills else narrow.latent_dim * (not found)))
+        if is_auto(wanted) and not (_prunes(narrow, found, explained, len(rows), fills) if auto_dim else most < width):
             return narrow
-        z = (wide.codes @ wide.leading(directions, dim)).flatten(0, -2)
-        degree, residuals = _degree(z, values.flatten(0, -2), options["degree"])
+        if (dim := dim if auto_dim else most) >= width and not fills:
+            return narrow
+        directions = wide.leading(directions, dim)
+        degree, residuals = _degree((wide.codes @ directions).flatten(0, -2), values.flatten(0, -2), options["degree"])
         room = width - dim if degree == 1 else min(width - dim, signal_rank(residuals[:3000]))
     count = max(0, min(room, narrow.spec.num_varying - dim - 2)) if is_auto(wanted) else wanted
     row = {"latent_dim": dim, "degree": degree, "nuisance_dim": count, "directions": span(dim, degree) + count}
-    table = pd.DataFrame([{**row, "directions_seen": width, "with_evidence": directions.shape[1], "chosen": True}])
+    table = pd.DataFrame([{**row, "directions_seen": width, "with_evidence": found, "chosen": True}])
     if narrow.evidence is not None:
         table = pd.concat([narrow.evidence.assign(chosen=False, nuisance_dim=0), table], ignore_index=True)
     sizes = {"latent_dim": dim, "degree": degree, "nuisance_dim": count, "width": width, "evidence": table}
-    return WideMixing(**vars(replace(narrow, **sizes)))
+    return WideMixing(
+        **vars(replace(narrow, **sizes, directions=weight @ directions, num_found=found if found or fills else None))
+    )
 
 
 def needs_network(narrow: Mixing, options: Mapping[str, Any], rows: Rows, test: Callable[[Wide, Rows], bool]) -> bool:
@@ -89,7 +99,7 @@ def needs_network(narrow: Mixing, options: Mapping[str, Any], rows: Rows, test: 
     if narrow.degree > 1 and _explains(narrow):
         return False
     with isolated():
-        rows = rows[rows.some(_MAX_ROWS)]
+        rows = rows[rows.some(SOLVER_ROWS)]
         values = working_values(read(rows.x), rows.given, narrow.spec.scaling.counts, 100).values
         return test(wide_code_of(values), rows)
 
@@ -127,26 +137,21 @@ def _leaves_directions(narrow: Mixing, x: Tensor, width: int, explained: bool | 
     return float(log_residual(codes.values[codes.inliers].double(), white.double(), narrow.degree).exp()) > MAX_LEFT
 
 
-def _prunes(narrow: Mixing, directions: Tensor, explained: bool | None, num_rows: int) -> bool:
-    """Whether to count only the factors with evidence. With none, there is nothing to prefer to the variance."""
-    found, seen = directions.shape[1], narrow.latent_dim
+def _prunes(narrow: Mixing, found: int, explained: bool | None, num_rows: int, fills: bool) -> bool:
+    """Whether to prefer the ``found`` directions to the narrow code. Principal components beat a code that misfits."""
     if not explained or narrow.degree > 1:
-        return found > 0
+        return found > 0 or (fills and not explained)
+    seen = narrow.latent_dim
     return 0 < found <= min(seen - 3, 2 * seen // 3) and num_rows >= _ROWS_TO_PRUNE * seen
 
 
 def _degree(z: Tensor, x: Tensor, given: int | str) -> tuple[int, Tensor]:
     """The lowest degree that no higher one clearly beats on held-out rows, and its residuals."""
-    held, z = torch.arange(len(z)) % 4 == 0, z.clamp(-5, 5)
-
-    def residuals(degree: int) -> Tensor:
-        features = monomials(z, degree)
-        return x - features @ least_squares(features[~held], x[~held], ridge=1e-6)
-
-    left = residuals(best := 1 if is_auto(given) else int(given))
-    for degree in range(2, MAX_AUTO_DEGREE + 1) if is_auto(given) else ():
-        if num_monomials(z.shape[1], degree) < min(300, len(z) / 20):
-            trial = residuals(degree)
-            if trial[held].square().mean() < (1 - MIN_DEGREE_GAIN) * left[held].square().mean():
-                best, left = degree, trial
-    return best, left
+    affordable = [d for d in range(2, MAX_AUTO_DEGREE + 1) if num_monomials(z.shape[1], d) < min(300, len(z) / 20)]
+    degrees, held = [1, *affordable] if is_auto(given) else [int(given)], torch.arange(len(z)) % 4 == 0
+    features = [monomials(z.clamp(-5, 5), degree) for degree in degrees]
+    residuals = [x - each @ least_squares(each[~held], x[~held], ridge=1e-6) for each in features]
+    # Each row's normal log-likelihood for one column, at the candidate's own noise.
+    errors = [each[held].square().mean(1) + 1e-12 for each in residuals]
+    best = choose([-(error / error.mean() + error.mean().log()) / 2 for error in errors], MIN_DEGREE_GAIN)
+    return degrees[best], residuals[best]

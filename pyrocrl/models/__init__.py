@@ -2,6 +2,7 @@
 
 from pyrocrl.models.decoders import ConvDecoder, MLPDecoder, PolynomialDecoder
 from pyrocrl.models.domains import DomainPrior, MMDPenalty, RangePenalty
+from pyrocrl.models.evidence import Evidence, sample_frame
 from pyrocrl.models.interventions import InterventionalPrior
 from pyrocrl.models.latent import Frame, LatentModel
 from pyrocrl.models.likelihoods import (
@@ -27,6 +28,7 @@ __all__ = [
     "ConvDecoder",
     "DiagonalMixturePrior",
     "DomainPrior",
+    "Evidence",
     "Frame",
     "IndependentPrior",
     "InterventionalPrior",
@@ -52,4 +54,5 @@ __all__ = [
     "SwitchingModel",
     "Transitions",
     "penalty_factor",
+    "sample_frame",
 ]

@@ -25,33 +25,9 @@ class ParameterModel:
         """Each site's value as fitted."""
         raise NotImplementedError
 
-    def owners(self) -> dict[str, Tensor]:
-        """For sites whose entries each concern one label alone, the code of that label."""
-        return {}
-
     def derived(self, sites: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """What is reported of one draw of the sites."""
+        """What is reported of draws of the sites, which lie along the first axis."""
         return dict(sites)
-
-
-def masked_normal(name: str, mask: Tensor, loc: Tensor | float, scale: Tensor | float) -> Tensor:
-    """A site for the masked entries of a tensor, whose others are 0."""
-    blank = torch.zeros(mask.shape, dtype=torch.float64)
-    if not mask.any():
-        return blank
-    return filled(mask, pyro.sample(name, dist.Normal((blank + loc)[mask], (blank + scale)[mask]).to_event(1)))
-
-
-def filled(mask: Tensor, values: Tensor | None) -> Tensor:
-    blank = torch.zeros(mask.shape, dtype=torch.float64)
-    return blank if values is None else blank.index_put(mask.nonzero(as_tuple=True), values)
-
-
-def unit_frame(shear: Tensor, correlation: Tensor) -> tuple[Tensor, Tensor]:
-    """The map to sheared factors of unit spread, and the spreads that it divides by."""
-    frame = torch.eye(len(shear), dtype=shear.dtype) + shear
-    spread = (frame * (correlation @ frame)).sum(0).sqrt()
-    return frame / spread, spread
 
 
 @dataclass(frozen=True)
@@ -67,7 +43,7 @@ class RefittedFrame(ParameterModel):
 
     def __call__(self) -> None:
         errors = self.errors[:, self.free].T / len(self.errors) ** 0.5
-        shear = masked_normal("shear", self.free, 0.0, SHEAR_SCALE)[self.free]
+        shear = pyro.sample("shear", dist.Normal(errors.new_zeros(len(errors)), SHEAR_SCALE).to_event(1))
         noise = dist.LowRankMultivariateNormal(shear, 0.75**0.5 * errors, 0.25 * errors.square().sum(1) + 1e-12)
         pyro.sample("estimate", noise, obs=torch.zeros(len(errors), dtype=torch.float64))
 
@@ -79,7 +55,9 @@ class RefittedFrame(ParameterModel):
         return {"shear": torch.zeros_like(self.correlation)[self.free]}
 
     def derived(self, sites: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {"frame": unit_frame(filled(self.free, sites["shear"]), self.correlation)[0]}
+        frame = torch.eye(len(self.free)).to(self.correlation).repeat(len(sites["shear"]), 1, 1)
+        frame[:, self.free] = sites["shear"]
+        return {"frame": frame / (frame * (self.correlation @ frame)).sum(1, keepdim=True).sqrt()}
 
 
 @dataclass(frozen=True)
@@ -106,4 +84,4 @@ class RegimeChain(ParameterModel):
 
     def derived(self, sites: Mapping[str, Tensor]) -> dict[str, Tensor]:
         transition = sites["transition"]
-        return {"transition": transition, "duration": 1 / (transition * (1 - torch.eye(len(transition)))).sum(1)}
+        return {"transition": transition, "duration": 1 / (transition * (1 - torch.eye(len(self.counts)))).sum(-1)}

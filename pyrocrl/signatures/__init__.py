@@ -2,14 +2,14 @@
 
 from pyrocrl.diagnostics.checks import Assessment, Check, Claim
 from pyrocrl.mixing.wide_code import Wide
-from pyrocrl.signatures.auxiliary.signature import Auxiliary
+from pyrocrl.signatures.auxiliary import Auxiliary
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.domains.signature import Domains
 from pyrocrl.signatures.interventions.signature import Interventions
 from pyrocrl.signatures.measured.signature import Measured
 from pyrocrl.signatures.mixture.signature import Mixture
-from pyrocrl.signatures.non_gaussian.signature import NonGaussian
-from pyrocrl.signatures.pairs.signature import Pairs
+from pyrocrl.signatures.non_gaussian import NonGaussian
+from pyrocrl.signatures.pairs import Pairs
 from pyrocrl.signatures.support.signature import Support
 
 __all__ = [

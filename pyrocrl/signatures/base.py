@@ -1,6 +1,6 @@
 """A signature: one kind of evidence, with its solver, prior, penalties and checks side by side."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
@@ -10,11 +10,14 @@ import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from pyrocrl.diagnostics.checks import BLOCK, IDENTIFIED, Assessment
 from pyrocrl.diagnostics.report import Picture
-from pyrocrl.geometry.linear import random_rotation
+from pyrocrl.geometry.linear import affine_regression, random_rotation, whiten
+from pyrocrl.geometry.subspaces import orthonormal
 from pyrocrl.inference.encoders import Encoder, Flow
+from pyrocrl.inference.frame import find_mode
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.mixing.base import Mixing
@@ -25,8 +28,8 @@ from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.latent import Frame
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.models.priors import MixturePrior
-from pyrocrl.signatures.canonical import canonical_form
-from pyrocrl.signatures.refits import NUM_REFITS, refit_errors
+from pyrocrl.signatures.canonical import canonical_form, canonical_rest
+from pyrocrl.signatures.subspace import Proposal, select_subspace
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +103,11 @@ class Factors:
         The standardised cells ``x``, and each row's label code ``env`` if the signature reads a label.
     prior, frame
         The model's. They are ``None`` where another signature supplied the prior.
+    again
+        In `diagnose`, for a ``refittable`` signature, the standardised factors in frames that were solved for without
+        each row's fold.
+    error
+        For the signature that supplies the prior, the covariance of a row's error in ``z``.
 
     Examples
     --------
@@ -113,6 +121,8 @@ class Factors:
     rows: Rows
     prior: Any = None
     frame: Any = None
+    error: Any = None
+    again: Tensor | None = None
 
     @property
     def env(self) -> Tensor:
@@ -121,11 +131,18 @@ class Factors:
     def turned(self, weight: Tensor, bias: Tensor | float = 0.0) -> "Factors":
         """Change the model's factors to ``z @ weight + bias``, and return them. Only the prior's supplier can."""
         self.frame.compose(weight, bias)
-        return replace(self, z=self.frame(self.rows.code).detach())
+        return replace(self, z=self.frame(self.rows.code).detach(), error=weight.T @ self.error @ weight)
+
+
+def searched_span(codes: Tensor, rows: Rows) -> Tensor:
+    """An orthonormal basis of the directions that a search among nuisance found, or of all if there was none."""
+    if "proposed" not in rows.tensors:
+        return torch.eye(codes.shape[-1])
+    return orthonormal(affine_regression(codes, rows.get("proposed"))[0])
 
 
 class Signature(BaseEstimator):
-    """One kind of evidence that singles factors out. Subclass it, and define `identify` and `assess`.
+    """One kind of evidence that singles factors out. Subclass it, and define `evidence` and `assess`.
 
     The constructor only stores options, as in scikit-learn. A fit works on a copy, which it gives a `Setting` as
     ``setting`` and the latest `Identification` as ``found``. Whatever must outlive the fit belongs in its evidence.
@@ -149,18 +166,19 @@ class Signature(BaseEstimator):
     reads_dose
         Whether it takes a ``dose`` in its rows. Its prior then gets that as a keyword.
     refittable
-        Whether `identify` works with factors in place of the cells ``rows.x``, which a fit does not keep. Refits then
-        give its directions a posterior.
-    needs_errors
-        Whether `identify` finds a simulated draw of the encoder's ``"error"`` in its rows, under polynomial mixing.
+        Whether `identify` works with factors in place of the cells ``rows.x``, and on any part of the rows. Refits
+        then give its directions a posterior, and `diagnose` asks that they find each factor again.
 
     Examples
     --------
-    >>> from pyrocrl.signatures import Assessment, Check, Claim, Identification, Signature
+    >>> from pyrocrl.signatures import Assessment, Check, Claim, Signature
     >>> class Skewed(Signature):
-    ...     def identify(self, codes, rows, fixed):
-    ...         third = torch.einsum("ni,nj,n->ij", codes, codes, codes @ torch.randn(codes.shape[1]))
-    ...         return Identification(torch.linalg.eigh(third).eigenvectors)
+    ...     def evidence(self, codes, rows):
+    ...         def program():
+    ...             frame = torch.linalg.qr(crl.models.sample_frame(codes.shape[1])).Q
+    ...             pyro.factor("skew", len(codes) * (codes @ frame).pow(3).mean(0).square().sum())
+    ...
+    ...         return program
     ...
     ...     def assess(self, factors):
     ...         skews = factors.z[factors.held].pow(3).mean(0).abs().tolist()
@@ -178,7 +196,6 @@ class Signature(BaseEstimator):
     batch_size: ClassVar[int] = 512
     precedence: ClassVar[int] = 1
     holds_encoder: ClassVar[bool] = False
-    needs_errors: ClassVar[bool] = False
     anchors: ClassVar[bool] = False
     pools_labels: ClassVar[bool] = False
     reads_dose: ClassVar[bool] = False
@@ -187,31 +204,35 @@ class Signature(BaseEstimator):
     setting: Setting
     found: Identification
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "frame_errors" in vars(cls):
+            raise TypeError(f"{cls.__name__}.frame_errors would be ignored. Delete it, and set refittable = True.")
+
+    def evidence(self, codes: Tensor, rows: Rows) -> Callable[..., Any]:
+        """Return a Pyro program of white ``codes``, with a site ``"frame"`` whose mode turns them into the factors.
+
+        It is a function without arguments, or a `pyrocrl.models.Evidence`. Penalties are ``pyro.factor`` statements.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define evidence(codes, rows), or identify.")
+
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
-        """Solve for the factors in white ``codes``, of which they are an affine image.
+        """Solve for the factors, an affine image of the white ``codes``: by default, the mode of `evidence`.
 
         ``fixed`` holds the directions that earlier signatures settled. Ignoring it is safe: the results are merged.
         Among nuisance, ``rows.get("proposed")`` holds the values along any directions that `search` found.
         """
-        raise NotImplementedError(f"{type(self).__name__} must define identify(codes, rows, fixed).")
+        if not (basis := searched_span(codes, rows)).shape[1]:
+            return Identification(basis)
+        start = fixed.evidence.get("start")
+        sites = None if start is None else {"frame": basis.T @ start[:, : basis.shape[1]]}
+        return Identification(
+            basis @ normalize(find_mode(self.evidence(codes @ basis, rows), start=sites).frame.float(), dim=0)
+        )
 
     def assess(self, factors: Factors) -> Assessment:
         """Test the assumptions. Return a claim for each factor, and the checks on which the claims rest."""
         raise NotImplementedError(f"{type(self).__name__} must define assess(factors).")
-
-    def frame_errors(self, rows: Rows) -> Tensor:
-        """Draws of how much of factor i the true factor j holds, ``(12, i, j)``, given standardised factors ``rows.x``.
-
-        By default `identify` is repeated on parts of the rows if the signature is ``refittable``, and else they are 0.
-        """
-        if not self.refittable:
-            return torch.zeros(NUM_REFITS, self.setting.latent_dim, self.setting.latent_dim)
-
-        def solve(codes: Tensor, part: Rows, start: Tensor) -> list[Tensor]:
-            found = copy(self).identify(codes, part, Identification(start[:, :0]))
-            return [] if found.directions is None else [found.directions[:, block] for block in found.groups]
-
-        return refit_errors(solve, rows, self.found.groups)
 
     def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
         """Among nuisance, return up to ``count`` directions of the wide code for which there is evidence, best first.
@@ -219,7 +240,21 @@ class Signature(BaseEstimator):
         `identify` then works in their span, which is completed by the leading components. ``taken`` holds what earlier
         signatures found. This also decides the number of factors, so it may use the options but not ``setting``.
         """
-        return taken[:, :0]
+        return select_subspace(self, wide, rows, count, taken)
+
+    def proposals(self, wide: Wide, rows: Rows) -> Sequence[Proposal]:
+        """For the default `search`, functions from a wide code and its rows to promising directions, simplest first."""
+        return []
+
+    def contrast(self, values: Tensor, rows: Rows) -> Tensor:
+        """How clearly each column of standardised ``values`` shows this signature. Up to 1 is too little to matter."""
+        raise NotImplementedError(f"{type(self).__name__} has proposals, so it must define contrast(values, rows).")
+
+    def null(self, wide: Wide, rows: Rows) -> tuple[Wide, Rows]:
+        """The same rows without the signature: with shuffled labels if it reads any, and else with normal codes."""
+        if self.label:
+            return wide, rows.having(env=rows.env[torch.randperm(len(rows))])
+        return Wide(whiten(torch.randn_like(wide.codes)), wide.scale), rows
 
     def prior(self, frame: Frame) -> nn.Module:
         """An untrained module from ``env``, or ``None``, to the law of a row's factors. By default it prefers none."""
@@ -275,8 +310,11 @@ class Signature(BaseEstimator):
 
     def canonical(self, factors: Factors) -> tuple[Tensor, Tensor]:
         """The weight and bias that give trained factors a reproducible order, sign and scale."""
+        z, x, solved = factors.z, factors.rows.x, sum(map(len, self.found.groups))
+        if self.setting.mixing.width and solved < z.shape[-1]:
+            return canonical_rest(z, x, solved, reorder=self.found.names is None)
         singles = self.found.groups in ([], [[j] for j in range(self.setting.latent_dim)])
-        return canonical_form(factors.z, factors.rows.x, reorder=singles and self.found.names is None)
+        return canonical_form(z, x, reorder=singles and self.found.names is None)
 
     def finish_prior(self, factors: Factors) -> nn.Module:
         """Return the prior of the canonical factors. One that lives on the code, behind the frame, is so already."""

@@ -1,9 +1,13 @@
-"""A reproducible order, sign and scale for factors, which the data leave free."""
+"""A reproducible order, sign and scale for factors and blocks, which the data leave free, and a block's size."""
 
+from typing import Any
+
+import pandas as pd
 import torch
 from torch import Tensor
 
 from pyrocrl.geometry.linear import block_frame
+from pyrocrl.io.options import check_choice, check_count
 from pyrocrl.io.stored import Observations, chunks
 
 
@@ -34,6 +38,13 @@ def canonical_blocks(z: Tensor, x: Observations, size: int) -> tuple[Tensor, Ten
     return weight @ signs, bias
 
 
+def canonical_rest(z: Tensor, x: Observations, count: int, reorder: bool) -> tuple[Tensor, Tensor]:
+    """As `canonical_form` for the first ``count`` factors. The others are the principal axes of what those leave."""
+    weight = canonical_blocks(z, x, count)[0]
+    weight[:, :count] = torch.eye(z.shape[-1], count) @ canonical_form(z[..., :count], x, reorder)[0]
+    return weight, -z.flatten(0, -2).mean(0) @ weight
+
+
 def _loadings(z: Tensor, x: Observations) -> Tensor:
     """The covariance of each factor with each column, over all rows and views."""
     z = z.flatten(0, -2)
@@ -42,3 +53,25 @@ def _loadings(z: Tensor, x: Observations) -> Tensor:
         rows = chunk.flatten(0, -2).nan_to_num()
         total, start = total + z[start : start + len(rows)].T @ rows, start + len(rows)
     return total
+
+
+def check_block_size(name: str, value: Any, latent_dim: int, init: str, minimum: int = 1) -> int:
+    """Return the size of a block, or 0 while it is "auto" and undecided."""
+    if isinstance(value, str):
+        check_choice(f"{name}, unless it is a number,", value, ("auto",))
+        if init == "random":
+            raise ValueError(f"{name}='auto' is decided in the warm start, which init='random' skips. Give a number.")
+        return 0
+    check_count(name, value, minimum)
+    if value >= latent_dim:
+        raise ValueError(
+            f"{name}={value} must be below latent_dim={latent_dim}, which also counts the factors that change. "
+            f"Lower {name} or raise latent_dim."
+        )
+    return int(value)
+
+
+def block_evidence(index: str, values: torch.Tensor, measure: str, verdict: str, limit: float) -> pd.DataFrame:
+    """Tabulate, for each size of block, the worst of its directions' ``values`` and if that is within ``limit``."""
+    worst = values.cummax(0).values.double().numpy()
+    return pd.DataFrame({measure: worst, verdict: worst <= limit}, pd.RangeIndex(1, len(worst) + 1, name=index))

@@ -27,9 +27,8 @@ from pyrocrl.progress import stage
 from pyrocrl.signatures.base import Factors, Identification, Setting, Signature
 from pyrocrl.signatures.canonical import canonical_form
 from pyrocrl.signatures.inputs import rows_for, search_together
-from pyrocrl.signatures.merging import completed, merged, places
-from pyrocrl.signatures.refits import NUM_REFITS
-from pyrocrl.signatures.verdicts import Part, combined
+from pyrocrl.signatures.merging import Part, combined, completed, merged, places
+from pyrocrl.signatures.refits import NUM_REFITS, Solver, agreement_checks, found_again, refit_errors, standardize
 
 _BENT = Claim(
     UNIDENTIFIED,
@@ -88,9 +87,8 @@ class Combination:
             if each.setting.init != "geometric":
                 each.found = each.guess(own.code, own)
             else:
-                if each.needs_errors and self.mixing.affine:
-                    own = rows_for(each, rows.having(code=codes, error=fit.encoder_errors(rows)))
-                each.found = _checked(each, each.identify(own.code, own, merged(sound, dim)), dim)
+                fixed = merged(sound, dim).having(error=fit.error(rows.first_view()))
+                each.found = _checked(each, each.identify(own.code, own, fixed), dim)
             frames.append(torch.eye(dim) if each.found.directions is None else completed(each.found.directions.float()))
             if not alone and each.setting.init == "geometric":
                 seen = Factors(own.code @ frames[-1], self.names, torch.ones(len(own), dtype=torch.bool), own)
@@ -145,11 +143,20 @@ class Combination:
         """Test the fit's factors, or else ``z``. ``affine`` says whether the codes are known to be an affine image."""
         parts = []
         for each, columns in self._pairs():
-            found = each.assess(self._factors(each, fit, rows, held, z))
+            factors, blocks = self._factors(each, fit, rows, held, z), each.found.groups
+            if each.refittable and not each.anchors and each.setting.init == "geometric":
+                own = standardize(factors.z.flatten(0, -2)).reshape(factors.z.shape)
+                factors = replace(
+                    factors, again=found_again(self._solver(each), own, factors.rows.having(x=own), blocks)
+                )
+            found = each.assess(factors)
             if not isinstance(found, Assessment) or len(found.claims) != len(columns):
                 raise ValueError(
                     f"{type(each).__name__}.assess must return an Assessment with a claim for each factor."
                 )
+            if factors.again is not None:
+                claimed = [j for j, claim in enumerate(found.claims) if claim.verdict != UNIDENTIFIED]
+                found.checks += agreement_checks(factors.z, factors.again, factors.names, claimed)
             if not affine and not each.holds_encoder:
                 found.claims = [_BENT] * len(columns)
             parts.append(Part(type(each).__name__, found, each.found.groups, columns))
@@ -160,8 +167,12 @@ class Combination:
         dim = self.mixing.latent_dim
         errors, sizes = torch.zeros(NUM_REFITS, dim, dim), [dim + 1] * dim
         for each, columns in self._pairs():
-            rows = sample.having(x=sample.get("x")[..., columns], **({} if each.anchors else {"measured": None}))
-            drawn = each.frame_errors(rows_for(each, rows))
+            if not each.refittable or each.setting.init != "geometric":
+                continue
+            rows = rows_for(
+                each, sample.having(x=sample.get("x")[..., columns], **({} if each.anchors else {"measured": None}))
+            )
+            drawn = refit_errors(self._solver(each, warm=True), rows.get("x"), rows, each.found.groups)
             for j, size in ((j, len(block)) for block in each.found.groups for j in block):
                 if size < sizes[columns[j]]:
                     errors[:, columns, columns[j]], sizes[columns[j]] = drawn[:, :, j], size
@@ -226,6 +237,18 @@ class Combination:
     def _pairs(self) -> list[tuple[Signature, list[int]]]:
         return list(zip(self.members, self.columns, strict=True))
 
+    def _solver(self, signature: Signature, warm: bool = False) -> Solver:
+        """Solve again, from scratch or, if ``warm``, from the fitted frame. Among nuisance the subspace is as found."""
+        count, dim = sum(map(len, signature.found.groups)), self.mixing.latent_dim
+
+        def solve(codes: Tensor, rows: Rows, fitted: Tensor) -> list[Tensor]:
+            fixed = Identification(fitted[:, :0]).having(start=fitted if warm else None)
+            proposed = codes @ fitted[:, :count] if self.mixing.width and count < dim else None
+            found = copy(signature).identify(codes, rows.having(proposed=proposed), fixed)
+            return [] if found.directions is None else [found.directions[:, block] for block in found.groups]
+
+        return solve
+
     def _label(self, signature: Signature) -> str:
         """Without a second label, the domains are those in ``env``."""
         return "domain" if signature.label == "domain" and "domain" in self.mixing.spec.labels else "env"
@@ -239,7 +262,7 @@ class Combination:
             torch.ones(len(rows), dtype=torch.bool) if held is None else held,
         )
         own = rows_for(signature, rows.having(z=z[..., columns], held=held))
-        shared = (fit.model.prior, fit.model.frame) if signature is self.owner else ()
+        shared = (fit.model.prior, fit.model.frame, fit.error(rows.first_view())) if signature is self.owner else ()
         z, held = own.get("z"), own.get("held")
         return Factors(z, [names[j] for j in columns], held, own.having(z=None, held=None), *shared)
 

@@ -1,19 +1,18 @@
-"""Factors found again from scratch, so that no row judges a direction that it helped to choose."""
+"""Factors found again on other rows: for the verdict, and for the error of a frame that has no regular curvature."""
 
 from collections.abc import Callable, Sequence
 
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from pyrocrl.diagnostics.checks import Check
-from pyrocrl.diagnostics.tolerances import MAX_REFIT_ERROR
+from pyrocrl.diagnostics.tolerances import MIN_AGREEMENT
 from pyrocrl.geometry.linear import covariance, inverse_root
+from pyrocrl.inference.crossfit import cross_fit, folds
 from pyrocrl.io.rows import Rows
 
-NUM_REFITS = 12
-_MAX_REFIT_ROWS = 1500
-_MIN_LABEL_ROWS = 50
+# Budgets: the refits behind a frame's error, and the rows of each.
+NUM_REFITS, _REFIT_ROWS = 8, 1500
 
 Blocks = Sequence[Sequence[int]]
 # From white codes, their rows and the fitted directions, to the directions of each block that it finds.
@@ -24,25 +23,27 @@ def standardize(z: Tensor) -> Tensor:
     return (z - z.mean(0)) / z.std(0, correction=0).clamp_min(1e-12)
 
 
-def align(directions: Tensor, z: Tensor) -> Tensor:
-    """Order, flip and scale ``directions`` so that ``z @ directions`` resembles the standardised factors ``z``."""
-    directions = directions / (z @ directions).std(0, correction=0).clamp_min(1e-12)
-    correlations = z.T @ z @ directions / len(z)
-    order = linear_sum_assignment(correlations.abs().numpy(), maximize=True)[1]
-    return directions[:, order] * torch.where(correlations[:, order].diagonal() < 0, -1, 1)
+def found_again(solve: Solver, z: Tensor, rows: Rows, blocks: Blocks) -> Tensor:
+    """Each row's standardised factors ``z``, in a frame that was solved for without that row's fold."""
+    correlation = covariance(z.flatten(0, -2))
+    return cross_fit(lambda seen: z[~seen] @ _refitted(solve, z[seen], rows[seen], correlation, blocks), rows)
 
 
-def agreement_checks(z: Tensor, refits: Sequence[Tensor], names: Sequence[str]) -> list[Check]:
-    """Test the jackknife estimate of how far each factor's correlation with the truth falls short of 1.
+def agreement(z: Tensor, again: Tensor) -> Tensor:
+    """The correlation of each factor with itself as it was found on other rows."""
+    return (standardize(z.flatten(0, -2)) * standardize(again.flatten(0, -2))).mean(0).nan_to_num()
 
-    ``refits`` are aligned directions, each found without one fold of the rows. A single one is from unseen rows.
-    """
-    agreement = torch.stack([(z * (z @ directions)).mean(0) for directions in refits]).mean(0).tolist()
-    assumption, advice, checks = "A refit finds the same factor", "Add rows, or use another signature.", []
-    for j, (name, value) in enumerate(zip(names, agreement, strict=True)):
-        finding, error = f"{name} moves when it is fitted again on other rows.", max(1, len(refits) - 1) * (1 - value)
-        checks.append(Check(assumption, name, error, MAX_REFIT_ERROR, True, finding, advice, [j], True))
-    return checks
+
+def agreement_checks(z: Tensor, again: Tensor, names: Sequence[str], columns: Sequence[int]) -> list[Check]:
+    finding, advice = (
+        "{} is not found again when the fit is repeated on other rows.",
+        "Add rows, labels or measured rows.",
+    )
+    values, assumption = agreement(z, again).tolist(), "A refit finds the same factor"
+    return [
+        Check(assumption, names[j], values[j], MIN_AGREEMENT, False, finding.format(names[j]), advice, [j], True)
+        for j in columns
+    ]
 
 
 def too_few_rows(z: Tensor) -> list[Check]:
@@ -53,49 +54,37 @@ def too_few_rows(z: Tensor) -> list[Check]:
     return [] if check.passed else [check]
 
 
-def refit_errors(solve: Solver, rows: Rows, blocks: Blocks, rate: float = 0.5) -> Tensor:
-    """Draws of the error in the shears of standardised factors ``rows.x``, from refits on random parts of the rows.
+def refit_errors(solve: Solver, z: Tensor, rows: Rows, blocks: Blocks) -> Tensor:
+    """Draws of how much of standardised factor i the true factor j holds, ``(refits, i, j)``.
 
-    That error falls as the number of rows to the power of ``rate``, so a part's deviation is scaled to the whole's.
+    This is subsampling (Politis and Romano, 1994): a fit to 1 / k of the rows deviates from the whole's by
+    ``sqrt(k - 1)`` times that one's own error.
     """
-    errors, dim = [], rows.x.shape[-1]
+    labels = len(rows.env.unique()) if "env" in rows.tensors else 1
+    count, errors = max(2, len(z) // max(_REFIT_ROWS, min(50 * labels, 4 * _REFIT_ROWS))), []
+    correlation = covariance(z.flatten(0, -2))
     for _ in range(NUM_REFITS):
-        part = _part(rows)
-        try:
-            errors.append(shear_of(solve, rows, part, blocks) / ((len(rows) / len(part)) ** (2 * rate) - 1) ** 0.5)
-        except (ValueError, torch.linalg.LinAlgError):  # so few rows fix nothing
-            errors.append(torch.randn(dim, dim).fill_diagonal_(0))
+        part = folds(rows, count) == 0
+        frame = _refitted(solve, z[part], rows[part], correlation, blocks)
+        errors.append((frame / frame.diagonal().clamp_min(0.3)).fill_diagonal_(0) / (count - 1) ** 0.5)
     return torch.stack(errors)
 
 
-def _part(rows: Rows) -> Rows:
-    """Half of the rows at most, with its share of the measured ones and of each label. Tiny labels go whole."""
-    order, size = torch.randperm(len(rows)), min(len(rows) // 2, _MAX_REFIT_ROWS)
-    if "measured" in rows.tensors:
-        return rows[order[rows.get("measured")[order].isnan().all(1).int().argsort(stable=True)][::2]]
-    if "env" not in rows.tensors:
-        return rows[order[:size]]
-    counts = rows.env.bincount()
-    if len(counts) > _MAX_REFIT_ROWS // _MIN_LABEL_ROWS and counts.median() < 2 * _MIN_LABEL_ROWS:
-        part = rows[torch.randperm(len(counts))[rows.env].argsort()[: min(len(rows) // 2, 4 * size)]]
-    else:
-        size = min(len(rows) // 2, max(size, _MIN_LABEL_ROWS * len(counts)))
-        part = rows[order[rows.env[order].argsort(stable=True)][torch.linspace(0, len(rows) - 1, size).long()]]
-    return part.having(env=part.env.unique(return_inverse=True)[1])
+def _refitted(solve: Solver, z: Tensor, rows: Rows, correlation: Tensor, blocks: Blocks) -> Tensor:
+    """The frame of a solve on these rows, matched to the fitted one.
 
-
-def shear_of(solve: Solver, rows: Rows, part: Rows, blocks: Blocks) -> Tensor:
-    """How much of the others each factor takes in when it is solved for in a ``part`` of the rows.
-
-    It is matched to the nearest block of the same size as its own, since turning within a block is no error.
+    Each block is projected on the nearest one of its size, since turning within a block is no error.
     """
-    correlation = covariance(rows.get("x").flatten(0, -2))
-    whitener, shear = inverse_root(correlation), torch.zeros_like(correlation)
-    spans = [whitener @ span.float() for span in solve(part.get("x") @ whitener, part, whitener.inverse())]
-    for block in map(list, blocks if spans else ()):
+    whitener, frame = inverse_root(correlation), torch.eye(len(correlation))
+    try:
+        spans = [whitener @ span.float() for span in solve(z @ whitener, rows, whitener.inverse())]
+    except (ValueError, torch.linalg.LinAlgError):  # so few rows fix nothing
+        spans = []
+    if not spans:
+        return torch.randn_like(frame) if blocks else frame
+    for block in map(list, blocks):
         gap, own = min(abs(span.shape[1] - len(block)) for span in spans), correlation[:, block]
         alike = [span for span in spans if abs(span.shape[1] - len(block)) == gap]
         options = [span @ torch.linalg.pinv(span.T @ correlation @ span) @ span.T @ own for span in alike]
-        best = options[int(torch.stack([(each * own).sum() for each in options]).argmax())]
-        shear[:, block] = best / best[block].diagonal().clamp_min(0.3)
-    return shear.fill_diagonal_(0)
+        frame[:, block] = options[int(torch.stack([(each * own).sum() for each in options]).argmax())]
+    return frame

@@ -6,15 +6,16 @@ import torch
 
 import pyrocrl as crl
 from pyrocrl.diagnostics.tolerances import EXPLAINED
-from pyrocrl.geometry.box import smallest_box
 from pyrocrl.geometry.linear import whiten
+from pyrocrl.inference.box import smallest_box
 from pyrocrl.inference.residuals import lack_of_fit
 from pyrocrl.mixing.sizing import choose_size
-from pyrocrl.signatures.auxiliary.checks import assess_modulation
 from pyrocrl.signatures.domains.checks import assess_domains
-from pyrocrl.signatures.pairs.checks import assess_pairs
+from pyrocrl.signatures.modulation import assess_modulation
+from pyrocrl.signatures.pairs import assess_pairs
 from pyrocrl.signatures.support.checks import assess_support
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 NAMES = ["a", "b", "c"]
 
 
@@ -98,12 +99,9 @@ def test_sizes_that_span_the_same_nine_directions_are_told_apart(size):
     assert found.evidence.query("chosen")[["latent_dim", "degree", "directions_seen"]].values.tolist() == [[*size, 9]]
 
 
-@pytest.mark.parametrize(("draw", "expected"), [(torch.randn, 0), (torch.rand, 12)])
-def test_a_box_is_not_believed_for_fitting_its_own_rows(draw, expected):
-    def identified(held):
-        return (assess_support(z, names, held).factor_table(names)["verdict"] == "identified").sum()
-
-    codes, names = draw(400, 12), list("abcdefghijkl")
-    z = codes @ smallest_box(codes)
-    assert identified(None) > 0
-    assert identified(torch.zeros(400, dtype=torch.bool)) == expected
+@pytest.mark.parametrize(("law", "expected"), [("gaussian", 0), ("uniform", 8)])
+def test_a_box_is_not_believed_for_fitting_its_own_rows(law, expected):
+    X = crl.datasets.make_factors(400, 8, law=law, degree=1, num_columns=30, noise=0.02, random_state=0).X
+    model = crl.IndependentSupport(8, degree=1, max_steps=0, progress=False, random_state=0).fit(X)
+    for copy in (X, X[::-1].round(4).astype("float32")):
+        assert (model.diagnose(copy).factors["verdict"] == "identified").sum() == expected

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import pyrocrl as crl
-from pyrocrl.mixing.repeats import stays_still
+from pyrocrl.mixing.factor_checks import check_held_out_variance
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 OUTWEIGHS, KEPT = "The factor outweighs noise and lack of fit", "A wider code keeps the factor"
@@ -60,7 +60,7 @@ def test_a_pin_counts_only_if_it_holds_on_rows_that_the_search_did_not_see(sprea
     env = torch.arange(900) // 300
     z = torch.randn(900, 2)
     z[env == 1, 0] = 2 + spread * z[env == 1, 0]
-    checks = stays_still(z, z + blur * torch.randn_like(z), env, ["pinned", "free"])
+    checks = check_held_out_variance(z, z + blur * torch.randn_like(z), env, ["pinned", "free"])
     assert [check.passed for check in checks] == passed
 
 

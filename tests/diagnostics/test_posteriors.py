@@ -15,10 +15,11 @@ from scipy.stats import multivariate_normal
 
 import pyrocrl as crl
 from pyrocrl.diagnostics.tolerances import NEGLIGIBLE_WEIGHT
-from pyrocrl.inference.laplace import Potential, laplace
-from pyrocrl.models.linear_experiments import WEIGHT_SCALE
+from pyrocrl.inference.frame import Potential
+from pyrocrl.inference.laplace import laplace
 from pyrocrl.models.parameters import ParameterModel
 from pyrocrl.signatures.interventions.edges import edge_probabilities
+from pyrocrl.signatures.interventions.evidence import WEIGHT_SCALE
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 QUICK = {"degree": 1, "max_steps": 0, "progress": False, "random_state": 0}
@@ -35,14 +36,11 @@ class Hierarchy(ParameterModel):
     def start(self):
         return {"level": torch.zeros(1).double(), "own": torch.zeros(3).double()}
 
-    def owners(self):
-        return {"own": torch.tensor([0, 0, 2])}
-
 
 def test_laplace_is_exact_for_a_normal_hierarchy():
     prior, seen = 4 + np.diag([0, 1, 1, 1.0]), np.array([0, 1, 1, 0.0])
     covariance = np.linalg.inv(np.linalg.inv(prior) + np.outer(seen, seen) / 0.25)
-    normal = laplace(Potential(Hierarchy()))
+    normal = laplace(Potential(Hierarchy(), Hierarchy().start()))
     root = (normal(torch.eye(4).double()) - normal.mode).numpy()
     np.testing.assert_allclose(normal.mode, covariance @ seen * 3 / 0.25, atol=1e-3)
     np.testing.assert_allclose(root.T @ root, covariance, atol=1e-6)
@@ -147,7 +145,7 @@ def test_posteriors_survive_saving_and_an_earlier_fit_says_what_it_lacks(hard, t
     for again in (crl.load(tmp_path / "model.pt"), pickle.loads(pickle.dumps(model))):
         np.testing.assert_allclose(again.edges_.iloc[:, 2:], model.edges_.iloc[:, 2:], atol=1e-6)
     earlier = copy.deepcopy(model)
-    earlier._fitted.builtin.record.sample = None  # noqa: SLF001
+    earlier._fitted.builtin.record.summary = None  # noqa: SLF001
     assert list(earlier.to_arviz(data.X[:20])["posterior"].data_vars) == ["z"]
     with pytest.raises(AttributeError, match="Refit"):
         _ = earlier.edges_

@@ -12,7 +12,7 @@ import torch
 
 import pyrocrl as crl
 from pyrocrl.metrics import affine_r2, match_factors, mcc, shd
-from pyrocrl.signatures.interventions.standing import is_closed
+from pyrocrl.signatures.interventions.identifiability import is_closed
 
 ANCESTRAL = "identified up to its ancestors"
 pytestmark = pytest.mark.filterwarnings("ignore:Shifts and soft", "ignore:The experiments do not single out")

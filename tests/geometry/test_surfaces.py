@@ -2,12 +2,11 @@ import pytest
 import torch
 
 from pyrocrl.geometry import manifolds
-from pyrocrl.geometry.bent_box import bent_box, emptiness
-from pyrocrl.geometry.box import smallest_box
 from pyrocrl.geometry.manifolds import relaxed
+from pyrocrl.inference.box import smallest_box
 from pyrocrl.metrics import affine_r2, mcc
 from pyrocrl.mixing.charts import Chart
-from pyrocrl.signatures.support.charts import box_chart
+from pyrocrl.signatures.support.charts import bent_box, box_chart, emptiness
 
 
 @pytest.fixture

@@ -5,7 +5,8 @@ import torch
 from pyro.infer.inspect import get_model_relations
 
 from pyrocrl.models import InterventionalPrior, LatentSCM
-from pyrocrl.models.interventions import CutSupportPenalty, Kind, PinPenalty
+from pyrocrl.models.equations import Kind
+from pyrocrl.models.interventions import CutSupportPenalty, PinPenalty
 
 
 def chain(noise="normal"):

@@ -5,10 +5,8 @@ import torch
 
 import pyrocrl as crl
 from pyrocrl.datasets import make_interventions, make_rough
-from pyrocrl.geometry.linear import whiten
 from pyrocrl.mixing.wide_code import wide_code_of
-from pyrocrl.signatures.interventions.directions import _pinned, experiment_directions
-from pyrocrl.signatures.interventions.levels import _discriminants
+from pyrocrl.signatures.interventions.directions import experiment_directions
 
 SMALL = {"degree": 1, "num_columns": 10, "random_state": 100}
 
@@ -57,8 +55,7 @@ def test_a_few_wild_rows_of_the_control_pin_nothing():
     X = rng.normal(size=(1500, 8))
     X[:5, 0] += 40
     X = X @ rng.normal(size=(8, 8))
-    wide = crl.signatures.Wide(whiten(torch.tensor(X).float()), torch.ones(8))
-    assert not _pinned(wide, torch.arange(1500) // 300)
+    assert searched(X, np.repeat(["ctrl", *"abcd"], 300)).shape[1] == 0
 
 
 def test_labels_reach_a_faint_factor_in_precise_columns_beside_rough_ones():
@@ -70,13 +67,12 @@ def test_labels_reach_a_faint_factor_in_precise_columns_beside_rough_ones():
     assert abs(np.corrcoef(model.transform(X[:600])[:, 0], faint[:600])[0, 1]) > 0.95
 
 
-def test_the_wild_rows_of_other_labels_steady_a_direction():
-    """A glitch that the pinning labels never show would ruin a direction that leans on the second column."""
-    torch.manual_seed(0)
-    env = torch.tensor([0, 1, 2]).repeat_interleave(torch.tensor([600, 100, 100]))
-    z = torch.where(env == 0, 2 * torch.rand(800) - 1, 2.0 * env - 3)
-    codes = torch.randn(800, 8)
-    codes[:, :2] = z[:, None] + 0.1 * codes[:, :2]
-    codes[:12, 1] += 1.5 * torch.randn(12).sign()
-    first, second = _discriminants(codes.double(), env, torch.tensor([[1, 2]]), 1e-6 * torch.eye(8))[2, 0, :2]
-    assert second / first < 0.25
+def test_a_glitch_that_only_the_control_shows_does_not_reach_the_factor():
+    rng, env = np.random.default_rng(0), np.repeat(["ctrl", "low", "high"], [600, 100, 100])
+    z = np.select([env == "low", env == "high"], [-1, 1], rng.uniform(-1, 1, 800))
+    X = rng.normal(size=(800, 8))
+    X[:, :2] = z[:, None] + 0.1 * X[:, :2]
+    X[:12, 1] += 1.5 * rng.choice([-1, 1], 12)
+    found = searched(X, env)[:, 0]
+    error = np.polyval(np.polyfit(found[12:], z[12:], 1), found) - z
+    assert np.abs(error[:12]).mean() < 0.2 * 1.5  # the plain mean of the two columns would take half of the glitch

@@ -6,21 +6,22 @@ from torch.distributions import MultivariateNormal
 import pyrocrl as crl
 from pyrocrl.datasets import make_factors, make_mixture
 from pyrocrl.geometry.linear import random_rotation, whiten
+from pyrocrl.inference.frame import find_mode
 from pyrocrl.signatures.mixture.checks import assess_mixture
 from pyrocrl.signatures.mixture.em import fit_components, row_products
-from pyrocrl.signatures.mixture.search import diagonal_mixture
+from pyrocrl.signatures.mixture.signature import Clusters
 
 
 def solve(Z, num_components=None):
     torch.manual_seed(0)
     codes = whiten(torch.tensor(Z).float()) @ random_rotation(Z.shape[1])
-    mixture = diagonal_mixture(codes, num_components, num_starts=1)
-    return codes @ mixture.frame.float(), len(mixture.weights)
+    mode = find_mode(Clusters.of(codes, num_components, num_starts=1))
+    return codes @ mode.frame, len(mode.sites["logits"])
 
 
-def assess(z, held_share=0.1):
+def assess(z):
     names = [f"z{j}" for j in range(z.shape[1])]
-    found = assess_mixture(z, names, torch.rand(len(z)) < held_share)
+    found = assess_mixture(z, names)
     failed = {check.assumption for check in found.checks if not check.passed}
     return (found.factor_table(names)["verdict"] == "identified").to_numpy(), failed
 
@@ -72,4 +73,4 @@ def test_only_the_factor_with_its_own_pattern_of_variances_is_identified():
     spreads = np.array([[0.5, 0.5, 2], [1, 1, 0.4], [2, 2, 1]])
     Z = rng.normal(rng.normal(0, 3, (3, 3))[labels], spreads[labels])
     torch.manual_seed(0)
-    assert assess(torch.tensor(Z).float(), held_share=1)[0].tolist() == [False, False, True]
+    assert assess(torch.tensor(Z).float())[0].tolist() == [False, False, True]

@@ -1,26 +1,28 @@
-"""Pins and escapers in codes as rough as those of counts."""
+"""Pins and non-responders in codes as rough as those of counts."""
 
+import numpy as np
 import pytest
 import torch
 
+import pyrocrl as crl
 from pyrocrl.geometry.linear import whiten
-from pyrocrl.signatures.interventions.discovery import Declared
-from pyrocrl.signatures.interventions.escapers import responses
-from pyrocrl.signatures.interventions.pinned import pinned_factors
+from pyrocrl.signatures.interventions.non_responders import responses
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def test_small_labels_are_not_pinned_by_chance():
-    env = torch.cat([torch.zeros(2000), torch.arange(1, 41).repeat_interleave(40)]).long()
-    z, errors = torch.randn(len(env), 8).double(), 0.5 * torch.randn(len(env), 8)
-    z[env == 1, 0] *= 0.3
-    no = torch.zeros(41, dtype=torch.bool)
-    declared = Declared(no, torch.zeros(41, 0, dtype=torch.bool), no, None, None, no.long())
-    found = pinned_factors(z, env, errors, declared, many_columns=True)
-    assert found.kinds.any(1).nonzero().flatten().tolist() == [1]
+    rng, env = np.random.default_rng(0), np.repeat(np.arange(41), [2000] + [40] * 40)
+    Z = rng.normal(size=(len(env), 4))
+    Z[env == 1, 0] = 2
+    X = Z @ rng.normal(size=(4, 30)) + rng.normal(size=(len(env), 30))
+    options = {"control": 0, "degree": 1, "max_steps": 0, "progress": False, "random_state": 0}
+    kinds = crl.Interventional(4, **options).fit(X, env).kinds_
+    assert {label: kind for label, kind in kinds.items() if kind != "none"} == {1: "hard"}
 
 
 @pytest.mark.parametrize("efficacy", [0.75, 1.0])
-def test_escapers_are_seen_though_other_factors_are_skewed(efficacy):
+def test_non_responders_are_seen_though_other_factors_are_skewed(efficacy):
     env = torch.arange(4000) // 2000
     z = torch.randn(4000, 5)
     z[:, 1:] = (0.4 * z[:, 1:]).exp()

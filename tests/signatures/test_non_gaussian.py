@@ -5,20 +5,24 @@ import torch
 import pyrocrl as crl
 from pyrocrl.datasets import make_factors, make_non_gaussian
 from pyrocrl.geometry.linear import random_rotation, whiten
-from pyrocrl.signatures.non_gaussian.checks import assess_independence
-from pyrocrl.signatures.non_gaussian.ica import independent_frame
+from pyrocrl.inference.frame import find_mode
+from pyrocrl.io.rows import Rows
+from pyrocrl.signatures.non_gaussian import Sources, assess_independence
+from pyrocrl.signatures.refits import found_again, standardize
 
 
 def solve(Z):
     torch.manual_seed(0)
     codes = whiten(torch.tensor(Z).float()) @ random_rotation(Z.shape[1])
-    return codes @ independent_frame(codes)
+    return codes @ find_mode(Sources(codes)).frame
 
 
-def identified(z, held_share=0.1):
-    names = [f"z{j}" for j in range(z.shape[1])]
-    table = assess_independence(z, names, torch.rand(len(z)) < held_share).factor_table(names)
-    return (table["verdict"] == "identified").to_numpy()
+def identified(z, refit=False):
+    names, z, again = [f"z{j}" for j in range(z.shape[1])], standardize(z), None
+    if refit:
+        singles = [[j] for j in range(z.shape[1])]
+        again = found_again(lambda codes, *_: find_mode(Sources(codes)).frame.split(1, 1), z, Rows(x=z), singles)
+    return (assess_independence(z, names, again).factor_table(names)["verdict"] == "identified").to_numpy()
 
 
 @pytest.mark.parametrize("law", ["laplace", "uniform", "exponential", "student_t", "bimodal", "skewed", "mixed"])
@@ -27,7 +31,6 @@ def test_each_law_is_recovered_and_confirmed(law):
     z = solve(Z)
     assert crl.metrics.mcc(Z, z.numpy()) > 0.99
     assert identified(z).all()
-    assert identified(z, held_share=1).all()
 
 
 def test_factors_with_a_normal_kurtosis_are_recovered():
@@ -49,8 +52,7 @@ def test_one_normal_factor_is_identified_and_two_are_not(num_normal, expected):
 @pytest.mark.parametrize("shape", [(60, 3), (300, 2), (300, 12), (1000, 30)])
 def test_a_search_in_noise_certifies_nothing(shape):
     z = solve(np.random.default_rng(0).normal(size=shape))
-    assert not identified(z).any()
-    assert not identified(z, held_share=1).any(), "training rows that pass for fresh ones"
+    assert not identified(z, refit=True).any()
 
 
 @pytest.mark.parametrize(
@@ -71,4 +73,4 @@ def test_a_wrong_frame_is_refused_on_fresh_rows():
     z = torch.tensor(make_non_gaussian(3000, 3, law="laplace", random_state=0).Z).float()
     torch.manual_seed(0)
     turn = torch.tensor([[0.87, -0.5, 0], [0.5, 0.87, 0], [0, 0, 1]])
-    assert identified(z @ turn, held_share=1).tolist() == [False, False, True]
+    assert identified(z @ turn).tolist() == [False, False, True]

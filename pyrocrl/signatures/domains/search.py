@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from pyrocrl.geometry.subspaces import orthonormal
+from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.wide_code import Wide, independent_columns
 from pyrocrl.signatures.domains.signal import by_signal
 from pyrocrl.signatures.domains.stable import rank_by_distribution
-from pyrocrl.signatures.non_gaussian.search import shaped_directions
+from pyrocrl.signatures.non_gaussian import NonGaussian
 from pyrocrl.signatures.searches import differing_directions
 
 
@@ -34,5 +35,5 @@ def domain_directions(wide: Wide, env: Tensor, count: int, stable_dim: int | Non
 def _bounded(wide: Wide, invariant: Tensor) -> Tensor:
     """The invariant directions with shorter tails than a normal's. Nuisance is normal, so these are none of it."""
     inner = Wide(wide.codes @ invariant, torch.ones(invariant.shape[1]))
-    shaped = shaped_directions(inner, invariant.shape[1])
+    shaped = NonGaussian().search(inner, Rows(x=inner.codes), invariant.shape[1], invariant.T[:, :0])
     return invariant @ shaped[:, (inner.codes @ shaped).pow(4).mean(0) < 3]

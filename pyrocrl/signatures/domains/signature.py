@@ -21,12 +21,11 @@ from pyrocrl.models.domains import DomainPrior, MMDPenalty, RangePenalty
 from pyrocrl.models.latent import Frame
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.signatures.base import Factors, Identification, Signature
-from pyrocrl.signatures.blocks import block_evidence, check_block_size
-from pyrocrl.signatures.canonical import canonical_blocks
+from pyrocrl.signatures.canonical import block_evidence, canonical_blocks, check_block_size
 from pyrocrl.signatures.domains.checks import assess_domains
 from pyrocrl.signatures.domains.search import domain_directions
 from pyrocrl.signatures.domains.signal import signal_form
-from pyrocrl.signatures.domains.stable import Ranking, rank_by_distribution, rank_by_range
+from pyrocrl.signatures.domains.stable import Invariance, Ranking, rank_by_distribution, rank_by_range
 from pyrocrl.signatures.searches import differing_directions
 
 _PENALTIES = {"support": RangePenalty, "distribution": MMDPenalty}
@@ -89,6 +88,9 @@ class Domains(Signature):
             return domain_directions(wide, rows.env, count, given or None)
         unstable = differing_directions(wide, rows.env, max(1, count - max(1, given)))[0]
         return wide.leading(unstable, min(count, unstable.shape[1] + given) if given else count)
+
+    def evidence(self, codes: Tensor, rows: Rows) -> Invariance:
+        return Invariance.of(codes, rows.env, self._size)
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
         found, directions = self._rank(codes, rows.env, self._signal(codes, rows))

@@ -1,24 +1,24 @@
 """Directions in which domains do not differ."""
 
-import warnings
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import pyro
 import torch
-from sklearn.decomposition import FastICA
-from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from pyrocrl.diagnostics.checks import min_rows, populous
 from pyrocrl.diagnostics.tolerances import SIGNAL_RATIO
-from pyrocrl.geometry.box import smallest_box
 from pyrocrl.geometry.invariance import range_gaps
 from pyrocrl.geometry.linear import covariance, group_moments, inverse_root, random_rotation
 from pyrocrl.geometry.optimize import minimize
 from pyrocrl.geometry.small_groups import between_groups
 from pyrocrl.geometry.subspaces import complement, orthonormal
-from pyrocrl.signatures.domains.pursuit import differing_shapes
-from pyrocrl.signatures.domains.signal import by_signal, faintest, own_variation, roughly_stable
+from pyrocrl.inference.box import smallest_box
+from pyrocrl.models.evidence import Evidence, sample_frame
+from pyrocrl.signatures.domains.signal import by_signal, differing_shapes, faintest, own_variation, roughly_stable
+from pyrocrl.signatures.non_gaussian import independent_components
 
 # A share of a direction's variance that the encoder's errors can account for.
 _FLOOR = 0.004
@@ -46,6 +46,40 @@ def covariance_changes(covariances: Tensor, counts: Tensor) -> Tensor:
     return torch.tensordot(shares, deviations.mT @ precisions @ deviations, 1)
 
 
+@dataclass(frozen=True, eq=False)
+class Invariance(Evidence):
+    r"""A block keeps its mean, and its covariance with every other direction, in all domains.
+
+    .. math:: -\frac{n}{2} \operatorname{tr}(Q^\top J Q)
+
+    is the factor ``"invariance"``, over ``size`` orthonormal directions :math:`Q` that are white within domains.
+    :math:`J` is the ``joint`` form of `rank_by_distribution`, which finds the mode as an eigenproblem.
+    """
+
+    joint: Tensor
+    whitener: Tensor
+    size: int
+    num_rows: int
+
+    @classmethod
+    def of(cls, codes: Tensor, env: Tensor, size: int) -> "Invariance":
+        *_, whitener, joint = _within_domains(codes, env)
+        return cls(joint, whitener, size, len(codes))
+
+    def __call__(self, temperature: float) -> None:
+        block = orthonormal(self.whitener.inverse() @ sample_frame(len(self.joint), self.size).double())
+        pyro.factor("invariance", -self.num_rows * (block * (self.joint @ block)).sum() / 2)
+
+
+def _within_domains(codes: Tensor, env: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The domains' counts, means and covariances where they are white on average, that whitener, and the joint form."""
+    counts, means, covariances = group_moments(codes.double(), env)
+    shares = (counts / counts.sum()).double()
+    whitener = inverse_root(torch.tensordot(shares, covariances, 1))
+    means, covariances = (means - shares @ means) @ whitener, whitener @ covariances @ whitener
+    return counts, means, covariances, whitener, covariance_changes(covariances, counts) + means.T * shares @ means
+
+
 def chance_change(counts: Tensor, dim: int) -> float:
     """The most that sampling and an encoder's errors change the moments of a stable direction."""
     return 1.25 * (((len(counts) - 1) * (dim + 1)) ** 0.5 + dim**0.5) ** 2 / int(counts.sum()) + _FLOOR
@@ -69,11 +103,8 @@ def rank_by_distribution(
     if (large := populous(codes, env)) is None:
         return _rank_pooled(codes, env, signal)
     codes, env = large
-    counts, means, covariances = group_moments(codes.double(), env)
+    counts, means, covariances, whitener, joint = _within_domains(codes, env)
     dim, shares = codes.shape[1], (counts / counts.sum()).double()
-    whitener = inverse_root(torch.tensordot(shares, covariances, 1))
-    means, covariances = (means - shares @ means) @ whitener, whitener @ covariances @ whitener
-    joint = covariance_changes(covariances, counts) + means.T * shares @ means
     values, axes = torch.linalg.eigh(joint)
     null_bound = chance_change(counts, dim) + leeway
     variation = values / null_bound
@@ -152,16 +183,8 @@ def rank_by_range(codes: Tensor, env: Tensor) -> Ranking:
     return Ranking(directions[:, variation.argsort()], variation.sort().values)
 
 
-def _sources(white: Tensor) -> Tensor:
-    """The independent components of white rows, as unit columns."""
-    ica = FastICA(fun="cube", max_iter=100, random_state=int(torch.randint(2**31, ()))).set_output(transform="default")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # normal factors have no sources; callers check
-        return torch.nn.functional.normalize(torch.from_numpy(ica.fit(white.numpy()).components_)).T
-
-
 def _stablest_sources(within: Tensor, joint: Tensor, size: int) -> Tensor:
-    sources = _sources(within)
+    sources = independent_components(within, "cube")
     return sources[:, (sources * (joint @ sources)).sum(0).argsort()[:size]]
 
 
@@ -187,7 +210,7 @@ def _purer_sources(within: Tensor, joint: Tensor, axes: Tensor, size: int) -> Te
     def purity(directions: Tensor) -> float:
         return float(((within @ directions).pow(4).mean(0) - 3).abs().mean())
 
-    own, found = purity(block @ _sources(within @ block)), purity(sources)
+    own, found = purity(block @ independent_components(within @ block, "cube")), purity(sources)
     if found < max(1.03 * own, 0.3) or torch.linalg.svdvals(block.T @ sources).square().min() < 0.5:
         return axes
     return torch.linalg.qr(sources, mode="complete").Q

@@ -32,9 +32,9 @@ from pyrocrl.diagnostics.tolerances import (
 from pyrocrl.io.rows import Rows
 from pyrocrl.models.equations import Kind, is_kind, prevailing
 from pyrocrl.models.interventions import InterventionalPrior
-from pyrocrl.signatures.interventions.blocks import still_depends, tail_weight
+from pyrocrl.signatures.interventions.identifiability import Identifiability, marking
+from pyrocrl.signatures.interventions.imperfect import still_depends, tail_weight
 from pyrocrl.signatures.interventions.pools import by_kinds, one_each
-from pyrocrl.signatures.interventions.standing import Standing, marking
 
 CAVEAT = (
     "An experiment that shifts several factors in a fixed proportion looks like one that hits their mixture, and a "
@@ -64,7 +64,7 @@ class _Seen(NamedTuple):
 
 @torch.no_grad()
 def assess_experiments(
-    sample: Rows, prior: InterventionalPrior, standing: Standing, labels: Sequence[Hashable], screen: bool
+    sample: Rows, prior: InterventionalPrior, standing: Identifiability, labels: Sequence[Hashable], screen: bool
 ) -> Assessment:
     """Test the factors ``x`` of the rows that responded. In a ``screen``, like labels are tested together."""
     seen, env = _responders(sample, prior)
@@ -204,3 +204,13 @@ def _isolation(
         advice = "Try kind='soft', which needs no bounds. A stronger or more complete intervention would fix it."
         checks.append(Check(assumption, subject, tails, BOUNDED, True, finding, advice, []))
     return checks
+
+
+def spared_factors(z: Tensor, env: Tensor, kinds: Tensor) -> list[int]:
+    """The factors that nothing hits, if every experiment leaves their joint law as it was and some hits the others."""
+    spared = ~kinds.any(0)
+    groups = [code for code, count in enumerate(env.bincount().tolist()) if code and count >= min_rows(z.shape[1])]
+    if spared.all() or not spared.any() or not kinds[groups].any(0)[~spared].all():
+        return []
+    gaps = (divergence(z[env == code][:, spared], z[env == 0][:, spared]) for code in groups)
+    return spared.nonzero().flatten().tolist() if all(gap <= bound + MAX_LEAK for gap, bound in gaps) else []

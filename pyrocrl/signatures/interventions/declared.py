@@ -7,6 +7,7 @@ from typing import Any
 import networkx as nx
 import numpy as np
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -14,8 +15,7 @@ from pyrocrl.io.arrays import listing
 from pyrocrl.io.labels import parts_of, plain
 from pyrocrl.io.options import check_choice, check_value
 from pyrocrl.io.spec import DataSpec
-from pyrocrl.models.equations import Kind
-from pyrocrl.signatures.interventions.discovery import Declared
+from pyrocrl.models.equations import Kind, prevailing
 
 _KINDS = ("auto", "hard", "perfect", "imperfect", "soft", "shift")
 
@@ -49,19 +49,40 @@ class Knowledge:
         """Environments by ``names``: which is a declared target."""
         return torch.tensor([[name in self.targets.get(label, []) for name in names] for label in self.labels]).bool()
 
-    def declared(self, values_pin: bool = False) -> Declared:
-        """A value says only where a factor was aimed. Under ``values_pin`` the codes are too bent to show more."""
+    @property
+    def idle(self) -> Tensor:
+        """Masks the labels that are declared to hit nothing."""
+        return torch.tensor([self.targets.get(label) == [] for label in self.labels])
+
+    def said(self, pinning: bool = False) -> Tensor:
+        """Each label's `Kind`, or 0. A value says only where a factor was aimed, unless it is taken for ``pinning``."""
         valued = torch.tensor([label in self.values for label in self.labels])
-        kinds = self.kinds.masked_fill(valued & (self.kinds == Kind.NONE), Kind.HARD if values_pin else Kind.PERFECT)
-        mechanisms, alike = self.options["mechanisms"], self.kinds[1:].unique()
-        return Declared(
-            known=torch.tensor([label in self.targets for label in self.labels]),
-            targets=self.mask(self.declared_names),
-            hard=kinds == Kind.HARD,
-            kind=Kind(int(alike)) if len(alike) == 1 and alike else None,
-            nonlinear=None if mechanisms == "auto" else mechanisms == "neural",
-            kinds=kinds,
+        return self.kinds.masked_fill(valued & (self.kinds == Kind.NONE), Kind.HARD if pinning else Kind.PERFECT)
+
+    def places(self, kinds: Tensor) -> Tensor:
+        """For each of ``names``, the column of ``kinds`` that bears it.
+
+        A declared name goes to the factor that its labels hit, and the others follow the first label that hits them.
+        """
+        hit, known = kinds > 0, torch.tensor([label in self.targets for label in self.labels])
+        main = hit & (kinds == prevailing(kinds, 1)[:, None])
+        misses = sum(
+            (self.mask(self.declared_names)[:, :, None] != each[:, None])[known].sum(0) for each in (hit, main)
         )
+        named = dict(zip(self.declared_names, linear_sum_assignment(misses + 0.1 * hit.any(0))[1], strict=True))
+        first_hit = torch.cat([main, hit, torch.ones_like(hit[:1])]).int().argmax(0)
+        others = (j for j in first_hit.argsort(stable=True).tolist() if j not in named.values())
+        return torch.tensor([named[name] if name in named else next(others) for name in self.names])
+
+    def assumed_kinds(self) -> Tensor:
+        """With no warm start, declared targets are taken at their word, and the other labels hit factors in turn."""
+        hit = self.mask(self.names)
+        unknown = [code for code, label in enumerate(self.labels) if code and label not in self.targets]
+        free = sorted(range(len(self.names)), key=lambda j: self.names[j] in self.declared_names)
+        for turn, code in enumerate(unknown):
+            hit[code, free[turn % len(free)]] = True
+        said = self.said(pinning=True)
+        return hit * said.where(said > 0, Kind.PERFECT)[:, None]
 
     def value_table(self, pinned: Tensor) -> Tensor:
         """The given do-values of the ``pinned`` cells, environments by factors, and NaN elsewhere."""

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from pyrocrl.models.equations import DoseCurves, hill
+from pyrocrl.models.interventions import InterventionalPrior
+from pyrocrl.signatures.interventions.moments import Moments
 
 _MAX_LEVELS = 32
 # The prior of a Hill slope's log, which keeps it between about 0.5 and 3.
@@ -51,17 +53,29 @@ def _curve(moves: Tensor, dose: Tensor) -> tuple[Tensor, Tensor]:
     return best[0], best[1]
 
 
-def full_moves(z: Tensor, env: Tensor, strength: Tensor, num_labels: int) -> Tensor:
-    """Each label's mean at strength 1, by regression through the origin."""
-    sums = z.new_zeros(num_labels, z.shape[1]).index_add(0, env, z * strength[:, None])
-    return sums / env.bincount(strength.square(), num_labels).clamp_min(1e-12)[:, None].to(z)
+def mean_strength(env: Tensor, strength: Tensor, weight: Tensor, num_labels: int = 0) -> Tensor:
+    return env.bincount(weight * strength, num_labels) / env.bincount(weight, num_labels).clamp_min(1e-12)
 
 
-def levelled(z: Tensor, env: Tensor, strength: Tensor) -> Tensor:
-    """The rows as if each label's had all been given its average strength."""
-    usual = (env.bincount(strength) / env.bincount().clamp_min(1))[env]
-    return (
-        z
-        + (usual - strength)[:, None].to(z)
-        * full_moves(z - z[env == 0].mean(0), env, strength, int(env.max()) + 1)[env]
-    )
+def levelled(z: Tensor, env: Tensor, strength: Tensor, weight: Tensor) -> Tensor:
+    """Values that are centred on the control, as if each label's rows had all been given its average strength."""
+    sums = z.new_zeros(int(env.max()) + 1, z.shape[1]).index_add(0, env, z * (weight * strength)[:, None])
+    moves = sums / env.bincount(weight * strength.square()).clamp_min(1e-12)[:, None]
+    return z + (mean_strength(env, strength, weight)[env] - strength)[:, None] * moves[env]
+
+
+def curve_errors(
+    prior: InterventionalPrior, moments: Moments, env: Tensor, dose: Tensor | None, strength: Tensor, weight: Tensor
+) -> Tensor:
+    """Square roots of each label's Gauss-Newton covariance of the logs of its half dose, slope and full effect."""
+    (num_labels, dim), curves = moments.means.shape, prior.curves
+    if curves is None or dose is None:
+        return torch.zeros(num_labels, 3, 3)
+    slope, bend = curves.log_slope[env].exp(), strength * (1 - strength)
+    scores = torch.stack([-slope * bend, bend * strength.logit(1e-6), strength], 1)
+    products = (weight[:, None] * scores)[:, None] * scores[..., None]
+    full = moments.means / mean_strength(env, strength, weight, num_labels).clamp_min(1e-3)[:, None]
+    size = (full * torch.linalg.solve(moments.covariances + 0.01 * torch.eye(dim), full)).sum(1)
+    information = torch.zeros(num_labels, 3, 3).index_add(0, env, products) * size[:, None, None]
+    covariance = (information + torch.tensor([2.0, _LOG_SLOPE_SPREAD, 1.0]).pow(-2).diag()).inverse()
+    return torch.linalg.cholesky(covariance) * curves.graded[:, None, None]

@@ -1,14 +1,31 @@
 """The probability of each edge, among acyclic graphs, from a normal posterior of the weights of all ordered pairs."""
 
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from pyrocrl.diagnostics.tolerances import NEGLIGIBLE_WEIGHT
-from pyrocrl.models.linear_experiments import WEIGHT_SCALE
+from pyrocrl.inference.frame import Potential
+from pyrocrl.inference.laplace import laplace
+from pyrocrl.signatures.interventions.evidence import WEIGHT_SCALE, Experiments
 
 # The updates of a pair that the sampler makes, and its least number of sweeps.
 _UPDATES, _MIN_SWEEPS = 3000, 30
+
+
+def probable_edges(program: Experiments) -> Tensor:
+    """The probability of each edge, by the Laplace approximation to the program with all allowed weights free."""
+    allowed = ~program.identity.bool() & ~program.said.forbidden
+    if not allowed.any():
+        return allowed.double()
+    program = replace(program, free=allowed)
+    normal = laplace(Potential(program, program.starts()[0]))
+    mean, root = (part[allowed.numel() :].numpy() for part in normal)
+    masks = (mask.numpy() for mask in (allowed, program.said.required, program.parents))
+    return torch.from_numpy(edge_probabilities(mean, root @ root.T, *masks))
 
 
 def edge_probabilities(

@@ -17,7 +17,7 @@ from pyrocrl.io.arrays import as_matrix, as_tensor, listing
 from pyrocrl.io.options import check_choice, check_level, check_value
 from pyrocrl.io.rows import Rows
 from pyrocrl.notices import warn
-from pyrocrl.signatures.interventions.regressions import features
+from pyrocrl.signatures.interventions import moments
 from pyrocrl.signatures.interventions.summary import Summary
 
 # The interval is robust to the variance, so one fit serves both laws of counts.
@@ -110,6 +110,10 @@ def effect(
     value, error = float(estimate) / unit, float(variance.sqrt()) / abs(unit)
     margin = error * float(norm.ppf((1 + level) / 2))
     return Effect(value, value - margin, value + margin, level, error, tuple(scm.names[j] for j in columns[1:]))
+
+
+def features(z: Tensor, nonlinear: bool) -> Tensor:
+    return torch.cat([z.new_ones(len(z), 1), moments.features(z, nonlinear)], 1)
 
 
 def _read_contrast(contrast: Any) -> Tensor | None:

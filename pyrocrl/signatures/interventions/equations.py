@@ -11,7 +11,7 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.models.equations import Efficacy, Kind, is_kind, prevailing
 from pyrocrl.models.interventions import MIN_SCALE, InterventionalPrior
 from pyrocrl.signatures.interventions.doses import fit_curves
-from pyrocrl.signatures.interventions.escapers import Responses
+from pyrocrl.signatures.interventions.non_responders import Responses
 
 # Noises that correlate less than this, or by no more than chance, are taken to be independent.
 _MIN_CORRELATION = 0.05

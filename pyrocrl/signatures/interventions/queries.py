@@ -12,7 +12,7 @@ from pyrocrl.inference.fit import Fit
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import chunk_rows, chunks, read
-from pyrocrl.models.interventions import Kind
+from pyrocrl.models.equations import Kind
 from pyrocrl.notices import warn
 from pyrocrl.signatures.interventions.posterior import World
 from pyrocrl.signatures.interventions.summary import Summary

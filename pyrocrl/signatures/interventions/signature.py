@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import UNIDENTIFIED, VISIBLE, Assessment, min_rows
 from pyrocrl.diagnostics.report import Picture
-from pyrocrl.geometry.linear import random_rotation
+from pyrocrl.geometry.linear import covariance, random_rotation
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.arrays import listing
@@ -27,22 +27,24 @@ from pyrocrl.models.latent import Frame
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.models.scm import LatentSCM
 from pyrocrl.signatures.base import Factors, Identification, Signature
-from pyrocrl.signatures.interventions.checks import assess_experiments
+from pyrocrl.signatures.interventions.checks import assess_experiments, spared_factors
 from pyrocrl.signatures.interventions.declared import Knowledge
-from pyrocrl.signatures.interventions.description import describe
+from pyrocrl.signatures.interventions.describe import describe, program_of
 from pyrocrl.signatures.interventions.directions import experiment_directions
-from pyrocrl.signatures.interventions.findings import findings
+from pyrocrl.signatures.interventions.evidence import Experiments
+from pyrocrl.signatures.interventions.identifiability import Identifiability, identifiability, separable
+from pyrocrl.signatures.interventions.imperfect import with_supports
+from pyrocrl.signatures.interventions.non_responders import responses
 from pyrocrl.signatures.interventions.pools import is_screen, large_labels
-from pyrocrl.signatures.interventions.solving import Solution, solve
-from pyrocrl.signatures.interventions.spared import spared_factors
-from pyrocrl.signatures.interventions.standing import Standing, standing_of
+from pyrocrl.signatures.interventions.solve import Solved, solve
 from pyrocrl.signatures.interventions.subspace_search import codes_from_experiments
-from pyrocrl.signatures.interventions.summary import Summary, unsettled_blocks
-from pyrocrl.signatures.interventions.targets import assume
+from pyrocrl.signatures.interventions.summary import Summary, findings, unsettled_blocks
 from pyrocrl.signatures.interventions.units import hold_values, units_of
 
 # The most labels in a picture.
 _LABELS_DRAWN = 40
+# The standard deviation of a network's error in white codes.
+_NETWORK_ERROR = 0.1
 
 
 class Interventions(Signature):
@@ -112,7 +114,6 @@ class Interventions(Signature):
     label = "env"
     precedence = 4
     holds_encoder = True
-    needs_errors = True
     pools_labels = True
     reads_dose = True
 
@@ -156,15 +157,25 @@ class Interventions(Signature):
     def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
         return experiment_directions(wide, rows.env, count)
 
+    def evidence(self, codes: Tensor, rows: Rows) -> Experiments:
+        return self._program(self._responders(codes, rows), torch.zeros(codes.shape[1], codes.shape[1]))
+
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
-        mixing, known = self.setting.mixing, self._known
-        many_columns = mixing.affine and mixing.spec.num_columns >= 5 * mixing.latent_dim
-        declared = known.declared(values_pin=not mixing.affine)
-        return self._ordered(solve(codes, rows, known.labels, declared, known.single, many_columns), rows.env)
+        known, responders = self._known, self._responders(codes, rows)
+        program = self._program(responders, fixed.evidence.get("error", torch.zeros(2 * [codes.shape[1]])))
+        found = solve(program, responders, None if self.mechanisms == "auto" else self.mechanisms == "neural")
+        if known.declared_names:
+            targets = known.mask(known.names)[:, known.places(found.program.kinds).argsort()]
+            found = Solved(found.frame, replace(found.program, said=program.said._replace(targets=targets))).climbed()
+        z, program = responders.get("x") @ found.frame, found.program
+        parents = program.edge_odds(program.parents) > 0
+        turn, kinds = with_supports(z, responders.env, program.kinds, parents, program.said.kinds)
+        order = known.places(kinds)
+        found_here = self._identification((found.frame @ turn)[:, order], kinds[:, order], rows.env)
+        return found_here.having(parents=parents[order][:, order], confounded=program.confounded[order][:, order])
 
     def guess(self, codes: Tensor, rows: Rows) -> Identification:
-        found = assume(random_rotation(codes.shape[1]), self._known.declared(values_pin=True))
-        return self._ordered(Solution(found, torch.ones(len(found.kinds), dtype=torch.bool), False), rows.env)
+        return self._identification(random_rotation(codes.shape[1]), self._known.assumed_kinds(), rows.env)
 
     def fixes(self, factors: Factors) -> list[list[int]]:
         """A lone factor that is not identified is no block: it may hold any share of its causes."""
@@ -179,14 +190,14 @@ class Interventions(Signature):
 
     def start_prior(self, factors: Factors) -> nn.Module:
         factors.prior.kinds.copy_(self.found.evidence["kinds"])
-        return self._describe(factors, resume=False) if self.setting.init == "geometric" else factors.prior
+        return self._describe(factors, final=False) if self.setting.init == "geometric" else factors.prior
 
     def canonical(self, factors: Factors) -> tuple[Tensor, Tensor]:
         """`finish_prior` sets the units, which are those of the SCM."""
         return torch.eye(self.setting.latent_dim), torch.zeros(self.setting.latent_dim)
 
     def finish_prior(self, factors: Factors) -> nn.Module:
-        prior = self._describe(factors, resume=self.setting.init == "geometric")
+        prior = self._describe(factors, final=True)
         loc, scale = units_of(prior, self._known)
         factors.frame.compose(scale.diag(), loc)
         prior.scm.loc.copy_(loc)
@@ -201,7 +212,7 @@ class Interventions(Signature):
 
     def assess(self, factors: Factors) -> Assessment:
         z, env, prior, evidence = factors.z, factors.env, factors.prior, self.found.evidence
-        standing = Standing(torch.as_tensor(evidence["identified"]), torch.as_tensor(self._ancestral))
+        standing = Identifiability(torch.as_tensor(evidence["identified"]), torch.as_tensor(self._ancestral))
         sample = Rows(x=z, env=env, **factors.rows.conditions)
         found = assess_experiments(sample, prior, standing, self.setting.labels, evidence.get("screen", False))
         return replace(found, spared=spared_factors(z, env, prior.kinds))
@@ -274,26 +285,39 @@ class Interventions(Signature):
         parts = {"efficacy": evidence.get("partial", False), "parts": evidence.get("shared")}
         return InterventionalPrior(scm, len(self.setting.labels), doses=self.setting.mixing.spec.dosed, **parts)
 
-    def _ordered(self, solution: Solution, env: Tensor) -> Identification:
-        """Named factors go to their places, and the others follow the first experiment that hits them."""
-        known, found = self._known, solution.found
-        named = dict(zip(known.declared_names, found.named.tolist(), strict=True))
-        first_hit = torch.cat([found.kinds > 0, torch.ones(1, self.setting.latent_dim).bool()]).int().argmax(0)
-        others = (j for j in first_hit.argsort(stable=True).tolist() if j not in named.values())
-        order = [named[name] if name in named else next(others) for name in known.names]
-        kinds, solved = found.kinds[:, order], found.identified[order]
-        counts = env.bincount(minlength=len(kinds)) * known.single
-        standing = standing_of(kinds, counts, solution.alone, known.declared().kinds, solved)
+    def _responders(self, codes: Tensor, rows: Rows) -> Rows:
+        """Labels that combine others are left out of the search for the frame."""
+        large_labels(rows.env, self.setting.labels, codes.shape[1])
+        found = responses(codes, rows.env, rows.conditions.get("dose"), len(self.setting.labels)).rows(codes)
+        return found[self._known.single[found.env]]
+
+    def _program(self, rows: Rows, error: Tensor) -> Experiments:
+        """A network's codes are blurred and bent by more than its posterior shows, so given values count as pins."""
+        bent = not self.setting.mixing.affine
+        return program_of(rows, error + bent * _NETWORK_ERROR**2 * torch.eye(len(error)), self._known, bent)
+
+    def _identification(self, frame: Tensor, kinds: Tensor, env: Tensor) -> Identification:
+        known, counts = self._known, env.bincount(minlength=len(kinds))
+        large, screen = large_labels(env, known.labels, len(frame)), is_screen(counts[known.single], len(frame))
+        solved = separable(kinds)
+        standing = identifiability(kinds, counts * known.single, large & (not screen), known.said(), solved)
         identified = standing.identified.numpy()
         blocks = [[j] for j in np.flatnonzero(identified).tolist()] + unsettled_blocks(kinds, identified)
-        return replace(self.found, directions=found.frame[:, order], blocks=blocks).having(
-            **{"kinds": kinds, "large": solution.alone, "screen": solution.screen, "solved": solved.numpy()},
-            **{"own": identified, "identified": identified, "ancestral": standing.ancestral.numpy()},
+        return replace(self.found, directions=frame / frame.norm(dim=0), blocks=blocks).having(
+            kinds=kinds,
+            large=large,
+            screen=screen,
+            solved=solved.numpy(),
+            own=identified,
+            identified=identified,
+            ancestral=standing.ancestral.numpy(),
         )
 
-    def _describe(self, factors: Factors, resume: bool) -> InterventionalPrior:
+    def _describe(self, factors: Factors, final: bool) -> InterventionalPrior:
         known, guessed = self._known, self.setting.init != "geometric"
-        prior, evidence = describe(factors, known, self.found.evidence, self._prior, resume, guessed)
+        if not self.setting.mixing.affine:
+            factors = replace(factors, error=factors.error + _NETWORK_ERROR**2 * covariance(factors.z))
+        prior, evidence = describe(factors, known, self.found.evidence, self._prior, final, guessed)
         self.found = self.found.having(**evidence)
         hold_values(prior, known)
         return prior

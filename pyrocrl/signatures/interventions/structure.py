@@ -1,232 +1,164 @@
-"""The likelihood of an additive-noise SCM as a function of the frame, the graph and the targets."""
+"""The discrete choices of an SCM under experiments, given its factors: the causal order, the edges and the kinds."""
 
 import math
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyrocrl.geometry.optimize import minimize
-from pyrocrl.signatures.interventions.regressions import Regressions
+from pyrocrl.models.equations import Kind, is_kind
+from pyrocrl.signatures.interventions.moments import Moments
 
-_MAX_ROWS = {False: 30_000, True: 10_000}
-# A hard intervention fixes its factor's direction about as well as this many rows of independent errors would.
-_PIN_ROWS = 20
-# The precision of a weak prior on shears, which settles the directions that the likelihood leaves flat.
-_SHEAR_PRECISION = 25.0
-# What a further target must gain, in twice the log-likelihood of a row, by whether mechanisms are non-linear. A
-# slightly wrong mechanism gains less.
-_TARGET_COST = {False: 0.08, True: 0.3}
+if TYPE_CHECKING:
+    from pyrocrl.signatures.interventions.evidence import Equations
+
+# The prior odds of each `Kind` against none, for a label's main target, before the labels are seen.
+_ODDS = torch.tensor([1.0, 0.1, 0.1, 0.0, 0.2, 0.05], dtype=torch.float64)
+# Least effects, since with many rows any misfit is significant. A change of spread or slopes must gain this many nats
+# a row, on a label's main target and on any other.
+_LEAST_GAIN, _LEAST_FURTHER_GAIN = 0.01, 0.15
+# A shift must be this many standard deviations, plus this share of the move that the usual equation predicts.
+_LEAST_SHIFT = 0.12
+# A parent must explain this share of its child's noise, which under curved mechanisms only features approximate.
+_LEAST_SHARE, _LEAST_CURVED_SHARE = 0.002, 0.01
 
 
-@dataclass(frozen=True, eq=False)
-class Structure:
-    """Factors ``codes @ frame`` of unit spread, with a graph and targets. Each method returns an improved copy.
+class Said(NamedTuple):
+    """What is known beforehand: each label's ``kinds`` or 0, its ``targets``, the ``idle`` labels, and edges.
 
-    Attributes
-    ----------
-    codes, counts
-        Rows sorted by environment, and the number in each.
-    replaced
-        Environments by factors: whose equation is replaced by a law of its own.
-    fixed
-        The factors whose direction is already known.
-    parents
-        ``parents[i, j]`` says that factor i may enter the equation of factor j.
-    pinned
-        The entries of ``replaced`` that are hard interventions, once `with_loose_pins` has set their factors free.
-    softened
-        Environments by factors: whose equation has its own coefficients, as under a shift or a soft intervention.
-    forbidden, required
-        Edges that the order must leave out, and must allow.
-    precision
-        That of each shear's prior, where other evidence than the experiments says something of it.
+    ``tails`` is how many times noisier each factor's sample variance is than a normal's.
     """
 
-    codes: Tensor
-    counts: Tensor
-    frame: Tensor
-    replaced: Tensor
-    fixed: Tensor
-    parents: Tensor
-    nonlinear: bool
-    pinned: Tensor | None = None
-    softened: Tensor | None = None
-    forbidden: Tensor | None = None
-    required: Tensor | None = None
-    precision: Tensor | None = None
+    kinds: Tensor
+    targets: Tensor
+    idle: Tensor
+    required: Tensor
+    forbidden: Tensor
+    tails: Tensor
 
-    @cached_property
-    def own(self) -> Tensor:
-        """Mask the cells in which the usual equation does not hold."""
-        return self.replaced if self.softened is None else self.replaced | self.softened
+    @classmethod
+    def nothing(cls, num_labels: int, dim: int) -> "Said":
+        no, edges = torch.zeros(num_labels, dim).bool(), torch.zeros(dim, dim).bool()
+        return cls(no[:, 0].long(), no, no[:, 0], edges, edges, torch.ones(dim))
 
-    @cached_property
-    def z(self) -> Tensor:
-        return self.codes @ self.frame
 
-    @cached_property
-    def regressions(self) -> Regressions:
-        return Regressions(self.z, self.counts, self.nonlinear)
+def grams(moments: Moments, within: Tensor, between: Tensor) -> Tensor:
+    """The features' scatter for each factor's equation, ``(factors, features, features)``.
 
-    @cached_property
-    def env(self) -> Tensor:
-        return torch.repeat_interleave(self.counts)
+    ``within`` and ``between`` are labels by factors: the rows for which a label's covariance and its mean count.
+    """
+    centred = moments.means - (between.T @ moments.means / between.sum(0)[:, None])[:, None]
+    scatter = torch.tensordot(within.T, moments.covariances, 1) + (between.T[..., None] * centred).mT @ centred
+    return torch.cat([scatter, within.sum(0)[:, None, None].expand(-1, 1, scatter.shape[2])], 1)
 
-    @cached_property
-    def shears(self) -> Tensor:
-        """Mask the free entries (i, j): factor j may take in some of factor i."""
-        return ~torch.eye(len(self.fixed)).bool() & ~self.fixed
 
-    @cached_property
-    def weights(self) -> Tensor:
-        """How much each cell counts towards the certainty of the frame."""
-        tempered = (_PIN_ROWS / self.counts.clamp_min(_PIN_ROWS))[:, None].expand(self.replaced.shape)
-        return torch.ones_like(self.z) if self.pinned is None else tempered.where(self.pinned, 1.0)[self.env]
+def regress(scatter: Tensor, inputs: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
+    """Ridge regressions on the features of ``parents``, ``(..., factors, factors)``, from their `grams`.
 
-    @cached_property
-    def shear_precision(self) -> Tensor:
-        return (torch.zeros_like(self.frame) if self.precision is None else self.precision)[
-            self.shears
-        ] + _SHEAR_PRECISION
+    Returns the weights, features by factors, and each equation's cost in twice the negative log-likelihood.
+    """
+    dim, (scatter, counts) = parents.shape[-1], (scatter[:, :-1], scatter[:, -1, 0])
+    used = (~parents).mT.to(scatter) @ inputs.T.to(scatter) == 0
+    each = torch.arange(dim)
+    across = scatter[each, each] * used
+    found = torch.linalg.solve(scatter * (used[..., None] & used[..., None, :]) + 0.01 * torch.eye(len(inputs)), across)
+    left = (scatter[each, each, each] - (found * across).sum(-1)) / counts
+    return found.mT, counts * (left.clamp_min(0) + 1e-3).log()
 
-    def node_cost(self, j: int, parents: Tensor) -> float:
-        softened = None if self.softened is None else self.softened[:, j]
-        return self.regressions.total_cost(j, parents, self.replaced[:, j], softened)
 
-    def with_loose_pins(self, pinned: Tensor, free: Tensor) -> "Structure":
-        """Let the ``free`` factors move, within what their hard interventions really show.
+@torch.no_grad()
+def best_order(scatter: Tensor, inputs: Tensor, parents: Tensor, allowed: Tensor, required: Tensor) -> Tensor:
+    """Move single factors to their best place until none gains a nat. Every earlier factor becomes a parent.
 
-        What varies in a pinned factor is the encoder's error, which is partly systematic and does not average out
-        over rows. That matters when a child has almost no noise of its own, and so is pinned along with its parent.
-        """
-        # The jitter gives an exactly pinned factor a finite precision.
-        jitter = 3e-3 * torch.randn_like(self.z) @ self.frame.inverse()
-        return replace(self, codes=self.codes + jitter, fixed=self.fixed & ~free, pinned=pinned & self.replaced)
+    This is the ordering search of Teyssier and Koller (2005), with insertions in place of swaps.
+    """
+    dim, order = len(parents), causal_order(parents)
 
-    def cost(self) -> float:
-        """Twice the negative log-likelihood of a row, up to a constant."""
-        costs = [self.node_cost(j, parents) for j, parents in enumerate(self.parents.T)]
-        return sum(costs) / len(self.codes) - 2 * float(self.frame.slogdet().logabsdet)
+    def before(orders: list[list[int]]) -> Tensor:
+        place = torch.tensor(orders).argsort(1)
+        return (place[:, :, None] < place[:, None]) & allowed
 
-    def with_best_order(self) -> "Structure":
-        """Move single factors to their best place until none gains. Every earlier factor becomes a parent."""
-        dim, none = len(self.fixed), torch.zeros_like(self.parents)
-        allowed, required = (
-            ~(none if self.forbidden is None else self.forbidden),
-            none if self.required is None else self.required,
+    for _ in range(dim):
+        start = order
+        for j in start:
+            rest = [i for i in order if i != j]
+            orders = [order] + [[*rest[:place], j, *rest[place:]] for place in range(dim)]
+            graphs = before(orders)
+            costs = regress(scatter, inputs, graphs)[1].sum(1) + 1e9 * (required & ~graphs).sum((1, 2))
+            order = orders[int(costs.argmin())] if costs.min() < costs[0] - 2 else order
+        if order == start:
+            break
+    return before([order])[0]
+
+
+def causal_order(parents: Tensor) -> list[int]:
+    return ancestors(parents).sum(0).argsort(stable=True).tolist()
+
+
+def ancestors(parents: Tensor) -> Tensor:
+    """The transitive closure: entry (i, j) says that a directed path leads from i to j."""
+    for _ in range(len(parents).bit_length()):
+        parents = parents | (parents.float() @ parents.float() > 0)
+    return parents
+
+
+@torch.no_grad()
+def edge_odds(scatter: Tensor, inputs: Tensor, parents: Tensor, required: Tensor) -> Tensor:
+    """Drop parents, the weakest of each factor first. Return the log odds by BIC of each edge left, and else -inf."""
+    dim, counts, curved = len(parents), scatter[:, -1, 0], len(inputs) > len(parents)
+    while True:
+        graphs = torch.cat([parents[None], parents & ~torch.eye(dim).bool()[..., None]])
+        costs = regress(scatter, inputs, graphs)[1]
+        terms = ((~graphs).mT.double() @ inputs.T.double() == 0).sum(2)
+        # Beyond the first, an edge's terms are overlapping features that are far from free, and are charged less.
+        charge = (
+            counts.log() + 3 * (terms[0] - terms[1:] - 1) + counts * (_LEAST_CURVED_SHARE if curved else _LEAST_SHARE)
         )
-
-        @cache
-        def node_cost(j: int, before: frozenset[int]) -> float:
-            parents = torch.tensor([i in before for i in range(dim)]) & allowed[:, j]
-            return self.node_cost(j, parents) + 100 * len(self.codes) * int((required[:, j] & ~parents).sum())
-
-        def order_cost(order: list[int]) -> float:
-            return sum(node_cost(j, frozenset(order[:place])) for place, j in enumerate(order))
-
-        order, previous = self.parents.sum(0).argsort(stable=True).tolist(), math.inf
-        while order_cost(order) < previous - 1:
-            previous = order_cost(order)
-            for j in list(order):
-                rest = [i for i in order if i != j]
-                order = min([order] + [[*rest[:place], j, *rest[place:]] for place in range(dim)], key=order_cost)
-        place = torch.tensor(order).argsort()
-        return replace(self, parents=(place[:, None] < place) & allowed)
-
-    def with_best_targets(self, unknown: Tensor) -> "Structure":
-        """Add and drop targets of the environments masked by ``unknown``, leaving each at least one."""
-        replaced = self.replaced.clone()
-        for env in unknown.nonzero().flatten():
-            gains = torch.zeros(len(self.fixed))
-            for j in range(len(gains)):
-                for hit, sign in ((False, 1), (True, -1)):
-                    replaced[env, j] = hit
-                    gains[j] += sign * self.regressions.total_cost(j, self.parents[:, j], replaced[:, j])
-            enough = _TARGET_COST[self.nonlinear] * self.counts[env] + 3 * math.log(len(self.codes))
-            replaced[env] = (gains > enough) | (gains == gains.max())
-        return replace(self, replaced=replaced)
-
-    def with_best_frame(self, max_iterations: int = 60) -> "Structure":
-        """Maximise the likelihood over shears of the frame, with the equations profiled out."""
-        count, identity = int(self.shears.sum()), torch.eye(len(self.fixed)).double()
-        if count == 0:
-            return self
-        # In units of their standard errors the shears are all alike to L-BFGS.
-        spread = torch.linalg.cholesky(replace(self, pinned=None).estimates()[1][:count, :count])
-
-        def shear(step: Tensor) -> Tensor:
-            return identity.masked_scatter(self.shears, spread @ step)
-
-        def loss(step: Tensor) -> Tensor:
-            z = self.z @ shear(step)
-            residuals, variances, _ = self._residuals(z, Regressions(z, self.counts, self.nonlinear))
-            prior = (self.shear_precision * (spread @ step).square()).sum()
-            fit = (residuals.square() / variances + variances.log()).sum()
-            return (fit + prior) / 2 - len(z) * shear(step).slogdet().logabsdet
-
-        frame = self.frame @ shear(minimize(loss, torch.zeros(count).double(), max_iterations, tolerance=2.0)[0])
-        return replace(self, frame=frame / (self.codes @ frame).std(0))
-
-    def estimates(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The free shears and the equations' coefficients, jointly.
-
-        Returns their values after one Newton step, their covariance from the outer product of the rows' scores, and
-        for each coefficient its (factor, feature). Shears come first.
-        """
-        z = self.z.clone().requires_grad_()
-        regressions = Regressions(z, self.counts, self.nonlinear)
-        residuals, variances, coefficients = self._residuals(z, regressions)
-        (slopes,) = torch.autograd.grad(-(self.weights.sqrt() * residuals.square() / variances).sum() / 2, z)
-        residuals, natural = residuals.detach(), ~self.own[self.env]
-        pull, stretch = residuals / variances, residuals.square() / variances - 1
-        source, sheared = self.shears.nonzero().T
-        terms = torch.stack([regressions.allowed(parents) for parents in self.parents.T]).nonzero()
-        hit_env, hit_factor = (self.own & ~self.fixed | self.own & ~self.replaced).nonzero().T
-        soft_env, soft_parent, soft_factor = ((self.own & ~self.replaced)[:, None] & self.parents).nonzero().T
-        information, gradient = torch.zeros(()).double(), torch.zeros(()).double()
-        for rows in torch.arange(len(z)).split(2048):
-            inside = self.env[rows, None] == hit_env
-            scores = [
-                self.z[rows][:, source] * slopes[rows][:, sheared],
-                (pull * natural)[rows][:, terms[:, 0]] * regressions.features.detach()[rows][:, terms[:, 1]],
-                (stretch * natural)[rows],
-                pull[rows][:, hit_factor] * inside,
-                stretch[rows][:, hit_factor] * inside,
-                pull[rows][:, soft_factor] * self.z[rows][:, soft_parent] * (self.env[rows, None] == soft_env),
-            ]
-            score = torch.cat(scores, 1)
-            information, gradient = information + score.T @ score, gradient + score.sum(0)
-        ridge = 1e-9 * information.diagonal() + 1e-2
-        ridge[: len(source)] += self.shear_precision
-        covariance, count = (information + ridge.diag()).inverse(), len(source) + len(terms)
-        values = torch.cat([torch.zeros(len(source)), coefficients[terms[:, 1], terms[:, 0]]])
-        return values + (covariance @ gradient)[:count], (covariance + covariance.T)[:count, :count] / 2, terms
-
-    def _residuals(self, z: Tensor, regressions: Regressions) -> tuple[Tensor, Tensor, Tensor]:
-        """Each cell's residual and its variance, and the coefficients, features by factors."""
-        fits = [regressions.fit(j, self.parents[:, j], ~hit) for j, hit in enumerate(self.own.T)]
-        coefficients = torch.stack([coefficients for coefficients, _ in fits], 1)
-        variances = torch.where(self.replaced, regressions.variances, z.new_tensor([variance for _, variance in fits]))
-        expected = torch.where(
-            self.replaced[self.env], regressions.means[self.env], regressions.features @ coefficients
-        )
-        for env, j in (self.own & ~self.replaced).nonzero().tolist():
-            own, variances[env, j] = regressions.fit(j, self.parents[:, j], torch.arange(len(self.counts)) == env)
-            rows = slice(int(self.counts[:env].sum()), int(self.counts[: env + 1].sum()))
-            expected[rows, j] = regressions.features[rows] @ own
-        return z - expected, variances[self.env], coefficients
+        odds = ((costs[1:] - costs[0] - charge) / 2).masked_fill(required | ~parents, math.inf)
+        weakest = (odds == odds.amin(0)) & (odds < 0)
+        if not weakest.any():
+            return odds.masked_fill(~parents, -math.inf)
+        parents = parents & ~weakest
 
 
-def structure_of(
-    codes: Tensor, env: Tensor, frame: Tensor, replaced: Tensor, fixed: Tensor, used: Tensor, nonlinear: bool
-) -> Structure:
-    """A structure with no edges yet, on a sample of rows shared evenly by the environments masked by ``used``."""
-    rows_each = max(300, _MAX_ROWS[nonlinear] // int(used.sum()))
-    groups = [(env == code).nonzero().flatten() for code in range(len(used))]
-    groups = [group[torch.randperm(len(group))[: rows_each * use]] for group, use in zip(groups, used, strict=True)]
-    rows = codes[torch.cat(groups)].double()
-    rows, frame = rows - rows.mean(0), frame.double()
-    counts, none = torch.tensor([len(group) for group in groups]), torch.zeros(frame.shape, dtype=torch.bool)
-    return Structure(rows, counts, frame / (rows @ frame).std(0), replaced & used[:, None], fixed, none, nonlinear)
+def best_kinds(cells: Tensor, equations: "Equations", said: Said, curved: bool) -> tuple[Tensor, Tensor]:
+    """Enumerate each label's effect on each factor, under a prior whose rates are learned from all labels.
+
+    Returns the likeliest kinds, and the log prior of all, which includes the least effects.
+    """
+    moments, left, dim = equations.moments, equations.residuals, cells.shape[1]
+    counts, means = moments.counts[:, None], moments.means[:, :dim]
+    alters = ~is_kind(torch.arange(len(Kind)), Kind.NONE, Kind.SHIFT)
+    discount = (cells - cells[..., [Kind.SHIFT]]).clamp_min(0) * (1 - 1 / said.tails[:, None])
+    least = -(discount + _LEAST_GAIN * counts[..., None]) * alters
+    least[..., Kind.SOFT] -= _LEAST_GAIN * counts
+    slight = left.means.abs() < _LEAST_SHIFT * (1 + curved) * (1 + (means - left.means).abs())
+    least[..., Kind.SHIFT].masked_fill_(slight, -math.inf)
+    least[..., Kind.SOFT].masked_fill_(~equations.weight.any(0), -math.inf)
+    least[..., Kind.IMPERFECT] = -math.inf
+    gains = (cells + least)[..., 1:].amax(2) - cells[..., 0]
+    main = torch.where(said.targets.any(1, keepdim=True), said.targets, gains == gains.amax(1, keepdim=True))
+    least -= _LEAST_FURTHER_GAIN * counts[..., None] * (~main[..., None] & alters)
+    least[..., 1:].masked_fill_((said.idle | (counts[:, 0] == 0))[:, None, None], -math.inf)
+    least[0, :, 1:] = -math.inf
+    log_prior = least + _shared_odds(cells + least, main, said.targets)
+    return _as_said((cells + log_prior).argmax(2), said.kinds, main), log_prior
+
+
+def _shared_odds(cells: Tensor, main: Tensor, declared: Tensor) -> Tensor:
+    """Empirical Bayes for the log odds of each kind on a label's ``main`` target, and on its other factors."""
+    dim, odds = cells.shape[1], _ODDS.expand_as(cells) / cells.shape[1]
+    for _ in range(10):
+        chance = (odds.log() + cells).softmax(2)[1:]
+        first, others = ((chance * mask[1:, :, None]).sum((0, 1)) for mask in (main, ~main))
+        first, others = (first + 10 * _ODDS) / (first[0] + 10) / dim, (others + _ODDS) / (others[0] + 100)
+        odds = torch.where(declared[..., None], 30 * _ODDS, torch.where(main[..., None], first, others))
+        odds[..., 0] = 1
+    return odds.log()
+
+
+def _as_said(kinds: Tensor, declared: Tensor, main: Tensor) -> Tensor:
+    """Give a label's ``main`` targets its ``declared`` kind. Soft may look perfect, and perfect hard."""
+    said = declared[:, None].expand(kinds.shape)
+    stays = (said == Kind.NONE) | (said == Kind.SOFT) & (kinds == Kind.PERFECT) | ~main | (kinds == Kind.NONE)
+    return torch.where(stays | (said == Kind.PERFECT) & (kinds == Kind.HARD), kinds, said)

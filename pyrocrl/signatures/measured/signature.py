@@ -1,11 +1,13 @@
 """Factors whose values are known on a few rows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
+import pyro
+import pyro.distributions as dist
 import torch
 from scipy.stats import norm
 from torch import Tensor, nn
@@ -19,15 +21,18 @@ from pyrocrl.io.stored import read
 from pyrocrl.mixing.pretraining import fit_flow
 from pyrocrl.mixing.wide_code import CLIP, Wide, widen
 from pyrocrl.models.latent import Assay
-from pyrocrl.signatures.base import Factors, Identification, Signature
+from pyrocrl.signatures.base import Factors, Identification, Signature, searched_span
 from pyrocrl.signatures.interventions.declared import factor_names
-from pyrocrl.signatures.measured.networks import NUM_FOLDS, Curve, fit_curve
 from pyrocrl.signatures.measured.regression import (
+    NUM_FOLDS,
+    Curve,
     averaged_ridge,
     cross_validated,
+    fit_curve,
     linear,
     wide_priors,
 )
+from pyrocrl.signatures.merging import completed
 
 _MIN_FRESH_ROWS = 20
 _MIN_CURVE_ROWS = 30
@@ -75,10 +80,28 @@ class Measured(Signature):
         ]
         return torch.stack(directions, 1) if directions else taken[:, :0]
 
+    def evidence(self, codes: Tensor, rows: Rows) -> Callable[[], None]:
+        """Bayesian regressions of the measured values. `identify` has their closed form, averaged over priors."""
+        measured = rows.get("measured")
+
+        def program() -> None:
+            zeros = torch.zeros(codes.shape[1] + 2, measured.shape[1])
+            frame = pyro.sample("frame", dist.Normal(zeros[2:], 1.0).to_event(2))
+            bias, log_noise = pyro.sample("assay", dist.Normal(zeros[:2], 2.0).to_event(2))
+            law = dist.Normal(codes @ frame + bias, log_noise.exp()).mask(~measured.isnan())
+            pyro.sample("measured", law.to_event(2), obs=measured.nan_to_num())
+
+        return program
+
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
         """A direction that another signature fixed is far sharper than few rows can make it, if it is the same."""
-        identity, directions = torch.eye(codes.shape[1]).double(), list[Tensor]()
-        singles = [fixed.directions[:, block].double() for block in fixed.groups if fixed.directions is not None]
+        basis = searched_span(codes, rows)
+        if basis.shape[1] < len(self.found.groups):  # the values are collinear, as fractions are
+            basis = completed(basis)[:, : len(self.found.groups)]
+        codes, identity, directions = codes @ basis, torch.eye(basis.shape[1]).double(), list[Tensor]()
+        singles = [
+            (basis.T @ fixed.directions[:, block]).double() for block in fixed.groups if fixed.directions is not None
+        ]
         priors = [identity, *(torch.cat([single, 1e-3 * identity], 1) for single in singles)]
         for seen, values in _columns(rows):
             # The few codes among nuisance came from a regression already. A wild row must not decide this one.
@@ -89,7 +112,7 @@ class Measured(Signature):
         # Two measured factors may be predicted alike, and a frame needs distinct directions.
         frame = torch.stack(directions, 1)
         frame = frame + 0.02 * torch.linalg.qr(frame).Q * (torch.linalg.qr(frame).R.diagonal().abs() < 0.02)
-        return replace(self.found, directions=frame).having(validated=self._validated(codes, rows, priors))
+        return replace(self.found, directions=basis @ frame).having(validated=self._validated(codes, rows, priors))
 
     def guess(self, codes: Tensor, rows: Rows) -> Identification:
         return super().guess(codes, rows).having(validated=[0.0] * len(self.found.groups))

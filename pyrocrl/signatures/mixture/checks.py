@@ -4,9 +4,12 @@ import math
 from collections.abc import Sequence
 
 import torch
+from scipy.optimize import linear_sum_assignment
 from scipy.stats import chi2
 from torch import Tensor
+from torch.nn.functional import normalize
 
+from pyrocrl.budgets import FEW_ROWS
 from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim
 from pyrocrl.diagnostics.tolerances import (
     CLUSTER_SIGNIFICANCE,
@@ -16,8 +19,7 @@ from pyrocrl.diagnostics.tolerances import (
 )
 from pyrocrl.geometry.linear import covariance, inverse_root
 from pyrocrl.signatures.mixture.em import Components, fit_components, refine, row_products
-from pyrocrl.signatures.mixture.search import SEARCH_ROWS
-from pyrocrl.signatures.refits import agreement_checks, align, standardize, too_few_rows
+from pyrocrl.signatures.refits import standardize, too_few_rows
 
 _OTHERS = "Try Support or NonGaussian, or a signature that uses labels."
 CAVEATS = [
@@ -26,17 +28,13 @@ CAVEATS = [
 ]
 
 
-def assess_mixture(z: Tensor, names: Sequence[str], held: Tensor) -> Assessment:
-    """Test factors ``z``. ``held`` masks the rows that did not shape them. The clusters are found again."""
-    if z.shape[1] == 1:
-        return Assessment([Claim(IDENTIFIED, "A single factor has nothing to be mixed with.")])
+def assess_mixture(z: Tensor, names: Sequence[str]) -> Assessment:
+    """Test factors ``z``. The clusters are found again, and their variances are judged on other rows."""
     reason = "It is uncorrelated with the others within each cluster, and its variance has its own pattern."
     claims = [Claim(IDENTIFIED, reason)] * len(names)
-    fresh = bool(held.float().mean() > 0.5)
-    z = z[held] if fresh else z
     if failed := too_few_rows(z):
         return Assessment(claims, failed, list(CAVEATS))
-    z = standardize(z[torch.randperm(len(z))[:SEARCH_ROWS]].double())
+    z = standardize(z[torch.randperm(len(z))[:FEW_ROWS]].double())
     whitener = inverse_root(covariance(z))
     white, everyone = z @ whitener, range(len(names))
     whole = fit_components(white)
@@ -45,15 +43,14 @@ def assess_mixture(z: Tensor, names: Sequence[str], held: Tensor) -> Assessment:
     if not checks[0].passed:
         return Assessment(claims, checks, list(CAVEATS))
 
-    most, halves, losses, refits = 2 * len(whole.weights) + 3, white.tensor_split(2), [], []
+    most, halves, losses = 2 * len(whole.weights) + 3, white.tensor_split(2), []
     for fitting, unseen in (halves, halves[::-1]):
         mixture = fit_components(fitting, most=most)
-        refits.append(align(whitener @ mixture.frame, z))
-        losses.append(_turning_losses(mixture._replace(frame=whitener.inverse() @ refits[-1]), unseen))
+        frame = normalize(mixture.frame, dim=0)
+        order = linear_sum_assignment((whitener.inverse() @ frame).abs().numpy(), maximize=True)[1]
+        losses.append(_turning_losses(mixture._replace(frame=frame[:, order]), unseen))
     checks += _rivals(white, whole, most) + _correlations(z, whole.log_joint(row_products(white)).softmax(0), names)
-    checks += _orientation(torch.cat(losses, 2), names)
-    checks += agreement_checks(z, [align(whitener @ whole.frame, z)] if fresh else refits, names)
-    return Assessment(claims, checks, list(CAVEATS))
+    return Assessment(claims, checks + _orientation(torch.cat(losses, 2), names), list(CAVEATS))
 
 
 def _rivals(white: Tensor, whole: Components, most: int) -> list[Check]:

@@ -1,9 +1,12 @@
 """Expectation maximisation for mixtures of normals, with the number of components chosen by merging."""
 
 import math
+import warnings
 from typing import Literal, NamedTuple
 
 import torch
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from pyrocrl.geometry.linear import whiten
@@ -137,13 +140,8 @@ def _merge(mixture: Components, products: Tensor) -> Components:
 
 
 def _k_means(rows: Tensor, count: int) -> Tensor:
-    """A ``(count, rows)`` indicator of cells, from centres that are drawn far from each other."""
-    white = whiten(rows.float())
-    centres = white[torch.randint(len(white), (1,))]
-    for _ in range(count - 1):
-        distances = torch.cdist(white, centres).amin(1)
-        centres = torch.cat([centres, white[torch.multinomial(distances.square() + 1e-9, 1)]])
-    for _ in range(5):
-        cells = torch.eye(count)[torch.cdist(white, centres).argmin(1)].T
-        centres = cells @ white / cells.sum(1, keepdim=True).clamp_min(1)
-    return cells.double()
+    """A ``(count, rows)`` indicator of clusters."""
+    search = KMeans(count, n_init=1, max_iter=5, random_state=int(torch.randint(2**31, ())))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # discrete rows may have fewer distinct values
+        return torch.eye(count).double()[search.fit_predict(whiten(rows.float()).numpy())].T

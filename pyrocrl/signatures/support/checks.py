@@ -9,13 +9,12 @@ import torch
 from scipy.stats import norm
 from torch import Tensor
 
+from pyrocrl.budgets import SOLVER_ROWS
 from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check, Claim
-from pyrocrl.diagnostics.tolerances import MAX_TAIL, MIN_AGREEMENT, MIN_CONTRAST, MIN_CORNER
-from pyrocrl.geometry.box import out_of_fold
+from pyrocrl.diagnostics.tolerances import MAX_TAIL, MIN_CONTRAST, MIN_CORNER
 from pyrocrl.geometry.outliers import remote_rows
 
 _MIN_ROWS = 300
-_MAX_ROWS = 6000
 _MAX_PARTNER_SETS = 45
 
 _LABELS = "With labels, Interventional, MultiDomain and AuxiliaryICA need no box."
@@ -25,30 +24,27 @@ CAVEAT = (
 )
 
 
-def assess_support(z: Tensor, names: Sequence[str], held: Tensor | None = None) -> Assessment:
+def assess_support(z: Tensor, names: Sequence[str], again: Tensor | None = None) -> Assessment:
     """Test factors ``z``. The limits are set against what independent copies, or a normal law, would show.
 
-    ``held`` masks the rows that did not shape the frame, by default all. If some did, the box is also cross-fitted:
-    with many factors, a search finds faces and corners in the very rows that it sees, even if their law is normal.
+    With many factors, a search finds faces in the very rows that it sees, even if their law is normal. So faces must
+    also show in the factors ``again``, whose box was fitted to other rows.
     """
-    if z.shape[1] == 1:
-        return Assessment([Claim(IDENTIFIED, "A single factor has nothing to be mixed with.")])
     claims = [Claim(IDENTIFIED, "It is bounded, and its range does not depend on the other factors.")] * z.shape[1]
-    z = z[torch.randperm(len(z))[:_MAX_ROWS]]
+    some = torch.randperm(len(z))[:SOLVER_ROWS]
     if len(z) < _MIN_ROWS:
         finding, advice = f"{len(z)} rows are too few to show the edges of the support.", "Add rows."
         check = Check("There are enough rows", "rows", len(z), _MIN_ROWS, False, finding, advice, range(z.shape[1]))
         return Assessment(claims, [check], [CAVEAT])
-    z = z[~remote_rows(z)]
-    columns = _standardized(z)
+    some = some[~remote_rows(z[some])]
+    columns = _standardized(z[some])
     checks = _faces(columns, names)
-    if held is not None and not held.all():
-        refitted = _standardized(out_of_fold(z))
+    if again is not None:
         # A refit may find a better box than the fit did, which would say nothing for the factors as they are.
-        pairs = zip(checks, _faces(refitted, names), strict=True)
-        checks = [min(pair, key=lambda check: check.margin) for pair in pairs] + _stability(columns, refitted, names)
+        pairs = zip(checks, _faces(_standardized(again[some]), names), strict=True)
+        checks = [min(pair, key=lambda check: check.margin) for pair in pairs]
     dim = len(columns)
-    return Assessment(claims, checks[:dim] + _corners(columns, names) + checks[dim:], [CAVEAT])
+    return Assessment(claims, checks[:dim] + (_corners(columns, names) + checks[dim:] if dim > 1 else []), [CAVEAT])
 
 
 def _standardized(z: Tensor) -> np.ndarray:
@@ -58,16 +54,6 @@ def _standardized(z: Tensor) -> np.ndarray:
 def _faces(columns: np.ndarray, names: Sequence[str]) -> list[Check]:
     """The checks that the search for a box can overfit. It never seeks to fill corners."""
     return [_ends(columns, j, names) for j in range(len(columns))] + _frames(columns, names)
-
-
-def _stability(columns: np.ndarray, refitted: np.ndarray, names: Sequence[str]) -> list[Check]:
-    """Each factor's correlation with its value under a box that was fitted without the row."""
-    checks, advice = [], f"Add rows. {_LABELS}"
-    for j, correlation in enumerate((columns * refitted).mean(1).tolist()):
-        finding = f"{names[j]} changes when the box is fitted to other rows."
-        assumption = "The box holds on other rows"
-        checks.append(Check(assumption, names[j], correlation, MIN_AGREEMENT, False, finding, advice, [j], True))
-    return checks
 
 
 def _ends(columns: np.ndarray, j: int, names: Sequence[str]) -> Check:

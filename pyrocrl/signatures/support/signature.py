@@ -5,31 +5,29 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from pyrocrl.diagnostics.checks import Assessment
-from pyrocrl.diagnostics.report import Picture
 from pyrocrl.diagnostics.tolerances import MIN_FLATNESS
-from pyrocrl.geometry.box import nearest_box, smallest_box
-from pyrocrl.geometry.linear import least_squares
+from pyrocrl.geometry.linear import affine_regression
 from pyrocrl.geometry.outliers import remote_rows
+from pyrocrl.inference.box import Box, smallest_box
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.charts import Chart
 from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.penalties import Penalty, SupportPenalty
-from pyrocrl.signatures.base import Factors, Identification, Signature
+from pyrocrl.signatures.base import Factors, Identification
 from pyrocrl.signatures.canonical import canonical_form
-from pyrocrl.signatures.refits import refit_errors, shear_of
+from pyrocrl.signatures.subspace import Proposal
 from pyrocrl.signatures.support.charts import box_chart
 from pyrocrl.signatures.support.checks import assess_support
-from pyrocrl.signatures.support.pursuit import flat_directions, flatness_of, smooth_directions
+from pyrocrl.signatures.support.pursuit import RIDGES, flatness_of, flattest
+from pyrocrl.signatures.unlabelled import Unlabelled
 
 
-class Support(Signature):
+class Support(Unlabelled):
     """Bounded factors, correlated or not, with no label.
 
     Assumes that the rows are an injective polynomial of the factors, and that every combination of the factors' values
@@ -49,36 +47,26 @@ class Support(Signature):
 
     penalty_weight = 100.0
     precedence = 0
+    look = "Independent support shows as full rectangles."
 
-    def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
-        flat = flat_directions(wide, count, taken)
-        return torch.cat([flat, smooth_directions(wide, count - flat.shape[1], flat)], 1)[:, taken.shape[1] :]
+    def evidence(self, codes: Tensor, rows: Rows) -> Box:
+        return Box.of(codes)
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
-        """Among nuisance the box only sharpens what the search proposed. It would mix in directions without edges."""
-        if "chart_" in self.found.evidence:
+        """Among nuisance the box only sharpens what the search proposed, since rough rows have soft edges."""
+        if "chart_" in self.found.evidence and "start" not in fixed.evidence:
             return replace(self.found, directions=torch.eye(codes.shape[1]))
-        if "proposed" not in rows.tensors or not (flat := flatness_of(rows.get("proposed")) > MIN_FLATNESS).any():
-            return Identification(smallest_box(codes))
-        directions = normalize(least_squares(codes, rows.get("proposed")), dim=0)
-        faces = normalize(directions[:, flat] @ smallest_box(codes @ directions[:, flat]), dim=0)
-        if ((faces.T @ directions[:, flat]).abs().amax(0) < 0.98).any():
-            faces = directions[:, flat]
-        return Identification(torch.cat([faces, directions[:, ~flat]], 1), [[j] for j in range(faces.shape[1])])
+        found = super().identify(codes, rows, fixed)
+        if "proposed" not in rows.tensors or not found.groups:
+            return found
+        proposed = normalize(affine_regression(codes, rows.get("proposed"))[0], dim=0)
+        return found if ((found.directions.T @ proposed).abs().amax(0) > 0.98).all() else Identification(proposed)  # type: ignore[union-attr]
 
-    def frame_errors(self, rows: Rows) -> Tensor:
-        """Edges are found at the rate 1 / rows. A soft one is biased, which twice the softness shows."""
-        faces = [j for (j,) in self.found.groups]
+    def proposals(self, wide: Wide, rows: Rows) -> list[Proposal]:
+        return [partial(flattest, ridge) for ridge in RIDGES]
 
-        def solve(codes: Tensor, part: Rows, start: Tensor, levels: tuple[float, ...] = (5, 15, 50)) -> list[Tensor]:
-            basis = torch.linalg.qr(start[:, faces]).Q
-            return list((basis @ nearest_box(codes @ basis, basis.T @ start[:, faces], levels)).split(1, 1))
-
-        if not faces:  # it was not solved for
-            return super().frame_errors(rows)
-        errors = refit_errors(solve, rows, self.found.groups, rate=1)
-        lean = shear_of(partial(solve, levels=(25,)), rows, rows[:: 1 + len(rows) // 10_000], self.found.groups)
-        return errors + torch.randn(len(errors), 1, 1).sign() * lean
+    def contrast(self, values: Tensor, rows: Rows) -> Tensor:
+        return flatness_of(values) / MIN_FLATNESS
 
     def straighten(self, charts: Sequence[Chart], targets: Tensor) -> Tensor:
         factors, description = box_chart(charts, targets)
@@ -87,9 +75,6 @@ class Support(Signature):
 
     def penalties(self, prior: Any) -> dict[str, Penalty]:
         return {"ioss": SupportPenalty(self.setting.penalty_weight)}
-
-    def assess(self, factors: Factors) -> Assessment:
-        return assess_support(factors.z, factors.names, factors.held)
 
     def canonical(self, factors: Factors) -> tuple[Tensor, Tensor]:
         setting, box = self.setting, torch.eye(self.setting.latent_dim)
@@ -105,12 +90,8 @@ class Support(Signature):
         weight, bias = canonical_form(factors.z @ box, factors.rows.x)
         return box @ weight, bias
 
-    def findings(self, factors: Factors) -> list[str]:
-        return self.assess(factors).warnings()[:1]
-
-    def pictures(self, sample: pd.DataFrame, labels: np.ndarray, prior: Any) -> list[Picture]:
-        caption = "Pairs of factors, up to the first six. Independent support shows as full rectangles."
-        return [(caption, "support_pairs", {"Z": sample.iloc[:, :6], "max_rows": 2000})]
-
     def unusable_rows(self, codes: Tensor) -> Tensor:
         return remote_rows(codes)
+
+    def _assess(self, z: Tensor, names: Sequence[str], again: Tensor | None) -> Assessment:
+        return assess_support(z, names, again)

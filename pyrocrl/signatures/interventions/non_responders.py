@@ -1,4 +1,4 @@
-"""Which rows escaped their experiment, before anything is known of the factors but their span.
+"""Which rows did not respond to their experiment, before anything is known of the factors but their span.
 
 A label's rows are a mixture of the control's law and a normal of their own. Nothing here depends on the frame.
 """
@@ -11,15 +11,16 @@ from torch import Tensor
 
 from pyrocrl.diagnostics.tolerances import MAX_PINNED
 from pyrocrl.geometry.linear import covariance, inverse_root
+from pyrocrl.io.rows import Rows
 from pyrocrl.models.equations import DoseCurves
-from pyrocrl.signatures.interventions.blocks import support_blocks
-from pyrocrl.signatures.interventions.doses import fit_curves
+from pyrocrl.signatures.interventions.doses import fit_curves, levelled
+from pyrocrl.signatures.interventions.imperfect import support_blocks
 
 _MIN_ROWS, _MAX_ROWS = 60, 3000
-# Fewer escapers than this cannot be told from a tail of the responders.
+# Fewer non-responders than this cannot be told from a tail of the responders.
 _MIN_ESCAPED = 0.08
-# The log odds against escapers in one label, and the same once they are known to be common in the study.
-_DOUBT, _DOUBT_IF_COMMON = 7.0, -1.0
+# The log odds against non-responders in one label, and the same once they are known to be common in the study.
+_LOG_PRIOR_ODDS, _LOG_ODDS_IF_COMMON = 7.0, -1.0
 
 
 class Responses(NamedTuple):
@@ -31,9 +32,10 @@ class Responses(NamedTuple):
     efficacy: Tensor
     curves: DoseCurves | None
 
-    def responders(self) -> Tensor:
-        """Mask a draw of the responders. Keeping the likelier rows instead would cut off a tail of their law."""
-        return self.chance > (torch.rand(len(self.env)) if (self.chance < 1).any() else 0)
+    def rows(self, z: Tensor) -> Rows:
+        """The values ``z`` at one dose a label and centred on the control, weighted by their chance of responding."""
+        z = levelled((z - z[self.env == 0].mean(0)).double(), self.env, self.strength, self.chance)
+        return Rows(x=z, env=self.env, weight=self.chance)
 
 
 class _Mixture(NamedTuple):
@@ -68,18 +70,18 @@ def responses(z: Tensor, env: Tensor, dose: Tensor | None, num_labels: int) -> R
         for code in large
         if (best := _best(white[some[code]], strength[some[code]].double(), white[some[0]]))
     }
-    bend, efficacy = _bend(white[some[0]]) if found else 0.0, torch.ones(num_labels)
-    odds = {code: gain - 2 * bend * len(some[code]) for code, (gain, _) in found.items()}
-    for code in (code for code, (gain, _) in found.items() if odds[code] <= _DOUBT < gain):
+    chance_gain, efficacy = _mixture_gain(white[some[0]]) if found else 0.0, torch.ones(num_labels)
+    odds = {code: gain - 2 * chance_gain * len(some[code]) for code, (gain, _) in found.items()}
+    for code in (code for code, (gain, _) in found.items() if odds[code] <= _LOG_PRIOR_ODDS < gain):
         along = _odds_along(white[some[code]], strength[some[code]].double(), white[some[0]])
         if along > odds[code] and not _reweighs_support(found[code][1], white[some[code]], white[some[0]]):
             odds[code] = along
     common = (
         len(odds) >= max(2, len(large) / 3)
-        and sum(min(value, _DOUBT) for value in odds.values()) > max(2, len(odds) / 4) * _DOUBT - 1
+        and sum(min(value, _LOG_PRIOR_ODDS) for value in odds.values()) > max(2, len(odds) / 4) * _LOG_PRIOR_ODDS - 1
     )
     for code, (gain, fit) in found.items():
-        if odds[code] > _DOUBT or common and gain > _DOUBT_IF_COMMON:
+        if odds[code] > _LOG_PRIOR_ODDS or common and gain > _LOG_ODDS_IF_COMMON:
             efficacy[code] = fit.share
             chance[groups[code]] = fit.chance(white[groups[code]], strength[groups[code]].double()).float()
     return Responses(env, strength, chance, efficacy, curves)
@@ -89,7 +91,7 @@ def _best(rows: Tensor, strength: Tensor, control: Tensor) -> tuple[float, _Mixt
     """The mixture that suits white rows, and its log odds against one normal of as many parameters."""
     (count, dim), identity = rows.shape, torch.eye(rows.shape[1]).double()
     whole = _em(rows, strength, torch.ones_like(strength), 1)
-    if torch.linalg.eigvalsh(whole.spread)[0] < _MIN_ESCAPED / 2:  # escapers would vary in every direction
+    if torch.linalg.eigvalsh(whole.spread)[0] < _MIN_ESCAPED / 2:  # non-responders would vary in every direction
         return None
     axis = torch.nn.functional.normalize(whole.mean, dim=0)
     along = rows @ axis
@@ -102,11 +104,11 @@ def _best(rows: Tensor, strength: Tensor, control: Tensor) -> tuple[float, _Mixt
     widened = float(whole._replace(spread=_along(axis, axis @ whole.spread @ axis)).ratio(rows, strength).sum())
     if free.likelihood > max(shifted.likelihood, stretched.likelihood) + slack:
         gain, fit = free.likelihood - whole.likelihood - 2, free
-    elif stretched.likelihood > shifted.likelihood + _DOUBT + 0.002 * count:
+    elif stretched.likelihood > shifted.likelihood + _LOG_PRIOR_ODDS + 0.002 * count:
         gain, fit = stretched.likelihood - widened - 2, stretched
     else:
         gain, fit = shifted.likelihood - widened, shifted
-        if shifted.likelihood - whole._replace(spread=identity).ratio(rows, strength).sum() < _DOUBT:
+        if shifted.likelihood - whole._replace(spread=identity).ratio(rows, strength).sum() < _LOG_PRIOR_ODDS:
             return None
     return (gain, fit) if 1 - fit.share > _MIN_ESCAPED and _holds_control(fit, rows, strength, control) else None
 
@@ -117,10 +119,10 @@ def _along(axis: Tensor, variance: Tensor) -> Tensor:
 
 
 def _odds_along(rows: Tensor, strength: Tensor, control: Tensor) -> float:
-    """The log odds of escapers along the rows' own move, where a control that is bent elsewhere casts no doubt."""
+    """The log odds of non-responders along the rows' own move, where the control's other axes cast no doubt."""
     axis = torch.nn.functional.normalize(rows.mean(0), dim=0)[:, None]
     best = _best(rows @ axis, strength, control @ axis)
-    return -torch.inf if best is None else best[0] - 2 * _bend(control @ axis) * len(rows)
+    return -torch.inf if best is None else best[0] - 2 * _mixture_gain(control @ axis) * len(rows)
 
 
 def _reweighs_support(fit: _Mixture, rows: Tensor, control: Tensor) -> bool:
@@ -146,7 +148,7 @@ def _em(rows: Tensor, strength: Tensor, chance: Tensor, steps: int, spread: Tens
 
 
 def _holds_control(fit: _Mixture, rows: Tensor, strength: Tensor, control: Tensor) -> bool:
-    """Whether the rows reach, as often as escapers should, the parts of the control that are least like responders."""
+    """Whether the rows reach the parts of the control that are least like responders, as non-responders would."""
     usual = strength.mean()
     ours, theirs = (fit.ratio(part, usual.expand(len(part))) for part in (rows, control))
     share = torch.tensor(fit.share)
@@ -159,8 +161,8 @@ def _holds_control(fit: _Mixture, rows: Tensor, strength: Tensor, control: Tenso
     return fit.share * len(rows) > 3 * rows.shape[1]
 
 
-def _bend(control: Tensor) -> float:
-    """What a second normal gains in a row of the control, beyond chance. A label could gain as much with no escaper."""
+def _mixture_gain(control: Tensor) -> float:
+    """Log-likelihood gain per control row of a two-component mixture over one Gaussian, less an AIC penalty."""
     (count, dim), ones = control.shape, torch.ones(len(control)).double()
     radius = control.square().sum(1)
     skew = control @ (radius @ control)

@@ -1,49 +1,55 @@
-"""The subspaces that a hard or an imperfect intervention marks out, from one environment's codes."""
+"""Imperfect interventions on bounded factors, which split the support into two independent blocks."""
 
 import networkx as nx
 import torch
+from scipy.optimize import linear_sum_assignment
 from scipy.stats import chi2, ks_2samp
 from torch import Tensor
 
 from pyrocrl.diagnostics.tolerances import BOUNDED, MIN_DEPENDENCE, MIN_MOVE, SIGNIFICANCE
-from pyrocrl.geometry.box import smallest_box
-from pyrocrl.geometry.linear import affine_regression, inverse_root, whiten
-from pyrocrl.geometry.subspaces import orthonormal
+from pyrocrl.geometry.linear import affine_regression, whiten
+from pyrocrl.geometry.subspaces import adapted_basis, orthonormal, outside
 from pyrocrl.geometry.support import ioss
-from pyrocrl.signatures.interventions.regressions import features
+from pyrocrl.inference.box import smallest_box
+from pyrocrl.models.equations import Kind, is_kind
+from pyrocrl.signatures.interventions.moments import features
+from pyrocrl.signatures.interventions.structure import ancestors
 
-_SURELY_BOUNDED = 2.2
 
+def with_supports(z: Tensor, env: Tensor, kinds: Tensor, parents: Tensor, said: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a frame and kinds in which each imperfect label's two blocks do not mix.
 
-def pinned_directions(
-    within: Tensor, control: Tensor, noise: Tensor, trusted: bool = False
-) -> tuple[Tensor, Tensor, int]:
-    """Rank directions by their variance in an environment over that in the control, given both covariances.
-
-    Returns the directions, the ratios, and how many of the first vary no more than the encoder's ``noise`` explains.
-    Much noise is believed only if it is ``trusted``, since with few columns a decoder's misfit passes for it.
+    A label is imperfect if that is ``said``, or if its target still depends on factors that it does not cause and its
+    support splits. Only the factors that no other label hits are turned.
     """
-    whitener = inverse_root(control)
-    ratios, axes = torch.linalg.eigh(whitener @ within @ whitener)
-    directions = whitener @ axes
-    posterior_variance = (directions * (noise @ directions)).sum(0)
-    # An inexact polynomial errs by more than simulating it shows, so a ratio under 1% gets the benefit of the doubt.
-    pinned = ratios < 2e-4 + torch.maximum(
-        4 * posterior_variance, (200 * posterior_variance).clamp_max(0.01)
-    ).clamp_max(0.12)
-    # Counts, say, blur a factor by much of its spread. It must then stand well apart from the other directions.
-    noisy = ((ratios < 2 * posterior_variance) & (ratios < 0.35)).cumprod(0).bool()
-    if trusted and noisy.any() and (noisy.all() or ratios[~noisy][0] > 2 * ratios[noisy][-1]):
-        pinned |= noisy
-    pinned &= ratios < 0.01 + 5 * ratios[0]
-    return directions, ratios, int(pinned.cumprod(0).sum())
+    frame, kinds, blocks = torch.eye(z.shape[1]).to(z), kinds.clone(), {}
+    asked = is_kind(kinds, Kind.PERFECT, Kind.SOFT, Kind.IMPERFECT).any(1) & is_kind(said, Kind.NONE, Kind.IMPERFECT)
+    for code in (asked & (env.bincount(minlength=len(said)) >= 50 * z.shape[1])).nonzero()[:, 0].tolist():
+        rows, hit = z[env == code], kinds[code] > 0
+        # Factors that are never hit have a doubtful order, in which a parent can pass for a child.
+        others = ~hit & ~(ancestors(parents)[hit].any(0) & kinds.any(0).all())
+        suspect = said[code] or any(still_depends(target, rows[:, others]) for target in rows[:, hit].T)
+        if suspect and (split := support_blocks(rows, z[env == 0])) is not None:
+            changed, partners = (rows @ block for block in split)
+            if said[code] or any(still_depends(face, partners, 2 * MIN_DEPENDENCE) for face in changed.T):
+                blocks[code] = split
+    if not blocks:
+        return frame, kinds
+    settled = kinds.index_fill(0, torch.tensor(list(blocks)), 0).any(0)
+    basis = adapted_basis([block for split in blocks.values() for block in split], 0.05)[0]
+    if basis.shape[1] == len(frame):
+        frame = torch.where(settled, frame, basis[:, linear_sum_assignment(basis.abs().numpy(), maximize=True)[1]])
+        for code, (changed, _) in blocks.items():
+            kinds[code] = Kind.NONE
+            kinds[code, outside(frame, changed).argsort()[: changed.shape[1]]] = Kind.IMPERFECT
+    return frame, kinds
 
 
 def still_depends(target: Tensor, others: Tensor, least: float = MIN_DEPENDENCE) -> bool:
     """Whether a factor's level or spread, within an environment, varies with the ``others`` that it does not cause."""
     if others.shape[1] == 0:
         return False
-    inputs = features((others - others.mean(0)) / others.std(0).clamp_min(1e-9), nonlinear=True)[:, 1:]
+    inputs = features((others - others.mean(0)) / others.std(0).clamp_min(1e-9), nonlinear=True)
     rank = target.argsort().argsort().double() / len(target) - 0.5
     outputs = torch.stack([rank, rank.abs(), rank.pow(3) - 0.15 * rank], 1)
     weight, bias = affine_regression(inputs, outputs)
@@ -72,11 +78,11 @@ def support_blocks(rows: Tensor, control: Tensor) -> tuple[Tensor, Tensor] | Non
     # Mardia's kurtosis needs no frame. Rows with tails heavier than a normal's fill no box, and are spared the search.
     if whiten(rows).square().sum(1).square().mean() > (rows.shape[1] + 1) ** 2:
         return None
-    frame = smallest_box(rows.float(), num_starts=8).double()
+    frame = smallest_box(rows.float()).double()
     faces, before = rows @ frame, control @ frame
     # Even among normal rows the search finds faces with light tails, by about a standard error for each direction.
     by_chance = 3 - (24 * rows.shape[1] / len(rows)) ** 0.5
-    if tail_weight(faces) > min(BOUNDED, max(by_chance, _SURELY_BOUNDED)):
+    if tail_weight(faces) > min(BOUNDED, max(by_chance, 2.2)):
         return None
     linked = nx.empty_graph(len(frame))
     for pair in torch.combinations(torch.arange(len(frame))):

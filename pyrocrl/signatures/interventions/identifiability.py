@@ -16,14 +16,14 @@ _CLOSED_ODDS = 2.3
 _VISIBLE_CHAIN = 0.05
 
 
-class Standing(NamedTuple):
+class Identifiability(NamedTuple):
     """Masks of the factors that the experiments identify singly, and up to their ancestors."""
 
     identified: Tensor
     ancestral: Tensor
 
 
-def standing_of(
+def identifiability(
     kinds: Tensor,
     counts: Tensor,
     alone: Tensor,
@@ -31,7 +31,7 @@ def standing_of(
     solved: Tensor,
     closed: bool = False,
     roots: Tensor | None = None,
-) -> Standing:
+) -> Identifiability:
     """``solved`` masks the factors that are identified if the labels that seem to cut them loose really do.
 
     They are doubted where other labels are soft, or the graph is ``closed``. Known ``roots`` are their own noise.
@@ -49,7 +49,7 @@ def standing_of(
     identified = solved & seen & ((sure & alone[:, None]).any(0) | (rows(sure) > soft) | undoubted)
     marked = marking(kinds).any(0) & ~(kinds == Kind.IMPERFECT).any(0)
     identified |= marked & (False if roots is None else roots)
-    return Standing(identified, marked & ~identified)
+    return Identifiability(identified, marked & ~identified)
 
 
 def marking(kinds: Tensor) -> Tensor:
@@ -73,3 +73,15 @@ def is_closed(control: Tensor, edges: Tensor, kinds: Tensor) -> bool:
     odds = torch.tensor([0.1 / (density / 2), 0.1 / (1 - density), 0.8 / (density / 2)]).log()
     seen = (weights * chains).sign().long()[chains.abs() > _VISIBLE_CHAIN]
     return density < 0.9 and float(odds[seen + 1].sum()) > _CLOSED_ODDS
+
+
+def separable(kinds: Tensor) -> Tensor:
+    """Mask the factors that the labels which cut them loose tell from every other.
+
+    Factors that are always cut together could be rotated into each other. A pin shows only a span, so a pinned factor
+    could also take in any other that is pinned whenever it is.
+    """
+    cut, pinned = is_kind(kinds, Kind.HARD, Kind.PERFECT), kinds == Kind.HARD
+    distinct = (cut[:, :, None] == cut[:, None]).all(0).sum(0) == 1
+    alone = (pinned[:, :, None] >= pinned[:, None]).all(0).sum(0) == 1
+    return cut.any(0) & distinct & (alone | (kinds == Kind.PERFECT).any(0))

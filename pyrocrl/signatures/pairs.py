@@ -1,27 +1,103 @@
-"""Factors from pairs of rows."""
+"""Factors from pairs of rows: the directions that they share, and those that change one at a time."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
-from pyrocrl.diagnostics.checks import Assessment
-from pyrocrl.diagnostics.tolerances import SHARED, SHARED_RATIO
-from pyrocrl.geometry.linear import random_rotation
+from pyrocrl.budgets import FEW_ROWS
+from pyrocrl.diagnostics.checks import BLOCK, COMPLETES_BLOCK, IDENTIFIED, UNIDENTIFIED, Assessment, Check, Claim
+from pyrocrl.diagnostics.tolerances import ON_A_LINE, SHARED, SHARED_RATIO
+from pyrocrl.geometry.linear import affine_regression, covariance, inverse_root, random_rotation
 from pyrocrl.geometry.subspaces import orthonormal
 from pyrocrl.inference.encoders import Flow
+from pyrocrl.inference.frame import find_mode
 from pyrocrl.io.options import check_choice, is_auto
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.pretraining import fit_flow, paired_entropy
 from pyrocrl.mixing.wide_code import Wide
+from pyrocrl.models.evidence import Evidence, sample_frame
 from pyrocrl.models.pairs import AgreementPenalty, OneChangePenalty
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.signatures.base import Factors, Identification, Signature
-from pyrocrl.signatures.blocks import block_evidence, check_block_size
-from pyrocrl.signatures.canonical import canonical_blocks, canonical_form
-from pyrocrl.signatures.pairs.changes import causal_directions, change_axes, rank_by_agreement
-from pyrocrl.signatures.pairs.checks import assess_pairs
+from pyrocrl.signatures.canonical import block_evidence, canonical_blocks, canonical_form, check_block_size
+
+
+def rank_by_agreement(codes: Tensor) -> tuple[Tensor, Tensor]:
+    """For codes ``(pairs, 2, dim)``, return directions, most shared first, and 1 minus each one's correlation."""
+    whitener = inverse_root(covariance(codes.flatten(0, 1)))
+    change = (codes[:, 1] - codes[:, 0]) @ whitener
+    values, axes = torch.linalg.eigh(change.T @ change / (2 * len(change)))
+    return whitener @ axes, values.clamp_min(0)
+
+
+@dataclass(frozen=True, eq=False)
+class SharedBlock(Evidence):
+    """The two views agree in ``size`` orthogonal directions. The mode is the eigenproblem of `rank_by_agreement`."""
+
+    changes: Tensor
+    size: int
+
+    def __call__(self, temperature: float) -> None:
+        block = orthonormal(sample_frame(self.changes.shape[1], self.size))
+        pyro.factor("agreement", -(self.changes @ block).square().sum() / 2)
+
+
+@dataclass(frozen=True, eq=False)
+class OneChange(Evidence):
+    r"""Within a pair one coordinate changes, so the white ``changes`` are sparse in the right frame.
+
+    .. math:: n \log|\det W| - \sum_{i,j} \sqrt{(w_j^\top \Delta_i)^2 + t^2}
+
+    is the likelihood of independent Laplace changes, smoothed at the temperature :math:`t`.
+    """
+
+    changes: Tensor
+    temperatures = (0.3, 0.03, 0.003)
+
+    def __call__(self, temperature: float) -> None:
+        frame = sample_frame(self.changes.shape[1])
+        sizes = ((self.changes @ frame).square() + temperature**2).sqrt().mean(0)
+        pyro.factor("one_change", len(self.changes) * (frame.slogdet().logabsdet - sizes.log().sum()))
+
+
+def change_axes(change: Tensor) -> tuple[Tensor, bool]:
+    """Return a frame in which each row of ``change`` has one large coordinate, and whether that holds."""
+    whitener = inverse_root(change.T @ change / len(change))
+    white = change[torch.randperm(len(change))[:FEW_ROWS]] @ whitener
+    frame, size = normalize(find_mode(OneChange(white)).frame, dim=0), white.norm(dim=1)
+    large = white[size > 0.3 * size.quantile(0.9)] @ frame  # the direction of a small change is mostly noise
+    closeness = normalize(large).square().amax(1)
+    return whitener @ frame, float(closeness.median()) > ON_A_LINE and float(torch.linalg.cond(frame)) < 10
+
+
+def causal_directions(noises: Tensor, shared_dim: int) -> Tensor:
+    """The matrix from coordinates that change one at a time, ``(pairs, 2, dim)``, to the factors.
+
+    In a linear SCM those coordinates are the noises. An intervention sets a factor without regard to its parents, so
+    its new noise is the new value less the parents' part, which a regression on the earlier state reveals. Without
+    causal links the regression finds nothing, and the matrix is the identity.
+    """
+    before, after = noises.double().unbind(1)
+    change = (after - before)[:, shared_dim:]
+    size, target = (change / change.square().mean(0).sqrt()).abs().max(1)
+    matrix = torch.eye(noises.shape[2]).double()
+    for j in range(shared_dim, len(matrix)):
+        rows = (target == j - shared_dim) & (size > 0.1 * size.quantile(0.9))
+        if rows.sum() < 5 * len(matrix):
+            continue
+        inputs, output = before[rows], after[rows][:, [j]]
+        weight, bias = affine_regression(inputs, output)
+        variances = (
+            (output - inputs @ weight - bias).var() * torch.linalg.pinv(covariance(inputs)).diagonal() / len(inputs)
+        )
+        parents = (weight[:, 0].square() > 9 * variances) & (torch.arange(len(matrix)) != j)
+        matrix[parents, j] = -weight[parents, 0]
+    return matrix.float()
 
 
 class Pairs(Signature):
@@ -79,6 +155,10 @@ class Pairs(Signature):
         shared = shared @ torch.linalg.eigh(shared.T * wide.scale.square() @ shared).eigenvectors.flip(1)
         size = max(0, count - 1) if is_auto(self.shared_dim) else int(self.shared_dim)
         return wide.leading(shared[:, :size], count)
+
+    def evidence(self, codes: Tensor, rows: Rows) -> Evidence:
+        changes = codes[:, 1] - codes[:, 0]
+        return OneChange(changes) if self.found.evidence["kind_"] == "one_factor" else SharedBlock(changes, self._size)
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
         found, directions, axes = self._decide(codes)
@@ -156,7 +236,7 @@ class Pairs(Signature):
         directions, table = _compare(codes)
         count, kind, auto = int(table["shared"].sum()), self.found.evidence["kind_"], is_auto(self.shared_dim)
         count = count if auto else min(count, self._size)
-        axes, single = self._changes(codes, directions, count)
+        axes, single = self._changes(codes, directions, self.setting.latent_dim if self.kind == "views" else count)
         if self.kind == "auto" and single and self.setting.latent_dim - count > 1:
             kind = "one_factor"
         size = count if auto or kind == "one_factor" else self._size
@@ -174,3 +254,33 @@ def _compare(codes: Tensor) -> tuple[Tensor, Any]:
     # When one factor changes at a time, each changes in few pairs, so shared directions must also stand apart.
     limit = min(SHARED, SHARED_RATIO * float(disagreement.max()) + 1e-6)
     return directions, block_evidence("shared_dim", disagreement, "disagreement", "shared", limit)
+
+
+def assess_pairs(z: Tensor, names: Sequence[str], shared_dim: int, one_factor: bool) -> Assessment:
+    """Test factors ``(pairs, 2, latent_dim)``, of which the first ``shared_dim`` should not change within a pair."""
+    dim, shared, checks = z.shape[2], range(shared_dim), []
+    directions, disagreement = rank_by_agreement(z)
+    limit = min(SHARED, SHARED_RATIO * float(disagreement.max()) + 1e-6)
+    for j in shared:
+        value = float((z[:, 0, j] - z[:, 1, j]).square().mean() / (2 * z[..., j].var()))
+        finding, advice = f"{names[j]} changes within pairs.", "Check that the rows are paired, or lower shared_dim."
+        checks.append(Check("The block is shared", names[j], value, limit, True, finding, advice, shared))
+    least = float(disagreement[shared_dim]) if shared_dim < dim else 0.0
+    finding, advice = "Directions outside the block do not change within pairs either.", "Set shared_dim='auto'."
+    checks.append(
+        Check("The views differ enough", "the other factors", least, limit, False, finding, advice, range(dim))
+    )
+    rest = (
+        COMPLETES_BLOCK
+        if shared_dim
+        else Claim(UNIDENTIFIED, "The views share no direction.", "Check that the rows are paired.")
+    )
+    if one_factor and shared_dim < dim:
+        single = change_axes((z[:, 1] - z[:, 0]) @ directions[:, shared_dim:])[1]
+        finding, advice = "Pairs do not change one factor at a time.", "Use kind='views', which finds the shared block."
+        changing = range(shared_dim, dim)
+        checks.append(Check("One factor changes at a time", "all pairs", single, 0.5, False, finding, advice, changing))
+        rest = Claim(IDENTIFIED, "Some pairs differ by an intervention on it alone.")
+    claim = Claim(BLOCK if shared_dim > 1 else IDENTIFIED, "It is in the one block that pairs share.")
+    caveat = "A factor that the views happen never to change counts as shared."
+    return Assessment([claim] * shared_dim + [rest] * (dim - shared_dim), checks, [caveat])

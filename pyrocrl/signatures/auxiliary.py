@@ -15,10 +15,9 @@ from pyrocrl.mixing.pretraining import Labels, PretrainingLoss, fit_flow, labell
 from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.domains import DomainPrior
 from pyrocrl.models.latent import Frame
-from pyrocrl.signatures.auxiliary.checks import assess_modulation
-from pyrocrl.signatures.auxiliary.modulation import diagonalizing_frame, unmodulated_blocks
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.canonical import canonical_form
+from pyrocrl.signatures.modulation import Modulation, assess_modulation, unmodulated_blocks
 from pyrocrl.signatures.searches import differing_directions
 
 
@@ -54,8 +53,12 @@ class Auxiliary(Signature):
             found if found.shape[1] == count or rows.env.bincount()[rows.env].median() >= min_rows(1) else found[:, :0]
         )
 
+    def evidence(self, codes: Tensor, rows: Rows) -> Modulation:
+        return Modulation.of(codes, rows.env)
+
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
-        return Identification(_ordered(diagonalizing_frame(codes, rows.env), codes, rows))
+        directions = super().identify(codes, rows.having(proposed=None), fixed).directions
+        return Identification(None if directions is None else _ordered(directions, codes, rows))
 
     def guess(self, codes: Tensor, rows: Rows) -> Identification:
         directions = super().guess(codes, rows).directions

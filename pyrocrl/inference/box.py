@@ -1,0 +1,61 @@
+"""The frame in which a cloud of points fills a box."""
+
+from dataclasses import dataclass
+
+import pyro
+import torch
+from torch import Tensor
+
+from pyrocrl.geometry.linear import group_moments, inverse_root
+from pyrocrl.inference.frame import find_mode
+from pyrocrl.models.evidence import Evidence, sample_frame
+
+# Budgets: the rows that show a box's sharp faces, and those that show it roughly.
+_SHARP_ROWS, _SOFT_ROWS = 10_000, 3000
+
+
+@dataclass(frozen=True, eq=False)
+class Box(Evidence):
+    r"""Independent support: the factors are uniform in a box, whose volume relative to the codes' is then least.
+
+    .. math:: n \Big( \log|\det W| - \sum_j \log \big( \max_i w_j^\top y_i - \min_i w_j^\top y_i \big) \Big)
+
+    is the factor ``"independent_support"``. The product of the marginal supports always holds the joint support, and
+    has its volume just where IOSS is 0. Extremes are log-sum-exps at the temperature: a soft range has few local
+    optima but favours dense parts, and a sharp one finds the true faces. ``white`` is ``(groups, dim, rows)``, with a
+    box for each group.
+    """
+
+    white: Tensor
+    temperatures: tuple[float, ...] = (1 / 2, 1 / 5, 1 / 15, 1 / 50)
+
+    @classmethod
+    def of(cls, white: Tensor) -> "Box":
+        return cls(white[torch.randperm(len(white))[:_SHARP_ROWS]].T.contiguous()[None])
+
+    def __call__(self, temperature: float) -> None:
+        frame, white = sample_frame(self.white.shape[1]), self.white
+        white = white if temperature == self.temperatures[-1] else white[..., : max(200, _SOFT_ROWS // len(white))]
+        values = (frame.T / temperature) @ white
+        log_ranges = (temperature * (_soft_maximum(values) + _soft_maximum(-values))).log().mean(0)
+        pyro.factor("independent_support", white[:, 0].numel() * (frame.slogdet().logabsdet - log_ranges.sum()))
+
+
+def smallest_box(codes: Tensor, groups: Tensor | None = None) -> Tensor:
+    """The mode of `Box` for any ``codes``. With ``groups``, each group of rows has a box of its own in one frame."""
+    groups = torch.zeros(len(codes), dtype=torch.long) if groups is None else groups
+    counts, means, covariances = group_moments(codes, groups)
+    whitener, size = inverse_root(covariances.mean(0)), min(int(counts.max()), max(100, _SHARP_ROWS // len(counts)))
+    # A small group repeats its rows, which leaves its box as it is.
+    parts = [
+        (codes[groups == code] - mean)[torch.randperm(n)][torch.arange(size) % n]
+        for code, (n, mean) in enumerate(zip(counts.tolist(), means, strict=True))
+    ]
+    frame = find_mode(Box((torch.stack(parts) @ whitener).mT.contiguous())).frame
+    return whitener @ (frame / frame.norm(dim=0))
+
+
+def _soft_maximum(values: Tensor) -> Tensor:
+    """Log-sum-exp over the last axis, with negligible terms clipped: subnormal floats are very slow."""
+    peak = values.detach().amax(-1, keepdim=True)
+    return (values - peak).clamp_min(-30).exp().sum(-1).log() + peak.squeeze(-1)

@@ -1,0 +1,124 @@
+"""The one optimiser of frames: the mode of a Pyro program, by annealed L-BFGS from several starts."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import biject_to
+
+from pyrocrl.geometry.optimize import minimize
+from pyrocrl.models.evidence import Evidence
+
+# Budgets: the iterations at one temperature, and the rounds of discrete moves.
+_MAX_ITERATIONS = 100
+_MAX_MOVES = 6
+# Ten iterations that gain fewer nats than this end a descent.
+_TOLERANCE = 0.3
+
+Program = Callable[..., Any]
+
+
+class Potential:
+    """A program's negative log joint density, as a function of one vector of all its sites' unconstrained values."""
+
+    def __init__(self, program: Callable[[], Any], start: Mapping[str, Tensor]) -> None:
+        self.program = program
+        with pyro.validation_enabled(False):
+            trace: Any = poutine.trace(poutine.condition(program, dict(start))).get_trace()
+        sites = {
+            name: site
+            for name, site in trace.nodes.items()
+            if site["type"] == "sample" and not site_is_subsample(site) and (name in start or not site["is_observed"])
+        }
+        self.maps = {name: biject_to(site["fn"].support) for name, site in sites.items()}
+        parts = {name: self.maps[name].inv(site["value"].detach()) for name, site in sites.items()}
+        self.shapes = {name: part.shape for name, part in parts.items()}
+        self.dtypes = {name: part.dtype for name, part in parts.items()}
+        self.start = torch.cat([part.flatten() for part in parts.values()])
+
+    def __call__(self, vector: Tensor) -> Tensor:
+        raw, sites = self._split(vector), self.sites(vector)
+        with pyro.validation_enabled(False):
+            total: Any = poutine.trace(poutine.condition(self.program, sites)).get_trace().log_prob_sum()
+        bent = [name for name in sites if sites[name] is not raw[name]]
+        return -total - sum(self.maps[name].log_abs_det_jacobian(raw[name], sites[name]).sum() for name in bent)
+
+    def sites(self, vector: Tensor) -> dict[str, Tensor]:
+        return {name: self.maps[name](part) for name, part in self._split(vector).items()}
+
+    def flat(self, values: Mapping[str, Tensor]) -> Tensor:
+        """Lay out a number for each entry of some sites as the vector is, with 1 for the others."""
+        parts = [values.get(name, torch.ones(())).expand(shape).flatten() for name, shape in self.shapes.items()]
+        return torch.cat(parts).to(self.start)
+
+    def _split(self, vector: Tensor) -> dict[str, Tensor]:
+        parts = vector.split([math.prod(shape) for shape in self.shapes.values()], -1)
+        return {
+            name: part.reshape(*vector.shape[:-1], *shape).to(self.dtypes[name])
+            for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
+        }
+
+
+class Mode(NamedTuple):
+    """The ``program`` with its final discrete choices, the values of its ``sites``, and its ``potential`` there."""
+
+    program: Any
+    sites: dict[str, Tensor]
+    potential: float
+
+    @property
+    def frame(self) -> Tensor:
+        return self.sites["frame"]
+
+
+class _Plain(Evidence):
+    def __init__(self, function: Program) -> None:
+        self.function = function
+
+    def __call__(self, temperature: float) -> None:
+        self.function()
+
+
+def find_mode(*programs: Program, start: Mapping[str, Tensor] | None = None) -> Mode:
+    """Maximise the joint density of a program's latent sites, or that of the best of several rival programs.
+
+    Each start descends through the program's temperatures, and then through its discrete moves. With several
+    temperatures only the best start takes the last one. A given ``start`` replaces the programs' own.
+    """
+    evidence = [each if isinstance(each, Evidence) else _Plain(each) for each in programs]
+    with torch.enable_grad():
+        trials = [
+            _climb(each, sites, each.temperatures[:-1] or each.temperatures)
+            for each in evidence
+            for sites in (each.starts() if start is None else [start])
+        ]
+        best = min(trials, key=lambda mode: mode.potential)
+        if len(temperatures := best.program.temperatures) > 1:
+            best = _climb(best.program, best.sites, temperatures[-1:])
+    return best
+
+
+def _climb(program: Evidence, sites: Mapping[str, Tensor], temperatures: tuple[float, ...]) -> Mode:
+    for temperature in temperatures:
+        mode = _descend(program, sites, temperature)
+        sites = mode.sites
+    for _ in range(_MAX_MOVES):
+        if (moved := mode.program.best_move(mode.sites)) is None:
+            break
+        mode = _descend(moved, mode.sites, temperatures[-1])
+    return mode
+
+
+def _descend(program: Evidence, start: Mapping[str, Tensor], temperature: float) -> Mode:
+    potential = Potential(partial(program, temperature), start)
+    sizes = potential.flat(program.step_sizes())
+    step, value = minimize(
+        lambda step: potential(potential.start + sizes * step), torch.zeros_like(sizes), _MAX_ITERATIONS, _TOLERANCE
+    )
+    return Mode(program, potential.sites(potential.start + sizes * step), value)

@@ -1,1 +1,0 @@
-"""A label given which the factors are independent."""

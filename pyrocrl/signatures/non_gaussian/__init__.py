@@ -1,1 +1,0 @@
-"""Independent factors that are not normal."""

@@ -1,0 +1,28 @@
+"""Floors on real sets. The scorecard in benchmarks/ has them all."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pyrocrl as crl
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+QUICK = {"max_steps": 0, "progress": False, "random_state": 0}
+
+
+def test_the_rigs_experiments_find_its_four_settings(data_folder):
+    table = pd.read_csv(data_folder / "hydraulic.csv")
+    train, test = table[table["experiment"].notna()], table[table["split"] == "test"]
+    model = crl.Interventional(control="control", **QUICK).fit(train.iloc[:, 7:], train["experiment"].to_numpy())
+    true = test[["cooler", "valve", "pump_leakage", "accumulator"]].to_numpy()
+    assert crl.metrics.mcc(true, model.transform(test.iloc[:, 7:])) >= 0.94
+
+
+def test_more_measured_columns_than_the_automatic_size_are_all_returned():
+    rng = np.random.default_rng(0)
+    Z = np.hstack([rng.uniform(-1, 1, (1000, 2)), rng.normal(size=(1000, 9))])
+    X = np.tanh(Z @ rng.normal(size=(11, 14)) / 4) + 0.05 * rng.normal(size=(1000, 14))
+    known = {f"m{j}": np.where(np.arange(1000) < 50, Z[:, 2 + j], np.nan) for j in range(7)}
+    model = crl.IndependentSupport(**QUICK).fit(X, measured=known)
+    factors = pd.DataFrame(model.transform(X), columns=model.get_feature_names_out())
+    assert factors[list(known)].corrwith(pd.DataFrame(Z[:, 2:9], columns=list(known))).min() > 0.7
