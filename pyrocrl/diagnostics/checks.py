@@ -17,6 +17,7 @@ IDENTIFIED, BLOCK, UNIDENTIFIED = "identified", "identified as a block", "not id
 ANCESTRAL = "identified up to its ancestors"
 VISIBLE, EXPLAINS = "The experiment is visible", "The decoder explains the data"
 SPARE, COMPLETE = "No factor is spare", "Nothing above the noise is left out"
+CONSTRAINED = "The rows constrain the decoder"
 _MAX_MARGIN = 10.0
 
 
@@ -114,6 +115,8 @@ class Assessment:
     spared
         The positions of factors that are not claimed, but are shown to form a block that another signature may cut
         into.
+    premises
+        What the claims rest on that no data can test, as clauses. By default, the signature's ``premise``.
 
     Examples
     --------
@@ -128,6 +131,7 @@ class Assessment:
     checks: list[Check] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
     spared: Sequence[int] = ()
+    premises: Sequence[str] = ()
 
     def factor_table(self, names: Sequence[str]) -> pd.DataFrame:
         """Each factor's verdict. ``strength`` is the least margin among the checks that it alone can fail, if any."""

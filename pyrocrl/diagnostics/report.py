@@ -21,8 +21,8 @@ Picture = tuple[str, str, dict[str, Any]]
 _MAX_FINDINGS = 6
 _MAX_LABELS = 20
 _HEADLINES = {
-    "factors": "Every {noun} is identified, up to {freedom}.",
-    "blocks": "Part of the structure is identified, but not every {noun} by itself.",
+    "factors": "Every {noun} is identified, up to {freedom}, provided that {premise}.",
+    "blocks": "Part of the structure is identified, provided that {premise}, but not every {noun} by itself.",
     "affine": "The factors are identified only up to an affine map: together they hold the true ones, but each may be "
     "a mixture of them.",
     "none": "The {noun}s are not identified: an assumption that the method needs does not hold here.",
@@ -33,7 +33,7 @@ _HEADLINES = {
 class Report:
     """What the data identify, judged without the true factors.
 
-    An estimator's ``diagnose`` builds it. The attributes down to ``experiments`` are also the constructor's arguments.
+    An estimator's ``diagnose`` builds it. The attributes down to ``premise`` are also the constructor's arguments.
 
     Attributes
     ----------
@@ -66,6 +66,8 @@ class Report:
         The draws behind ``pointwise``.
     edges, experiments
         Under `Interventions`, the estimator's ``edges_`` and ``experiments_``.
+    premise
+        What the claims rest on that no data can test.
     headline, weakest, notes, max_k
         The verdict in plain words, the factor with the least support, remarks on the fit, and the limit for Pareto k.
 
@@ -94,10 +96,12 @@ class Report:
     num_draws: int = 250
     edges: pd.DataFrame | None = None
     experiments: pd.DataFrame | None = None
+    premise: str = ""
 
     @classmethod
     def of(cls, estimator: str, found: Assessment, names: Sequence[str], level: str, **tables: Any) -> "Report":
         """The report of an assessment, with the remaining fields in ``tables``."""
+        tables["premise"] = ", and that ".join(dict.fromkeys(filter(None, found.premises)))
         return cls(estimator, level, found.factor_table(names), found.check_table(), found.caveats, **tables)
 
     @property
@@ -110,9 +114,11 @@ class Report:
     def headline(self) -> str:
         """The verdict in plain words."""
         freedom = "order" if self.noun == "regime" else "order, shift and scale"
-        text = _HEADLINES[self.level].format(noun=self.noun, freedom=freedom)
+        premise = self.premise or "the assumptions that no test can see hold"
+        text = _HEADLINES[self.level].format(noun=self.noun, freedom=freedom, premise=premise)
         if self.noun == "regime" and self.level == "affine":
-            return "Every regime is identified, up to order. The latent state is identified up to an affine map."
+            text = _HEADLINES["factors"].format(noun=self.noun, freedom=freedom, premise=premise)
+            return f"{text} The latent state is identified up to an affine map."
         if self.level == "blocks":
             for verdict, names in self.factors.groupby("verdict").groups.items():
                 text += f" {verdict.capitalize()}: {', '.join(names)}."

@@ -52,8 +52,6 @@ MAX_LEFT = 0.3
 MIN_DEGREE_GAIN = 0.35
 # The least negative fourth cumulant of a direction that counts as bounded. A uniform one has 1.2.
 MIN_FLATNESS = 0.55
-# The least share of the error on measured rows that a curve of the codes must remove.
-MIN_CURVE_GAIN = 0.4
 # The least divergence between labels, in nats beyond chance, of a direction that differs.
 MIN_DIFFERENCE = 0.01
 # The most of the control's variance that a factor may keep, on unseen rows, under two experiments that both pin it.
@@ -69,6 +67,8 @@ MIN_SHAPE = 0.005
 
 # The least correlation of a factor with its match in another fit.
 MIN_AGREEMENT = 0.9
+# The fewest independent rows that show the shape of a factor's law.
+MIN_INDEPENDENT_ROWS = 50
 # The largest gap between a column's simulated and real means, in standard deviations.
 MAX_SHIFT = 0.2
 # The largest log ratio of their standard deviations.

@@ -50,12 +50,13 @@ class IndependentSupport(CausalRepresentation):
     ) -> None:
         self._keep_options(locals())
 
-    def fit(self, X: Any, y: Any = None, *, measured: Any = None) -> Self:  # type: ignore[override]
+    def fit(self, X: Any, y: Any = None, *, measured: Any = None, groups: Any = None) -> Self:  # type: ignore[override]
         """Fit to rows ``X``, of shape ``(rows, columns)``. ``y`` is ignored.
 
         ``measured`` is a table of factors' known values, with NaN in other rows, or the names of such columns of ``X``.
+        ``groups`` is a label that rows share if they are not independent, such as their specimen.
         """
-        return super().fit(X, measured=measured)
+        return super().fit(X, measured=measured, groups=groups)
 
     def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:  # type: ignore[override]
         """Fit, then return the factors of the same rows."""

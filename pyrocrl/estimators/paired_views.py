@@ -54,17 +54,18 @@ class PairedViews(CausalRepresentation):
     ) -> None:
         self._keep_options(locals())
 
-    def fit(self, X: Any, X_other: Any = None, *, measured: Any = None) -> Self:  # type: ignore[override]
+    def fit(self, X: Any, X_other: Any = None, *, measured: Any = None, groups: Any = None) -> Self:  # type: ignore[override]
         """Fit to pairs: row i of ``X_other`` is the other view of row i of ``X``, or its state afterwards.
 
         The views may have different columns. `transform` then takes either, and knows it by its names or its width.
-        ``measured`` is a table of the known values of factors of ``X``, with NaN in other rows.
+        ``measured`` is a table of the known values of factors of ``X``, with NaN in other rows. Pairs that are
+        not independent share a label in ``groups``.
         """
-        return super().fit(X, X_other=X_other, measured=measured)
+        return super().fit(X, X_other=X_other, measured=measured, groups=groups)
 
-    def fit_transform(self, X: Any, X_other: Any = None, *, measured: Any = None) -> Any:  # type: ignore[override]
+    def fit_transform(self, X: Any, X_other: Any = None, *, measured: Any = None, groups: Any = None) -> Any:  # type: ignore[override]
         """Fit, then return the factors of ``X``."""
-        return self.fit(X, X_other, measured=measured).transform(X)
+        return self.fit(X, X_other, measured=measured, groups=groups).transform(X)
 
     def prepare(self, X: Any, X_other: Any = None) -> dict[str, Tensor]:  # type: ignore[override]
         """Return the keyword arguments with which ``model_`` and ``guide_`` see pairs: ``x`` is (pairs, 2, columns)."""
@@ -74,9 +75,9 @@ class PairedViews(CausalRepresentation):
         """Return the mean ELBO of a row, over both views if given, in the data's units and without penalties."""
         return super().score(X, X_other=X_other)
 
-    def diagnose(self, X: Any, X_other: Any = None, *, measured: Any = None) -> Report:  # type: ignore[override]
+    def diagnose(self, X: Any, X_other: Any = None, *, measured: Any = None, groups: Any = None) -> Report:  # type: ignore[override]
         """Test the method's assumptions on pairs, and say what they identify."""
-        return super().diagnose(X, X_other=X_other, measured=measured)
+        return super().diagnose(X, X_other=X_other, measured=measured, groups=groups)
 
     def to_arviz(  # type: ignore[override]
         self,

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from pyrocrl.diagnostics.report import Report
 from pyrocrl.estimators.estimator import Estimator, entry_point, entry_points
+from pyrocrl.fitting.description import description_tables, readings
 from pyrocrl.fitting.design import sensor_tables
 from pyrocrl.fitting.export import to_arviz
 from pyrocrl.fitting.representation import Representation
@@ -24,7 +25,7 @@ from pyrocrl.inference.importance import MIN_DRAWS
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.laplace import NO_SAMPLE
 from pyrocrl.io.arrays import as_matrix, as_tensor
-from pyrocrl.io.options import as_seed, check_count
+from pyrocrl.io.options import as_seed, check_count, check_level
 from pyrocrl.signatures import Interventions, Signature
 from pyrocrl.signatures.interventions import effects, queries
 from pyrocrl.signatures.interventions.effects import Effect
@@ -122,6 +123,12 @@ class CausalRepresentation(TransformerMixin, Estimator):
         For each measured factor, its ``rows``, cross-validated ``correlation`` and ``noise``.
     gains_, offsets_
         Only if the domains' sensors were found to differ: a domain reads a column as ``gain * value + offset``.
+    loadings_
+        Factors by columns: the correlation of each factor with each column, or with the logs of normalised counts.
+    explained_variance_ratio_
+        The share of the standardised columns' variance that each factor explains beyond those before it.
+    stability_
+        Each factor's correlation with itself, as refits on other blocks of rows find it again.
     restart_agreement_
         With several restarts, how well each of the others found each factor.
     history_
@@ -180,6 +187,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         measured: Any = None,
         data: Any = None,
         dose: Any = None,
+        groups: Any = None,
     ) -> Self:
         """Fit to rows ``X``, of shape ``(rows, columns)`` or images.
 
@@ -198,9 +206,13 @@ class CausalRepresentation(TransformerMixin, Estimator):
         dose
             Under `Interventions`, how much of its experiment each row got, or the name of such a column. 0 is
             untreated and NaN the full effect. Each experiment may have its own unit.
+        groups
+            A label that rows share if they are not independent, such as their well, animal or specimen, or the name of
+            such a column. Without it, the dependence between neighbouring rows is measured.
         """
         options = self._options()
-        side = {"domain": domain, "X_other": X_other, "measured": measured, "data": data, "dose": dose}
+        side = {"domain": domain, "X_other": X_other, "measured": measured, "data": data}
+        side |= {"dose": dose, "groups": groups}
         check_options(options)
         self._conclude(
             fit_representation(type(self).__name__, self._signatures(options), options, X, env, **side), options
@@ -221,6 +233,15 @@ class CausalRepresentation(TransformerMixin, Estimator):
         factors = self._fitted.fit.transform(examined.rows).double().numpy()
         # scikit-learn would take the rows' names only from a DataFrame.
         return pd.DataFrame(factors, examined.names, self.get_feature_names_out()) if self._gives_frames() else factors
+
+    def readings(self, X: Any, level: float = 0.9, *, domain: Any = None) -> pd.DataFrame:
+        """Tabulate what each quantity in ``measured`` would read in rows ``X``, with a prediction interval.
+
+        The columns are its name, and that with ``_low`` and ``_high``. ``outside`` marks the rows that are unlike any
+        that `fit` was shown, or that read beyond the measured values: their intervals cannot be trusted.
+        """
+        check_level(level)
+        return readings(self._fitted, self._fitted.examine(X, domain=domain), level)
 
     def inverse_transform(self, Z: Any) -> np.ndarray:
         """Return the noise-free observations for factors ``Z``, in the units of the training data."""
@@ -274,7 +295,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
     def diagnose(self, X: Any, env: Any = None, **side: Any) -> Report:
         """Test the assumptions on rows ``X``, and say what they identify. No true factor is needed.
 
-        ``X`` may be the training rows: the checks that overfitting could pass then allow for that. Of many rows, a
+        ``X`` may be the training rows: what a search could overfit is always judged on folds. Of many rows, a
         sample is examined. ``side`` is as in `fit`, and where that took something from a column, so does this.
         """
         return diagnose(self._fitted, self._fitted.examine(X, env, **side, whole=True), self)
@@ -398,6 +419,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         contrast: Sequence[float] | None = None,
         dose: Any = None,
         domain: Any = None,
+        groups: Any = None,
     ) -> Effect:
         """Under `Interventions`, estimate the total effect of ``factor`` on the mean of ``outcome``.
 
@@ -409,7 +431,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         ----------
         outcome
             A number for each row, or NaN. Which rows have one may depend on the factors, but not on the outcome itself.
-        env, dose, domain
+        env, dose, domain, groups
             As in `fit`. Rows whose experiment hit a descendant of ``factor`` are left out, and a curved effect is
             averaged over the untreated rows, if there are some.
         family
@@ -421,7 +443,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         """
         fitted = self._fitted
         (index,) = fitted.held_factors({factor: 0.0}, "factor")
-        rows = fitted.examine(X, env, dose=dose, domain=domain).rows
+        rows = fitted.examine(X, env, dose=dose, domain=domain, groups=groups).rows
         drawn = None if (uncertainty := fitted.uncertainty()) is None else uncertainty.drawn
         return effects.effect(fitted.fit, fitted.summary, drawn, rows, outcome, index, level, family, contrast)
 
@@ -461,6 +483,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
             **self._common_attributes(fit),
             **sensor_tables(fit.spec, self._fitted.sensors),
             **{"latent_dim_": mixing.latent_dim, "degree_": mixing.degree, "size_evidence_": mixing.evidence},
+            **description_tables(fit.spec, self._fitted.builtin.record.description, signatures.names),
             "decoder_": mixing.decoder,
             **{"environments_": fit.spec.labels.get("env"), "domains_": fit.spec.labels.get("domain")},
             **{"outliers_": fit.record.outliers, "outlier_columns_": fit.record.outlier_columns},

@@ -122,9 +122,9 @@ def _sample(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
     x, group = read(rows.x).clone(), rows.get("domain")
     members = group.argsort(stable=True).split(group.bincount().tolist())
     if has_gaps(x):  # sensors give each group a subspace of its own, but a small one cannot show it
-        pooled = working_values(x, {}, False, 100).values
+        pooled = working_values(Rows(x=x), False, 100).values
         for each in members:
-            x[each] = working_values(x[each], {}, False, 100).values if len(each) > x.shape[1] else pooled[each]
+            x[each] = working_values(Rows(x=x[each]), False, 100).values if len(each) > x.shape[1] else pooled[each]
     usual = torch.ones(len(x), dtype=torch.bool)
     if (some := some_columns(x, MAX_COLUMNS)).shape[1] >= 4:
         medians = torch.stack([some[each].median(0).values for each in members])

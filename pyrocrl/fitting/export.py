@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import StudentT
 
 from pyrocrl.diagnostics import export
 from pyrocrl.diagnostics.posterior import Parameters, pair_groups, row_groups
+from pyrocrl.fitting.description import read_rows
 from pyrocrl.fitting.representation import Representation
 from pyrocrl.fitting.study import fingerprint
 from pyrocrl.geometry.linear import inverse_root, whiten
@@ -34,6 +36,7 @@ def to_arviz(representation: Representation, data: Examined, method: str, num_dr
         found = groups(fit, data, names, plan, _optimism(representation, rows))
         for name in {"z", "z_other"} & {*found["posterior"][0]}:
             _widen(representation, found["posterior"][0][name][1])
+        _read_with_error(representation, rows, found["posterior"][0]["z"][1])
         drawn = Parameters()
         if uncertainty is not None and (uncertainty.causal or len(names) > 1):
             drawn = uncertainty.parameters(plan.num_draws, method, plan.num_chains)
@@ -49,6 +52,16 @@ def _widen(representation: Representation, z: np.ndarray) -> None:
         0.5, (num_monomials(mixing.latent_dim, mixing.degree) + mixing.nuisance_dim) / int(summary["num_rows"])
     )
     z += (math.sqrt((1 + absorbed) / (1 - absorbed)) - 1) * (z - z.mean(0))
+
+
+def _read_with_error(representation: Representation, rows: Rows, z: np.ndarray) -> None:
+    """A factor that a regression reads is as uncertain as that regression's predictions are."""
+    if representation.signatures.mixing.readout_dim and representation.own is None:
+        values, errors, freedom, _ = read_rows(representation, rows)
+        drawn, names = values + errors * StudentT(freedom).sample(z.shape[:2]), representation.signatures.names
+        for k, name in enumerate(representation.fit.spec.measured):
+            if name in names:
+                z[..., names.index(name)] = drawn[..., k]
 
 
 def _optimism(representation: Representation, rows: Rows) -> Tensor:

@@ -26,7 +26,18 @@ from pyrocrl.signatures.combination import Combination
 from pyrocrl.signatures.inputs import check_combination, with_measured
 from pyrocrl.signatures.interventions.queries import warn_if_mixed
 
-_SIZES = ("latent_dim", "degree", "evidence", "nuisance_dim", "width", "leeway", "unrolled", "num_found")
+_SIZES = (
+    "latent_dim",
+    "degree",
+    "evidence",
+    "nuisance_dim",
+    "width",
+    "leeway",
+    "unrolled",
+    "num_found",
+    "readout_dim",
+    "transfers",
+)
 
 
 @dataclass(frozen=True)
@@ -92,6 +103,7 @@ class Representation:
         data: Any = None,
         measured: Any = None,
         dose: Any = None,
+        groups: Any = None,
         whole: bool = False,
         argument: str = "dose",
     ) -> Examined:
@@ -124,7 +136,9 @@ class Representation:
                 )
             dose = side.dose
         data = {**named, **(data or {})}
-        examined = spec.examine(X, env, domain=domain, X_other=X_other, measured=measured, data=data, dose=dose)
+        groups = side.groups if groups is None and columns is not None and side.groups in columns else groups
+        more = {"X_other": X_other, "measured": measured, "data": data, "dose": dose, "groups": groups}
+        examined = spec.examine(X, env, domain=domain, **more)
         if whole and "parts" in examined.rows.tensors:
             raise ValueError("env has combinations that fit did not see. Leave those rows out; score takes them.")
         return examined

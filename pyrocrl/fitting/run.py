@@ -14,6 +14,7 @@ from pyrocrl.diagnostics.comparison import agreement
 from pyrocrl.inference.checkpoints import freeze, kept_in
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.isolation import each_seeded
+from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.inference.training import DivergenceError, FitOptions, Run, evaluate, train
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.base import Mixing, start_rows
@@ -40,6 +41,17 @@ class _Restart(NamedTuple):
     codes: Tensor | None
 
 
+class _Solved(PenalizedELBO):
+    """A polynomial's frame is the mode of the evidence already, so the penalties are only reported, and never trained."""
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit.model, fit.guide)
+        self._plain = (PenalizedELBO(fit.model.without_penalties(), fit.guide),)  # a tuple keeps it out of the state
+
+    def forward(self, x: Tensor, **context: Tensor) -> dict[str, Tensor]:
+        return (self._plain[0] if self.training else super()).forward(x, **context)
+
+
 def fit_rows(signatures: Combination, rows: Rows, options: FitOptions) -> Fitted:
     """Fit once for each restart, and keep the fit with the best held-out loss."""
     held = rows.hold_out(limit=signatures.mixing.max_held_out(rows))
@@ -55,6 +67,8 @@ def fit_rows(signatures: Combination, rows: Rows, options: FitOptions) -> Fitted
     best.record.held_out = held.nonzero()[:, 0].numpy()
     usable = best.with_codes(rows[described]) if codes is None else rows[described].having(code=codes)
     signatures.finish(best, usable)
+    if signatures.mixing.holds_encoder(signatures) and not signatures.mixing.affine:
+        best.record.description["unseen"] = signatures.confirmed_by_held_out(best, usable, held[described])
     if len(fits) > 1:
         found = {i: each.fit.transform(rows[shared]).flatten(0, -2).numpy() for i, each in fits.items()}
         table = agreement(pd.DataFrame(found.pop(chosen), columns=signatures.names), found)
@@ -113,14 +127,15 @@ def _start_and_train(signatures: Combination, rows: Rows, held: Tensor, options:
         some, inliers = torch.cat([some, missed]), torch.cat([inliers, mixing.screen(fit, more, signatures)])
         started = rows[some].having(code=torch.cat([started.code, more.code]))
     training = started[inliers & ~held[some]]
-    signatures.start(fit, training.having(proposed=mixing.proposed(training)))
+    signatures.start(fit, mixing.with_searched(training))
     usable = inliers if whole else mixing.screen(fit, rows, signatures).index_put((some,), inliers)
     fit.record.outliers = (~usable).nonzero().squeeze(1).numpy()
     holding = (mixing.holds_encoder(signatures) or mixing.too_wide(rows)) and options.init == "geometric"
     rows = started if whole and (holding or refined) else rows
     schedule, rates = mixing.schedule(rows.x.shape[1:].numel(), options), _rates(fit, mixing, options, holding, refined)
+    objective = _Solved(fit) if mixing.affine and options.init == "geometric" else fit.objective()
     run = train(
-        fit.objective(), rates, rows[usable & ~held], rows[usable & held], schedule, options.bar, device=options.device
+        objective, rates, rows[usable & ~held], rows[usable & held], schedule, options.bar, device=options.device
     )
     if not run.history:
         raise KeyboardInterrupt

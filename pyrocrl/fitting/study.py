@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from pyrocrl.diagnostics.checks import Assessment
+from pyrocrl.fitting.description import describe_factors
 from pyrocrl.fitting.design import batch_caveats, batch_checks, control_findings, find_design, leeway
 from pyrocrl.fitting.own import check_own, fit_own
 from pyrocrl.fitting.representation import Representation
@@ -26,8 +27,8 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.io.side import SideColumns, learn_units, measured_table, named_columns
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import read
-from pyrocrl.mixing.selection import make_mixing, select_size
-from pyrocrl.mixing.wide_sizing import needs_network, with_nuisance
+from pyrocrl.mixing.selection import select_size
+from pyrocrl.mixing.wide_sizing import with_nuisance
 from pyrocrl.models.likelihoods import COUNTS
 from pyrocrl.progress import stage
 from pyrocrl.signatures import Auxiliary, Domains, Signature
@@ -52,6 +53,7 @@ def fit_representation(
     spec, rows = _read(title, options, X, env, has_own and env is not None or any(s.label for s in signatures), side)
     for name, values in spec.labels.items():
         check_sizes(rows.get(name), values, 1, name, pooled=True)
+    _check_groups(rows)
     given, codes = spec.labels.get("env", []), rows.env if "env" in spec.labels else torch.zeros(0)
     if (spec := with_ordered_labels(signatures, spec)).labels.get("env", []) != given:
         rows = rows.having(env=spec.conditions(given, len(given))["env"][codes])
@@ -69,11 +71,9 @@ def fit_representation(
     if is_auto(options["latent_dim"]) and mixing.latent_dim < len(spec.measured):
         mixing = select_size(spec, {**options, "latent_dim": len(spec.measured)}, plain, pooled)
     mixing = replace(mixing, leeway=leeway(sensors))
-    # Labels and pairs have their own evidence for an affine code, which a few measured rows should not overrule.
-    for each in signatures if not any(each.label or each.paired for each in signatures) else ():
-        if each.anchors and needs_network(mixing, options, plain, each.wants_curve):
-            mixing = make_mixing(mixing.spec, {**options, "decoder": "mlp"}, mixing.latent_dim, 1)
-    mixing = with_nuisance(mixing, options, plain, partial(search_together, signatures))
+    domain = next((each for each in ("domain", "env") if each in plain.tensors), None)
+    domain = domain if any(each.label == "domain" for each in signatures) else None
+    mixing = with_nuisance(mixing, options, plain, partial(search_together, signatures), domain)
     combination = Combination(signatures, mixing, options)
     combination.check_rows(plain)
     batch_size = options["batch_size"] or mixing.batch_size(max(each.batch_size for each in signatures))
@@ -84,6 +84,7 @@ def fit_representation(
         fit.record.fingerprint, fit.record.confounded = fingerprint(plain), confounded or None
         fit.record.error = fit.error(described)
         fit.record.summary = summarize(found, fit, described.having(x=fit.factors(described), code=None))
+        fit.record.description |= describe_factors(fit, described) | {"stability": found.stability(fit, described)}
         untrained = steering.max_steps == 0 and steering.init == "random"
         left = [] if untrained else mixing.findings(fit, described)
         findings = [*_outliers(fit, plain), *left, *found.findings(fit, described, explained=not left)]
@@ -102,6 +103,17 @@ def fit_representation(
     return run_fit({**options, "signatures": list(signatures)}, rows.fingerprint(), job)
 
 
+def _check_groups(rows: Rows) -> None:
+    if "unit" not in rows.tensors:
+        return
+    labels = rows.env if "env" in rows.tensors else torch.zeros(len(rows), dtype=torch.long)
+    if len((rows.get("unit") * (labels.max() + 1) + labels).unique()) < len(labels.unique()) + 2:
+        raise ValueError(
+            "groups leaves no replicates: the rows of nearly every label are one group, so nothing shows how much "
+            "groups differ by chance. Give groups the wells, animals or specimens within the labels."
+        )
+
+
 def fingerprint(rows: Rows) -> str:
     """A digest by which the training rows are known again, whatever else comes with them."""
     return Rows(x=rows.x, **rows.given).first_view().fingerprint()
@@ -112,8 +124,8 @@ def _read(
     title: str, options: Mapping[str, Any], X: Any, env: Any, labelled: bool, side: Mapping[str, Any]
 ) -> tuple[DataSpec, Rows]:
     columns = SideColumns.of(X, env, side["domain"], side["data"], options["covariates"], options["size_factors"])
-    dose = side["dose"] if isinstance(side["dose"], str) else None
-    columns = replace(columns, measured=named_columns(side["measured"]), dose=dose)
+    named: dict[str, Any] = {name: side[name] for name in ("dose", "groups") if isinstance(side[name], str)}
+    columns = replace(columns, measured=named_columns(side["measured"]), **named)
     kinds = (options["likelihood"] == "bernoulli", options["likelihood"] in COUNTS)
     if (views := side_by_side(*(without_columns(each, columns.names) for each in (X, side["X_other"])))) is None:
         spec, rows = DataSpec.learn(title, X, columns, *kinds)

@@ -27,8 +27,6 @@ from pyrocrl.signatures.refits import standardize
 
 # The draws behind tables, checks and queries.
 _TABLE_DRAWS = 1000
-# A curved decoder that is fitted to noisy codes tilts each factor by about this share of its noise, at any size.
-_SYSTEMATIC_SHARE = 0.35
 _SHARP = "The experiments fix its direction"
 
 
@@ -50,12 +48,7 @@ class Uncertainty:
 
     def __init__(self, signatures: Combination, fit: Fit) -> None:
         assert fit.record.summary is not None
-        self.signatures, self.prior, self.summary, self.error = (
-            signatures,
-            fit.model.prior,
-            fit.record.summary,
-            fit.record.error,
-        )
+        self.signatures, self.prior, self.summary = signatures, fit.model.prior, fit.record.summary
         self.causal, self.evidence = isinstance(signatures.owner, Interventions), signatures.owner.found.evidence
         self.loc, self.scale = (
             getattr(self.prior.scm, name) if self.causal else self.summary[name] for name in ("loc", "scale")
@@ -75,11 +68,10 @@ class Uncertainty:
     def parameters(self, num_draws: int, method: str, num_chains: int) -> Parameters:
         """Draws in the units of the factors, as ArviZ's variables."""
         drawn, stats = self.posterior.draws(num_draws, method, num_chains)
-        frames, mixing, scale = drawn["frame"].float(), self.signatures.mixing, self.scale
-        if self.error is not None and (mixing.degree > 1 or mixing.decoder != "polynomial"):
-            noise = (self.error.diagonal().sqrt() / scale).expand_as(frames)
-            frames = frames + _SYSTEMATIC_SHARE * noise * torch.randn_like(frames) * (1 - torch.eye(len(scale)))
-        frames, names = frames * scale / scale[:, None], np.array(self.signatures.names, object)
+        frames, names = (
+            drawn["frame"].float() * self.scale / self.scale[:, None],
+            np.array(self.signatures.names, object),
+        )
         variables: dict[str, tuple[Sequence[str], Tensor]] = {"frame": (["fitted_factor", "factor"], frames)}
         coordinates = dict.fromkeys(("fitted_factor", "cause", "effect"), names)
         if self.causal:

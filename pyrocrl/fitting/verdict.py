@@ -1,14 +1,15 @@
 """The verdict on a representation, from the checks that all share and those of its signatures."""
 
+from collections.abc import Container
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
-from pyrocrl.diagnostics.checks import IDENTIFIED, Assessment, Check
+from pyrocrl.diagnostics.checks import IDENTIFIED, UNIDENTIFIED, Assessment, Check
 from pyrocrl.diagnostics.comparison import restarts_agree
 from pyrocrl.diagnostics.page import FACTORS_DRAWN
 from pyrocrl.diagnostics.predictive import predictive_table
@@ -16,15 +17,14 @@ from pyrocrl.diagnostics.report import Picture, Report
 from pyrocrl.fitting.design import batch_caveats, batch_checks
 from pyrocrl.fitting.own import own_checks
 from pyrocrl.fitting.representation import Representation
-from pyrocrl.fitting.study import fingerprint
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import Examined
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.base import Mixing
-from pyrocrl.mixing.checks import among
 from pyrocrl.progress import stage
+from pyrocrl.signatures.refits import agreement_checks
 
 _MIN_ROWS = 20
 _NETWORK = (
@@ -33,7 +33,7 @@ _NETWORK = (
 )
 _NUISANCE = (
     "Directions without evidence were taken for nuisance, and further factors may be among them. A curve of a factor, "
-    "such as one level of a discrete one, can pass for the factor itself, and so can a drift of the sensors."
+    "such as one level of a discrete one, can pass for the factor itself."
 )
 _SENSORS = (
     "The domains' sensors differ, and the rows are examined after calibration. A shift of a factor that is no larger "
@@ -50,19 +50,24 @@ def diagnose(representation: Representation, data: Examined, estimator: Any) -> 
     as_read, data = data.rows, data if sensed is None else data._replace(rows=sensed.plain(data.rows))
     mixing, spec, names = signatures.mixing, fit.spec, signatures.names
     enough = _enough_data(fit, len(data.rows), needed := max(_MIN_ROWS, 3 * mixing.latent_dim))
-    if len(data.rows) < needed and fit.record.fingerprint != fingerprint(fit.plain(data.rows)):
+    if len(data.rows) < needed and len(data.rows) < int(builtin.record.description.get("num_rows", needed)):
         raise ValueError(f"diagnose needs at least {needed} rows, got {len(data.rows)}. Pass more of them.")
     with isolated(), torch.enable_grad():
-        data, held, basis = _sample(fit, mixing, data)
+        data, basis = _sample(fit, mixing, data)
         rows = builtin.with_codes(fit.plain(data.rows))
-        general, usual, affine = mixing.checks(builtin, rows, held, signatures)
-        data, rows, held = data.select(usual.nonzero()[:, 0]), rows[usual], held[usual]
+        general, usual, affine = mixing.checks(builtin, rows, signatures)
+        data, rows = data.select(usual.nonzero()[:, 0]), rows[usual]
         if not usual.all():
             basis += f" {int((~usual).sum())} outlying rows are left out."
         first = data._replace(rows=rows.first_view() if own is None else own.with_codes(data.rows))
         z = fit.factors(first.rows)
-        found = signatures.assess(builtin, rows, held, affine, None if own is None else own.in_builtin_units(z))
-        found.checks[:0] = enough + general + ([] if own is None else own_checks(own, first.rows, names))
+        found = signatures.assess(builtin, rows, affine, None if own is None else own.in_builtin_units(z))
+        found.checks[:0] = (
+            enough
+            + _beside_measured(general, names, spec.measured)
+            + ([] if own is None else own_checks(own, first.rows, names))
+        )
+        found.checks += _refits(representation, found)
         found.caveats += [_HIDDEN] + [_NETWORK] * (not affine) + [_NUISANCE] * bool(mixing.width)
         found.caveats += [_SENSORS] * (sensed is not None and not spec.batches) + batch_caveats(builtin)
         found.checks += batch_checks(builtin, representation.sensors, as_read, names)
@@ -72,7 +77,7 @@ def diagnose(representation: Representation, data: Examined, estimator: Any) -> 
             found.checks += restarts_agree(fit.record.agreement, single, 0.5 + 0.005 * spec.num_columns)
         sample, scored = (
             pd.DataFrame(z.numpy(), data.names, names),
-            first.select(among(held, spec.affordable_rows(200, 250))),
+            first.select(torch.randperm(len(z))[: spec.affordable_rows(200, 250)].sort().values),
         )
         return Report.of(
             spec.title,
@@ -128,20 +133,35 @@ def _posterior_parts(representation: Representation, found: Assessment) -> tuple
     return {"edges": edges, "experiments": summary.experiments_}, list(compress(pictures, shown))
 
 
-def _sample(fit: Fit, mixing: Mixing, data: Examined) -> tuple[Examined, Tensor, str]:
-    """Choose the rows to examine. Return them, a mask of those that training never saw, and that in words."""
-    rows, held = data.rows, torch.ones(len(data.rows), dtype=torch.bool)
+def _sample(fit: Fit, mixing: Mixing, data: Examined) -> tuple[Examined, str]:
+    """Choose the rows to examine, and say which."""
     count = mixing.max_examined if fit.spec.image_shape else fit.spec.affordable_rows(mixing.max_examined, 1)
-    chosen = (labelled := rows.having(env=data.env)).some(count)
-    if "env" in rows.tensors:
+    chosen = (labelled := data.rows.having(env=data.env)).some(count)
+    if "env" in data.rows.tensors:
         chosen = torch.cat([chosen, labelled.missed_by(chosen)]).unique()
-    if known := fit.record.fingerprint == fingerprint(fit.plain(rows)):
-        held = torch.zeros_like(held).index_fill(0, torch.from_numpy(fit.record.held_out), True)
-        chosen = torch.cat([chosen, held.nonzero()[:, 0]]).unique()
-    basis = f"Based on {len(chosen):,} of {len(rows):,} rows" + (
-        f" of the training data, {int(held.sum()):,} of which were held out." if known else ", taken as held out."
-    )
-    return data.select(chosen), held[chosen], basis
+    return data.select(chosen), f"Based on {len(chosen):,} of {len(data.rows):,} rows."
+
+
+def _beside_measured(checks: list[Check], names: list[str], measured: Container[str]) -> list[Check]:
+    """A measured factor rests on its own cross-validation, and not on the decoder or the search."""
+    others = [j for j, name in enumerate(names) if name not in measured]
+    if len(others) == len(names):
+        return checks
+    bearing = [others if check.factors is None else [j for j in check.factors if j in others] for check in checks]
+    pairs = zip(checks, bearing, strict=True)
+    return [replace(check, factors=own) for check, own in pairs if own or not check.factors]
+
+
+def _refits(representation: Representation, found: Assessment) -> list[Check]:
+    """What `fit` saw on rows that a solve or a network had not, for the factors that are claimed."""
+    description, names = representation.builtin.record.description, representation.signatures.names
+    claimed, checks = [j for j, claim in enumerate(found.claims) if claim.verdict != UNIDENTIFIED], []
+    if description and representation.summary is not None:
+        checks += agreement_checks(description["stability"], names, claimed)
+    for j in (j for j in claimed if "unseen" in description and not description["unseen"][j]):
+        finding = f"{names[j]} passes in the rows that trained the networks, but not in those that were held out."
+        checks.append(Check("It holds on unseen rows", names[j], 0, 1, False, finding, "Add rows.", [j]))
+    return checks
 
 
 def _predictive(fit: Fit, data: Examined) -> pd.DataFrame:

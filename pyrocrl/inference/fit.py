@@ -37,6 +37,8 @@ class Record:
     sample: dict[str, Tensor] | None = None
     # What the posterior of a representation's parameters is worked out from.
     summary: dict[str, Tensor] | None = None
+    # The factors' loadings, explained variance and stability, and the limits of what the fit was shown.
+    description: dict[str, Tensor] = field(default_factory=dict)
     # The covariance of a row's error in its factors.
     error: Tensor | None = None
 

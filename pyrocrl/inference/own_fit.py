@@ -81,7 +81,7 @@ class OwnFit(Fit):
         return self.model.units.inverse(z).detach()
 
     def with_codes(self, rows: Rows) -> Rows:
-        return rows.having(code=rows.mapped(lambda part: self.guide.code(read(part.x), part.tensors)))
+        return rows.having(code=rows.mapped(lambda part: self.guide.code(read(part.x), part.read())))
 
     @torch.no_grad()
     def factors(self, rows: Rows) -> Tensor:

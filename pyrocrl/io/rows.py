@@ -98,7 +98,7 @@ class Rows:
     def flat(self) -> "Rows":
         """The rows in memory, each view being a row of its own. What a pair has only once is dropped."""
         if len(self.x.shape) == 2:
-            return Rows(**self.read())
+            return self.having(**self.read())
         return Rows(**{name: part.flatten(0, 1) for name, part in self.read().items() if self._has_views(name)})
 
     def view(self, index: int) -> "Rows":
@@ -147,7 +147,8 @@ class Rows:
         return Rows(**{name: tensor for name, tensor in {**self.tensors, **changes}.items() if tensor is not None})
 
     def read(self) -> dict[str, Tensor]:
-        return {name: read(tensor) for name, tensor in self.tensors.items()}
+        """What a Pyro program is given. The ``unit`` that dependent rows share is only for folds and nulls."""
+        return {name: read(tensor) for name, tensor in self.tensors.items() if name != "unit"}
 
     def to(self, device: torch.device) -> "Rows":
         return Rows(**{name: tensor.to(device) for name, tensor in self.tensors.items()})

@@ -40,6 +40,7 @@ class SideColumns:
     measured: list[Hashable] = field(default_factory=list)
     dose: Hashable | None = None
     batch_shares: tuple[float, ...] = ()
+    groups: Hashable | None = None
 
     @classmethod
     def of(cls, X: Any, env: Any, domain: Any, data: Any, covariates: Any, size: Hashable | None) -> "SideColumns":
@@ -77,7 +78,7 @@ class SideColumns:
     @property
     def names(self) -> list[Hashable]:
         names = (self.env, self.domain, self.size, *self.levels, *self.units, *self.data.values(), *self.measured)
-        return [name for name in (*names, self.dose) if name is not None]
+        return [name for name in (*names, self.dose, self.groups) if name is not None]
 
     @property
     def covariate_dim(self) -> int:

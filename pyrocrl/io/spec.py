@@ -147,8 +147,11 @@ class DataSpec:
         data: Any = None,
         measured: Any = None,
         dose: Any = None,
+        groups: Any = None,
     ) -> Rows:
-        """Add the labels, doses, the second view, measured factors and a user's own arrays to standardised ``rows``."""
+        """Add labels, groups, doses, the second view, measured factors and a user's arrays to standardised ``rows``."""
+        if groups is not None:
+            rows = rows.having(unit=read_labels(labels_in(X, groups, "groups"), len(rows), "groups")[0])
         if env is not None and "env" in self.labels:
             rows = rows.having(**self.conditions(labels_in(X, env), len(rows)))
         domain = env if self.batches == "env" and env is not None else domain
@@ -167,7 +170,9 @@ class DataSpec:
             rows = rows.having(**{name: paired(rows.tensors[name], part) for name, part in other.tensors.items()})
         if measured is not None:
             rows = rows.having(measured=standardized(measured_table(X, measured, len(rows)), self.measured))
-        return rows.having(**read_data(X, data, len(rows), ["env", "domain", "code", "measured", *rows.tensors]))
+        return rows.having(
+            **read_data(X, data, len(rows), ["env", "domain", "code", "measured", "unit", *rows.tensors])
+        )
 
     def conditions(self, env: Any, num_rows: int) -> dict[str, Tensor]:
         """Each row's code ``env``. For an unseen combination that is its first part's, and ``parts`` has the others."""
@@ -213,10 +218,9 @@ class DataSpec:
             )
         return rows.having(covariates=self.side.with_batches(rows.given.get("covariates"), codes), domain=None)
 
-    def _without_named(
-        self, X: Any, env: Any, domain: Any = None, data: Any = None, measured: Any = None, dose: Any = None, **_: Any
-    ) -> Any:
-        given = [env, domain, dose, *named_columns(measured), *(data.values() if isinstance(data, Mapping) else ())]
+    def _without_named(self, X: Any, env: Any, data: Any = None, measured: Any = None, **side: Any) -> Any:
+        given = [env, *map(side.get, ("domain", "dose", "groups")), *named_columns(measured)]
+        given += data.values() if isinstance(data, Mapping) else ()
         return without_columns(X, [name for name in given if isinstance(name, str) and name not in self.side.names])
 
     def _features(self, X: Any) -> Any:

@@ -22,6 +22,7 @@ from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import chunk_rows, read, some_rows
 from pyrocrl.mixing import checks
 from pyrocrl.mixing.affine import explains
+from pyrocrl.mixing.calibration import Validation
 from pyrocrl.mixing.charts import Chart
 from pyrocrl.mixing.codes import Codes, affine_codes
 from pyrocrl.mixing.factor_checks import each_factor
@@ -87,7 +88,9 @@ class Mixing:
 
     The rows are ``steps`` if they belong to sequences. The guide is then only part of a later one, which needs the
     encoder's own code of every step. Only a wide mixing has a ``width`` and nuisance. Its codes span the columns'
-    ``directions``, of which a search among the nuisance found the first ``num_found``.
+    ``directions``, of which a search among the nuisance found the first ``num_found``. With measured rows, a
+    ``readout`` of ``readout_dim`` components adds its readings to the columns. The measured quantities are then at
+    ``measured_directions``, with this ``validation``, and the mixing ``transfers`` if some domains had no such rows.
     """
 
     spec: DataSpec
@@ -102,6 +105,11 @@ class Mixing:
     width: int = 0
     directions: Tensor | None = None
     num_found: int | None = None
+    readout: Backbone | None = None
+    readout_dim: int = 0
+    measured_directions: Tensor | None = None
+    validation: Validation | None = None
+    transfers: bool = False
     outliers: str = "auto"
     # How much calibrated sensors may still vary a stable direction between domains, as a share of its variance.
     leeway: float = 0.0
@@ -154,8 +162,12 @@ class Mixing:
         refined = fit.guide.refines == "all" or (work is not None and has_gaps(read(rows.x)))
         return Started(fit.with_codes(rows) if refined else rows.having(code=codes), usable, refined)
 
-    def proposed(self, rows: Rows) -> Tensor | None:
-        """The rows' values in the directions that a search among nuisance found, if there was one."""
+    def with_searched(self, rows: Rows) -> Rows:
+        """Add the values that a search among nuisance ``proposed``, and any ``readings`` of measured quantities."""
+        return rows
+
+    def found_again(self, fit: Fit, rows: Rows, signatures: Guidance, num_folds: int) -> Tensor | None:
+        """The rows' factors, as far as a search among nuisance on other rows spans them, if there was one."""
         return None
 
     def holds_encoder(self, signatures: Guidance) -> bool:
@@ -179,7 +191,14 @@ class Mixing:
         # A thousandth of a nat for each column is a 0.1% change in the noise. An unsolved frame crosses plateaus.
         warm = options.init == "geometric"
         tolerance, patience = (0.02 + 1e-3 * row_size, 1) if warm else (0.05, 5)
-        return Schedule(options.max_steps, options.batch_size, 40, patience, tolerance=tolerance, warm=warm)
+        return Schedule(
+            options.max_steps,
+            options.batch_size,
+            20 if warm and self.affine else 40,
+            patience,
+            tolerance=tolerance,
+            warm=warm,
+        )
 
     def rates(self, noise: float, init: str) -> tuple[float, float]:
         """The decoder's and the encoder's learning rates. Steps larger than the noise would undo a good start."""
@@ -198,20 +217,21 @@ class Mixing:
         """What `fit` warns of."""
         return []
 
-    def checks(self, fit: Fit, rows: Rows, held: Tensor, signatures: Guidance) -> Examination:
-        """Test the decoder on rows with codes. Training never saw those masked by ``held``."""
+    def checks(self, fit: Fit, rows: Rows, signatures: Guidance) -> Examination:
+        """Test the decoder on rows with codes."""
         usual = torch.ones(len(rows), dtype=torch.bool)
         degree = self.degree if self.decoder == "polynomial" else None
-        # A polynomial has too few coefficients to overfit, and more rows sharpen the test.
         count = self.spec.affordable_rows(3000, 2) // rows.x.shape[1:-1].numel()
-        some = rows[checks.among(usual if degree else held, count)].flat()
+        some = rows[torch.randperm(len(rows))[:count].sort().values].flat()
         found = fit.decoded(some)
         left, keep = found.lack_of_fit(self.degree), found.usual
         results = [checks.explains_data(left, degree), checks.above_noise(found)]
-        values = working_values(read(some.x), some.given, self.spec.scaling.counts, 100).values
+        values = working_values(some, self.spec.scaling.counts, 100).values
         if degree and results[0].passed and not self.width:
             results += checks.none_to_spare(values, self.latent_dim, degree, left.share)
             results.append(checks.none_left_out(values, self.latent_dim, degree))
+        if degree and degree > 1 and not self.width:
+            results.append(checks.pays_its_way(values, self.latent_dim, degree))
         if degree:
             env = some.env if signatures.holds_encoder and "env" in some.tensors else None
             results = each_factor(results, found, fit.model.frame, env, signatures.names)
@@ -246,9 +266,9 @@ class Mixing:
         """Start whatever concerns counts and covariates. Return what the encoder reads, and the working values."""
         flat, counts, model, preparation = rows.flat(), self.spec.scaling.counts, fit.model, fit.guide.preparation
         x = read(flat.x)
-        work = working_values(x, flat.given, counts, span(self.latent_dim, self.start_degree))
+        work = working_values(flat, counts, span(self.latent_dim, self.start_degree))
         if preparation is not None:
-            start_preparation(preparation, x, flat.given, counts)
+            start_preparation(preparation, flat, counts)
         if work.slope is not None:
             model.nuisance.weight.copy_(work.slope.T)
         if counts:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pyrocrl.diagnostics.checks import COMPLETE, EXPLAINS, SPARE, Check
+from pyrocrl.diagnostics.checks import COMPLETE, CONSTRAINED, EXPLAINS, SPARE, Check
 from pyrocrl.diagnostics.tolerances import (
     EXPLAINED,
     EXPLAINED_BY_NETWORK,
@@ -16,7 +16,7 @@ from pyrocrl.diagnostics.tolerances import (
 from pyrocrl.geometry.components import signal_rank
 from pyrocrl.geometry.linear import covariance, inverse_root
 from pyrocrl.inference.residuals import Decoded, LackOfFit
-from pyrocrl.mixing.sizing import span, unexplained, usual_rows
+from pyrocrl.mixing.sizing import MAX_TERMS_EACH, directions_seen, span, unexplained, usual_rows
 
 
 def explains_data(found: LackOfFit, degree: int | None) -> Check:
@@ -69,7 +69,9 @@ def none_to_spare(values: Tensor, latent_dim: int, degree: int, share: float) ->
     return [Check(SPARE, "lack of fit with one factor fewer", smaller, limit, False, finding, advice)]
 
 
-def among(mask: Tensor, count: int) -> Tensor:
-    """The positions of up to ``count`` of the masked rows, or of any rows if hardly any are masked."""
-    positions = (mask if mask.sum() >= 20 else torch.ones_like(mask)).nonzero()[:, 0]
-    return positions[torch.randperm(len(positions))[:count]].sort().values
+def pays_its_way(values: Tensor, latent_dim: int, degree: int) -> Check:
+    """Reconstruction fixes the factors up to an affine map only if the rows show the polynomial's terms."""
+    seen, terms = directions_seen(usual_rows(values)), span(latent_dim, degree)
+    finding = f"A polynomial of {terms} terms can bend rows that vary in {seen} directions into almost any shape."
+    advice = "Lower degree or latent_dim, or set them to 'auto'."
+    return Check(CONSTRAINED, "terms for each direction", terms / seen, MAX_TERMS_EACH, True, finding, advice)

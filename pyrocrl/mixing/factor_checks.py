@@ -11,7 +11,7 @@ import torch
 from scipy.stats import chi2
 from torch import Tensor
 
-from pyrocrl.diagnostics.checks import SPARE, Check
+from pyrocrl.diagnostics.checks import CONSTRAINED, SPARE, Check
 from pyrocrl.diagnostics.tolerances import (
     MAX_PINNED,
     MIN_AGREEMENT,
@@ -48,7 +48,8 @@ def each_factor(
     own = variance / torch.linalg.pinv(loadings @ loadings.T).diagonal().clamp_min(1e-20) / signal.var(0).sum()
     clear = variance / (variance + spread.square().sum(2).median(0).values)
     spare = [int(own.where(clear >= MIN_SIGNAL, clear - 1).argmin())]
-    checks = [replace(check, factors=spare if check.assumption == SPARE else []) for check in general]
+    bearing = {SPARE: spare, CONSTRAINED: None}
+    checks = [replace(check, factors=bearing.get(check.assumption, [])) for check in general]
     for j, name in enumerate(names):
         noise, ratio = 1 - float(clear[j]), 0.0 if misfit.passed else misfit.value / max(float(own[j]), 1e-12)
         fidelity = ((1 - noise) / (1 + _ABSORBED * ratio)) ** 0.5

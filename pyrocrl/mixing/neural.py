@@ -12,7 +12,7 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.affine import explains
 from pyrocrl.mixing.base import Examination, Guidance, Mixing
-from pyrocrl.mixing.checks import among, explains_images
+from pyrocrl.mixing.checks import explains_images
 from pyrocrl.mixing.networks import assign, nearest_linear, start_decoder, start_encoder, start_noise
 from pyrocrl.mixing.pretraining import Reconstruction
 from pyrocrl.mixing.readout import smooth_readout
@@ -130,8 +130,8 @@ class ImageMixing(NeuralMixing):
     def rates(self, noise: float, init: str) -> tuple[float, float]:
         return 2e-3, 2e-3 if init == "random" else 3e-4
 
-    def checks(self, fit: Fit, rows: Rows, held: Tensor, signatures: Guidance) -> Examination:
-        some = rows[among(held, 400)].flat()
+    def checks(self, fit: Fit, rows: Rows, signatures: Guidance) -> Examination:
+        some = rows[torch.randperm(len(rows))[:400].sort().values].flat()
         check = explains_images(read(some.x), fit.decode(fit.factors(some)))
         return Examination([check], torch.ones(len(rows), dtype=torch.bool), False)
 

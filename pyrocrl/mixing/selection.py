@@ -15,7 +15,7 @@ from pyrocrl.io.labels import MIN_LABEL_ROWS
 from pyrocrl.io.options import is_auto
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import DataSpec
-from pyrocrl.io.stored import Observations, check_memory, read, some_rows
+from pyrocrl.io.stored import Observations, check_memory, some_rows
 from pyrocrl.mixing.base import MAX_FLOW_DIM, Mixing, start_rows
 from pyrocrl.mixing.neural import ImageMixing, NeuralMixing
 from pyrocrl.mixing.polynomial import PolynomialMixing
@@ -72,7 +72,7 @@ def select_size(spec: DataSpec, options: Mapping[str, Any], rows: Rows, pooled: 
     if dim is None or (degree is None and (mixing.decoder == "polynomial" or dim <= MAX_FLOW_DIM)):
         with isolated(), torch.enable_grad():
             sample = rows[rows.some(min(4000, start_rows(rows)))].flat()
-            values = working_values(read(sample.x), sample.given, counts, 60 if counts else 100).values
+            values = working_values(sample, counts, 60 if counts else 100).values
             # Log-rates are only approximate.
             size = choose_size(values, dim, degree, (15 if counts else 1) * EXPLAINED, _most_factors(rows, pooled))
         mixing = replace(mixing, latent_dim=size.latent_dim, degree=size.degree, evidence=size.evidence)

@@ -22,6 +22,8 @@ from pyrocrl.mixing.codes import affine_codes, gauss_newton
 MAX_AUTO_DEGREE = 3
 MAX_AUTO_DIM = 32
 _MAX_TERMS = 700
+# The most terms of a polynomial for each direction in which the rows vary. With more, it can bend them at will.
+MAX_TERMS_EACH = 2.5
 
 
 class Size(NamedTuple):
@@ -57,6 +59,13 @@ def usual_rows(x: Tensor) -> Tensor:
     return x[typical_rows(x, min(100, x.shape[1] - 1))] if x.shape[1] > 1 else x
 
 
+def directions_seen(x: Tensor) -> int:
+    """Those above the noise or, where too few columns are left to show the noise, all."""
+    width = int((x.std(0) > 0).sum())
+    rank = signal_rank(x) if width > 1 else width
+    return max(1, rank if has_floor(rank, width, len(x)) else width)
+
+
 def choose_size(
     x: Tensor, latent_dim: int | None, degree: int | None, tolerance: float = EXPLAINED, max_dim: int = MAX_AUTO_DIM
 ) -> Size:
@@ -70,7 +79,8 @@ def choose_size(
     def usable(dim: int, power: int) -> bool:
         # With few spare columns or rows, a higher degree fits whatever the truth.
         roomy = width >= (power - 0.5) * dim + 1 and span(dim, power) < min(_MAX_TERMS, len(x) / 4)
-        return power == 1 or power == degree or roomy
+        shown = span(dim, power) <= MAX_TERMS_EACH * (rank if clear else width)
+        return power == 1 or power == degree or (roomy and shown)
 
     def explains(dim: int, power: int) -> bool:
         if (dim, power) not in shares:

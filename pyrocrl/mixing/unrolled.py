@@ -42,9 +42,9 @@ class UnrolledMixing(NeuralMixing):
 
     unrolled: ClassVar[bool] = True
 
-    def checks(self, fit: Fit, rows: Rows, held: Tensor, signatures: Guidance) -> Examination:
+    def checks(self, fit: Fit, rows: Rows, signatures: Guidance) -> Examination:
         """The chart was bent to suit the signature, so that it does suit it shows nothing."""
-        return super().checks(fit, rows, held, signatures)._replace(affine=False)
+        return super().checks(fit, rows, signatures)._replace(affine=False)
 
     def _make_backbone(self) -> Backbone:
         return KernelBackbone(self.spec.num_columns, self.latent_dim)
@@ -133,7 +133,7 @@ def surface_dim(mixing: Mixing, options: Mapping[str, Any], rows: Rows) -> int |
 
 def _is_candidate(mixing: Mixing, options: Mapping[str, Any], rows: Rows) -> bool:
     """Labels and pairs straighten a code better than its shape can, and a polynomial that fits needs no rival."""
-    plain = set(rows.tensors) == {"x"} and len(rows.x.shape) == 2 and len(rows) >= MIN_CHART_ROWS
+    plain = set(rows.tensors) <= {"x", "unit"} and len(rows.x.shape) == 2 and len(rows) >= MIN_CHART_ROWS
     if not plain or options["encoder"] is not None or options["init"] != "geometric":
         return False
     if not mixing.spec.image_shape and (mixing.spec.scaling.counts or mixing.spec.scaling.bounded):

@@ -66,7 +66,7 @@ class ViewsMixing(Mixing):
     def holds_encoder(self, signatures: Guidance) -> bool:
         return True
 
-    def checks(self, fit: Fit, rows: Rows, held: Tensor, signatures: Guidance) -> Examination:
+    def checks(self, fit: Fit, rows: Rows, signatures: Guidance) -> Examination:
         """The views' agreement is the evidence here, and the signature tests that."""
         return Examination([], torch.ones(len(rows), dtype=torch.bool), True)
 

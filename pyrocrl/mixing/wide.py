@@ -1,5 +1,7 @@
 """Polynomial mixing among nuisance. The signatures pick the factors' subspace in a wide code; variance does not."""
 
+from copy import deepcopy
+
 import torch
 from torch import Tensor, nn
 
@@ -7,9 +9,11 @@ from pyrocrl.budgets import SOLVER_ROWS
 from pyrocrl.geometry.components import principal_components
 from pyrocrl.geometry.linear import affine_regression, least_squares
 from pyrocrl.geometry.polynomial import monomials
-from pyrocrl.inference.crossfit import cross_fit
+from pyrocrl.inference.backbones import Backbone
+from pyrocrl.inference.crossfit import NUM_FOLDS, cross_fit
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.newton import laplace
+from pyrocrl.inference.readout import Readout
 from pyrocrl.inference.training import FitOptions
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
@@ -33,10 +37,34 @@ class WideMixing(PolynomialMixing):
     def should_refine(self, fit: Fit, rows: Rows) -> bool:
         return fit.guide.refines == "all"
 
-    def proposed(self, rows: Rows) -> Tensor | None:
-        if self.directions is None or self.num_found is None or len(rows.x.shape) > 2:
+    def with_searched(self, rows: Rows) -> Rows:
+        if self.directions is None or len(rows.x.shape) > 2:
+            return rows
+        features = self._features(self._values(rows))
+        return rows.having(
+            proposed=None if self.num_found is None else features @ self.directions[:, : self.num_found],
+            readings=None if self.measured_directions is None else features @ self.measured_directions,
+        )
+
+    def found_again(self, fit: Fit, rows: Rows, signatures: Guidance, num_folds: int) -> Tensor | None:
+        if not (count := self.latent_dim if self.num_found is None else self.num_found):
             return None
-        return self._values(rows) @ self.directions[:, : self.num_found]
+        rows, values, z = (
+            rows.having(measured=None) if self.readout_dim else rows,
+            self._values(rows),
+            fit.factors(rows),
+        )
+        everyone = torch.ones(len(values), dtype=torch.bool)
+        wide = widen(values, everyone, min(self.width, len(rows) // 5), "env" in rows.tensors)[0].of(rows)
+
+        def search_again(seen: Tensor) -> Tensor:
+            some = wide.select(seen)
+            directions = signatures.search(some, rows[seen], self.latent_dim)
+            inputs = wide.codes @ some.leading(directions, max(count, directions.shape[1]))
+            weight, bias = affine_regression(inputs.flatten(0, -2), z.flatten(0, -2))
+            return inputs[~seen] @ weight + bias
+
+        return cross_fit(search_again, rows, num_folds)
 
     def screen(self, fit: Fit, rows: Rows, signatures: Guidance) -> Tensor:
         def ordinary(part: Rows) -> Tensor:
@@ -47,32 +75,14 @@ class WideMixing(PolynomialMixing):
         parts = torch.arange(len(rows)).tensor_split(-(-len(rows) // start_rows(rows)))
         return torch.cat([ordinary(rows[part]) for part in parts])
 
-    def checks(self, fit: Fit, rows: Rows, held: Tensor, signatures: Guidance) -> Examination:
+    def checks(self, fit: Fit, rows: Rows, signatures: Guidance) -> Examination:
         """Nuisance soaks up any lack of fit, so that cannot vouch for the subspace. Repeating the search can."""
-        found = super().checks(fit, rows, held, signatures)
-        rows, order = rows[found.usual], torch.randperm(int(found.usual.sum()))[:SOLVER_ROWS]
-        rows = rows[order.sort().values]
-        values, z = self._values(rows), fit.factors(rows)
-        everyone, labelled = torch.ones(len(values), dtype=torch.bool), "env" in rows.tensors
-        wide = widen(values, everyone, min(self.width, len(rows) // 5), labelled)[0].of(rows)
-        count = self.latent_dim if self.num_found is None else self.num_found
-
-        def search_again(seen: Tensor) -> Tensor:
-            """The other rows' factors, as far as the directions of a search on these rows span them."""
-            some = wide.select(seen)
-            directions = signatures.search(some, rows[seen], self.latent_dim)
-            inputs = wide.codes[~seen] @ some.leading(directions, max(count, directions.shape[1]))
-            weight, bias = affine_regression(inputs.flatten(0, -2), z[~seen].flatten(0, -2))
-            return inputs @ weight + bias
-
-        if not count:
-            return found
-        again = cross_fit(search_again, rows)
-        checks = search_repeats(z, again, signatures.names)
-        if labelled and z.dim() == 2:
-            checks += check_held_out_variance(z, again, rows.env, signatures.names)
-        # A measured factor has its own cross-validation.
-        found.checks.extend(check for check in checks if check.subject not in self.spec.measured)
+        found = super().checks(fit, rows, signatures)
+        rows = rows[found.usual][torch.randperm(int(found.usual.sum()))[:SOLVER_ROWS].sort().values]
+        if (again := self.found_again(fit, rows, signatures, NUM_FOLDS)) is not None:
+            found.checks.extend(search_repeats(z := fit.factors(rows), again, signatures.names))
+            if "env" in rows.tensors and z.dim() == 2:
+                found.checks.extend(check_held_out_variance(z, again, rows.env, signatures.names))
         return found
 
     def _start(
@@ -92,7 +102,7 @@ class WideMixing(PolynomialMixing):
         usable = self._kept(work.values, ordinary).reshape(-1, views).all(1)
         signatures.check_rows(rows[usable])
         fitting = (usable & ~held).repeat_interleave(views)
-        codes = linear_codes(work.values, self.directions, fitting, fitting)
+        codes = linear_codes(self._features(work.values), self.directions, fitting, fitting)
         chosen = fitting.nonzero().squeeze(1)[torch.randperm(int(fitting.sum()))[:SOLVER_ROWS]]
         x, values = read(inputs.x).flatten(0, -2)[chosen], codes.values[chosen]
         assert codes.linear is not None
@@ -112,9 +122,16 @@ class WideMixing(PolynomialMixing):
     def _make_decoder(self) -> nn.Module:
         return NuisanceDecoder(self.latent_dim, self.spec.num_columns, self.degree, self.nuisance_dim)
 
+    def _make_backbone(self) -> Backbone | None:
+        if self.readout is None and self.readout_dim:
+            return Readout(self.spec.num_columns, self.readout_dim, len(self.spec.measured))
+        return deepcopy(self.readout)
+
+    def _features(self, values: Tensor) -> Tensor:
+        return values if self.readout is None else self.readout(values)
+
     def _values(self, rows: Rows) -> Tensor:
-        flat = rows.flat()
-        return working_values(read(flat.x), flat.given, self.spec.scaling.counts, self.width).values
+        return working_values(rows, self.spec.scaling.counts, self.width).values
 
 
 def factor_analysis(residuals: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -11,20 +11,21 @@ from torch import Tensor
 from pyrocrl.budgets import SOLVER_ROWS
 from pyrocrl.diagnostics.tolerances import EXPLAINED, MAX_LEFT, MIN_DEGREE_GAIN
 from pyrocrl.geometry.components import signal_rank
-from pyrocrl.geometry.linear import least_squares
+from pyrocrl.geometry.linear import least_squares, whiten
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.inference.choose import choose
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.options import is_auto
 from pyrocrl.io.rows import Rows
-from pyrocrl.io.stored import read
 from pyrocrl.mixing.affine import log_residual
 from pyrocrl.mixing.base import Mixing, start_rows
+from pyrocrl.mixing.calibration import sensor_directions
 from pyrocrl.mixing.codes import affine_codes
 from pyrocrl.mixing.polynomial import PolynomialMixing
+from pyrocrl.mixing.readings import with_readings
 from pyrocrl.mixing.sizing import MAX_AUTO_DEGREE, MAX_AUTO_DIM, span, unexplained, usual_rows
 from pyrocrl.mixing.wide import WideMixing
-from pyrocrl.mixing.wide_code import Wide, wide_code_of, wide_width, widen
+from pyrocrl.mixing.wide_code import Wide, wide_width, widen
 from pyrocrl.mixing.working import working_values
 from pyrocrl.progress import stage
 
@@ -38,11 +39,57 @@ _ROWS_TO_PRUNE = 50
 
 
 @stage("Looking for nuisance")
-def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search: Search) -> Mixing:
-    """Return a `WideMixing` if the options ask for one, or if the rows hold more than the ``narrow`` mixing spans."""
-    if narrow.width:
+def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search: Search, domain: str | None) -> Mixing:
+    """Return a `WideMixing` if the options ask for one, or if the rows hold more than the ``narrow`` mixing spans.
+
+    ``domain`` names the rows' label that tells instruments or sites apart, if they have one.
+    """
+    wanted, auto_dim, spec = options["nuisance_dim"], is_auto(options["latent_dim"]), narrow.spec
+    if narrow.width or not _may_widen(narrow, options):
         return narrow
-    wanted, auto_dim = options["nuisance_dim"], is_auto(options["latent_dim"])
+    with isolated(), torch.enable_grad():
+        rows = rows[rows.some(min(SOLVER_ROWS, start_rows(rows)))]
+        values, explained = working_values(rows, spec.scaling.counts, 100).values, _explains(narrow, EXPLAINED / 30)
+        width, least = wide_width(values[:: 1 + len(values) // 3000]), max(1, len(spec.measured))
+        reads = bool(spec.measured) and len(rows.x.shape) == 2 and not spec.scaling.counts
+        needed = not is_auto(wanted) or (reads and _outgrows_regression(narrow, rows))
+        if not is_auto(wanted):
+            width = max(width, wanted + (1 if auto_dim else narrow.latent_dim))
+        elif not needed and not _leaves_directions(narrow, values, width, explained, auto_dim):
+            return narrow
+        labelled, everyone = "env" in rows.tensors, torch.ones(len(values), dtype=torch.bool)
+        wide, weight, ordinary = widen(values, everyone, max(width, least if auto_dim else narrow.latent_dim), labelled)
+        keep, width = ordinary.reshape(len(rows), -1).all(1), len(wide.scale)
+        most = min(MAX_AUTO_DIM, width - (0 if is_auto(wanted) else wanted)) if auto_dim else narrow.latent_dim
+        if not is_auto(wanted) and not 0 < most <= width - wanted:
+            raise ValueError(f"nuisance_dim={wanted} and the factors exceed the {width} directions of X. Lower it.")
+        directions = search(wide.of(rows).select(keep), (rows.having(measured=None) if reads else rows)[keep], most)
+        found, fills = directions.shape[1], auto_dim and is_auto(wanted) and not labelled and len(rows.x.shape) == 2
+        dim = max(found, least, min(most, _MAX_RETURNED if fills else narrow.latent_dim * (not found)))
+        if not needed and not (_prunes(narrow, found, explained, len(rows), fills) if auto_dim else most < width):
+            return narrow
+        if (dim := dim if auto_dim else most) >= width and not (fills or reads):
+            return narrow
+        more: dict[str, Any] = {"directions": weight @ wide.leading(directions, dim), "num_found": found}
+        if reads:
+            blind = sensor_directions(values, rows.get(domain), rows.get("measured")) if domain else None
+            more = with_readings(values, rows, weight @ wide.leading(directions, width), found, dim, auto_dim, blind)
+        features = more["readout"](values) if reads else values
+        z, values = (each[ordinary] for each in (features @ more["directions"], values))
+        (degree, residuals), dim = _degree(whiten(z.double()).float(), values, options["degree"]), z.shape[1]
+        room = width - dim if degree == 1 else min(width - dim, signal_rank(residuals[:3000]))
+    count = max(0, min(room, spec.num_varying - dim - 2)) if is_auto(wanted) else wanted
+    row = {"latent_dim": dim, "degree": degree, "nuisance_dim": count, "directions": span(dim, degree) + count}
+    table = pd.DataFrame([{**row, "directions_seen": width, "with_evidence": more["num_found"], "chosen": True}])
+    if narrow.evidence is not None:
+        table = pd.concat([narrow.evidence.assign(chosen=False, nuisance_dim=0), table], ignore_index=True)
+    more |= {"latent_dim": dim, "degree": degree, "nuisance_dim": count, "width": width, "evidence": table}
+    more["num_found"] = more["num_found"] if found or fills or reads else None
+    return WideMixing(**vars(replace(narrow, **more)))
+
+
+def _may_widen(narrow: Mixing, options: Mapping[str, Any]) -> bool:
+    wanted, scaling = options["nuisance_dim"], narrow.spec.scaling
     suited = isinstance(narrow, PolynomialMixing) and options["init"] != "random"
     if not is_auto(wanted) and wanted and not suited:
         raise ValueError(
@@ -50,65 +97,20 @@ def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search
             "Leave it out, or raise latent_dim instead."
         )
     # Counts and binary cells show their directions too faintly to be searched unasked.
-    if not suited or wanted == 0 or (is_auto(wanted) and (narrow.spec.scaling.counts or narrow.spec.scaling.bounded)):
-        return narrow
-    with isolated(), torch.enable_grad():
-        rows = rows[rows.some(min(SOLVER_ROWS, start_rows(rows)))]
-        flat = rows.flat()
-        values = working_values(read(flat.x), flat.given, narrow.spec.scaling.counts, 100).values
-        width, explained = wide_width(values[:: 1 + len(values) // 3000]), _explains(narrow)
-        if not is_auto(wanted):
-            width = max(width, wanted + (1 if auto_dim else narrow.latent_dim))
-        elif not _leaves_directions(narrow, values, width, explained, auto_dim):
-            return narrow
-        labelled, least = "env" in rows.tensors, max(1, len(narrow.spec.measured))
-        wide, weight, ordinary = widen(values, torch.ones(len(values), dtype=torch.bool), max(width, least), labelled)
-        keep, width = ordinary.reshape(len(rows), -1).all(1), len(wide.scale)
-        wide, values = wide.of(rows).select(keep), values.reshape(rows.x.shape)[keep]
-        most = min(MAX_AUTO_DIM, width - (0 if is_auto(wanted) else wanted)) if auto_dim else narrow.latent_dim
-        if not is_auto(wanted) and not 0 < most <= width - wanted:
-            raise ValueError(f"nuisance_dim={wanted} and the factors exceed the {width} directions of X. Lower it.")
-        directions = search(wide, rows[keep], most)
-        found = directions.shape[1]
-        fills = auto_dim and is_auto(wanted) and not labelled and len(rows.x.shape) == 2
-        dim = max(found, least, min(most, _MAX_RETURNED if fills else narrow.latent_dim * (not found)))
-        if is_auto(wanted) and not (_prunes(narrow, found, explained, len(rows), fills) if auto_dim else most < width):
-            return narrow
-        if (dim := dim if auto_dim else most) >= width and not fills:
-            return narrow
-        directions = wide.leading(directions, dim)
-        degree, residuals = _degree((wide.codes @ directions).flatten(0, -2), values.flatten(0, -2), options["degree"])
-        room = width - dim if degree == 1 else min(width - dim, signal_rank(residuals[:3000]))
-    count = max(0, min(room, narrow.spec.num_varying - dim - 2)) if is_auto(wanted) else wanted
-    row = {"latent_dim": dim, "degree": degree, "nuisance_dim": count, "directions": span(dim, degree) + count}
-    table = pd.DataFrame([{**row, "directions_seen": width, "with_evidence": found, "chosen": True}])
-    if narrow.evidence is not None:
-        table = pd.concat([narrow.evidence.assign(chosen=False, nuisance_dim=0), table], ignore_index=True)
-    sizes = {"latent_dim": dim, "degree": degree, "nuisance_dim": count, "width": width, "evidence": table}
-    return WideMixing(
-        **vars(replace(narrow, **sizes, directions=weight @ directions, num_found=found if found or fills else None))
-    )
+    return suited and wanted != 0 and not (is_auto(wanted) and (scaling.counts or scaling.bounded))
 
 
-def needs_network(narrow: Mixing, options: Mapping[str, Any], rows: Rows, test: Callable[[Wide, Rows], bool]) -> bool:
-    """Whether ``test`` finds the factors curved, where no polynomial was asked for or explains the rows."""
-    if not all(is_auto(options[name]) for name in ("decoder", "degree", "nuisance_dim")):
-        return False
-    if options["init"] != "geometric" or not isinstance(narrow, PolynomialMixing):
-        return False
-    if narrow.degree > 1 and _explains(narrow):
-        return False
-    with isolated():
-        rows = rows[rows.some(SOLVER_ROWS)]
-        values = working_values(read(rows.x), rows.given, narrow.spec.scaling.counts, 100).values
-        return test(wide_code_of(values), rows)
+def _outgrows_regression(narrow: Mixing, rows: Rows) -> bool:
+    """Whether the narrow code misses part of the rows, or has too many directions for a plain regression."""
+    measured = int((~rows.get("measured").isnan()).sum(0).min())
+    return _explains(narrow, EXPLAINED) is False or (narrow.degree == 1 and measured < 5 * narrow.latent_dim)
 
 
-def _explains(narrow: Mixing) -> bool | None:
-    """Whether the choice of sizes found no lack of fit, or ``None`` if none was made. Even a slight one counts."""
+def _explains(narrow: Mixing, tolerance: float) -> bool | None:
+    """Whether the choice of sizes found no lack of fit, or ``None`` if none was made."""
     if narrow.evidence is None:
         return None
-    return not (narrow.evidence["unexplained"][narrow.evidence["chosen"]] > EXPLAINED / 30).any()
+    return not (narrow.evidence["unexplained"][narrow.evidence["chosen"]] > tolerance).any()
 
 
 def _leaves_directions(narrow: Mixing, x: Tensor, width: int, explained: bool | None, auto_dim: bool) -> bool:

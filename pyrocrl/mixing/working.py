@@ -11,10 +11,14 @@ import torch
 from torch import Tensor
 
 from pyrocrl.geometry.components import Components, complete, noise_edge, principal_components
-from pyrocrl.geometry.linear import affine_regression
+from pyrocrl.geometry.linear import affine_regression, group_means
 from pyrocrl.inference.guides import Preparation
-from pyrocrl.io.stored import cached_blocks
+from pyrocrl.io.rows import Rows
+from pyrocrl.io.stored import cached_blocks, read
 from pyrocrl.models.likelihoods import has_gaps
+
+# The share of the labels' means that a regression on covariates disregards.
+_WITHIN = 0.99
 
 
 class Working(NamedTuple):
@@ -34,37 +38,51 @@ class Working(NamedTuple):
         return self._replace(values=self.values[rows])
 
 
-def working_values(x: Tensor, given: dict[str, Tensor], counts: bool, rank: int) -> Working:
-    """For rows ``x`` whose signal spans at most ``rank`` directions. ``slope`` is the covariates' effect."""
+def working_values(rows: Rows, counts: bool, rank: int) -> Working:
+    """For ``rows`` whose signal spans at most ``rank`` directions. ``slope`` is the covariates' effect."""
+    rows = rows.flat()
+    x, given = read(rows.x), rows.given
     rank = max(1, min(rank, x.shape[1] - 1 - x.shape[1] // 4, len(x) // 2))
     if counts:
-        return _log_rates(x, given, rank)
+        return _log_rates(x, rows, rank)
     slope = None
     if "covariates" in given:
-        slope = _effect(given["covariates"], x)
+        slope = _effect(rows, x)[0]
         x = x - given["covariates"] @ slope
     return Working(_filled(x, rank) if has_gaps(x) else x, slope=slope)
 
 
 @torch.no_grad()
-def start_preparation(preparation: Preparation, x: Tensor, given: dict[str, Tensor], counts: bool) -> None:
+def start_preparation(preparation: Preparation, rows: Rows, counts: bool) -> None:
+    x, given = read(rows.x), rows.given
     if counts:
         preparation.shares.copy_(x.nanmean(0).nan_to_num() + 1e-6)
     if "covariates" in given:
-        preparation.slope.copy_(_effect(given["covariates"], preparation(x, **given)))
+        preparation.slope.copy_(_effect(rows, preparation(x, **given))[0])
     if counts:
         logs = preparation(x, **given)
         preparation.centre.copy_(logs.nanmean(0).nan_to_num())
         preparation.spread.copy_((logs - preparation.centre).square().nanmean(0).nan_to_num().sqrt().clamp_min(0.05))
 
 
-def _effect(covariates: Tensor, values: Tensor) -> Tensor:
-    """Regress on the covariates. A gap is given its own prediction, so that it does not pull the slope towards 0."""
-    missing, predicted = values.isnan(), values.nanmean(0).nan_to_num()
+def _effect(rows: Rows, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The slope and bias of a regression on the covariates, within labels, so that it absorbs no label's effect.
+
+    Differences between labels count only where a covariate never varies within one. A gap is given its own prediction,
+    so that it does not pull the slope towards 0.
+    """
+    covariates, env = rows.get("covariates"), rows.env if "env" in rows.tensors else torch.zeros(len(rows)).long()
+    inputs, missing, predicted = (
+        covariates - _WITHIN * group_means(covariates, env)[env],
+        values.isnan(),
+        values.nanmean(0),
+    )
     for _ in range(5 if missing.any() else 1):
-        slope, bias = affine_regression(covariates, torch.where(missing, predicted, values), ridge=1e-4)
-        predicted = covariates @ slope + bias
-    return slope
+        filled = torch.where(missing, predicted.nan_to_num(), values)
+        slope = affine_regression(inputs, filled - _WITHIN * group_means(filled, env)[env], ridge=1e-4)[0]
+        left = filled - covariates @ slope
+        predicted = covariates @ slope + group_means(left, env)[env]
+    return slope, left.mean(0)
 
 
 def _filled(x: Tensor, rank: int) -> Tensor:
@@ -92,7 +110,8 @@ def overdispersion(blocks: Iterable[tuple[Tensor, Tensor]], guess: Tensor) -> Te
     return (beyond / squares.clamp_min(1e-6)).clamp(1e-3, 20)
 
 
-def _log_rates(x: Tensor, given: dict[str, Tensor], rank: int) -> Working:
+def _log_rates(x: Tensor, table: Rows, rank: int) -> Working:
+    given = table.given
     x, seen = (x.nan_to_num(), (~x.isnan()).to(x)) if has_gaps(x) else (x, x.new_ones(()).expand_as(x))
     slope, blocks = None, cached_blocks(x)
     usual = (x.sum(0) + 0.5) / (seen.sum(0) + 1)
@@ -105,7 +124,7 @@ def _log_rates(x: Tensor, given: dict[str, Tensor], rank: int) -> Working:
     for turn in range(8):
         baseline, unit = values.mean(0), weight.rsqrt()
         if "covariates" in given:
-            slope, baseline = affine_regression(given["covariates"], values, ridge=1e-4)
+            slope, baseline = _effect(table, values)
         for rows in blocks:
             left = values[rows] - (baseline if slope is None else given["covariates"][rows] @ slope + baseline)
             if "size" not in given:  # a total mixes a row's size with its factors, so each keeps a free level instead

@@ -6,7 +6,7 @@ from pyrocrl.signatures.auxiliary import Auxiliary
 from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.domains.signature import Domains
 from pyrocrl.signatures.interventions.signature import Interventions
-from pyrocrl.signatures.measured.signature import Measured
+from pyrocrl.signatures.measured import Measured
 from pyrocrl.signatures.mixture.signature import Mixture
 from pyrocrl.signatures.non_gaussian import NonGaussian
 from pyrocrl.signatures.pairs import Pairs

@@ -42,6 +42,7 @@ class Auxiliary(Signature):
 
     label = "env"
     precedence = 3
+    premise = "the true factors are independent given the label"
     holds_encoder = True
     refittable = True
     pools_labels = True

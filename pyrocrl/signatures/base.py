@@ -97,8 +97,8 @@ class Factors:
     names
         The name of each column.
     held
-        Masks the rows that did not shape the fit. What chose a direction cannot certify it, so judge on those. The
-        quick looks that `fit` itself takes mask every row, and give no verdict.
+        Masks the rows to judge on. In `diagnose` that is all: a signature that is not ``refittable`` gets factors in
+        frames that were solved for without each row's fold. `fit` also shows it the rows that networks never saw.
     rows
         The standardised cells ``x``, and each row's label code ``env`` if the signature reads a label.
     prior, frame
@@ -165,6 +165,8 @@ class Signature(BaseEstimator):
         Whether it accepts labels with too few rows for a covariance of their own.
     reads_dose
         Whether it takes a ``dose`` in its rows. Its prior then gets that as a keyword.
+    premise
+        What its claims rest on that no data can test, as a clause for the verdict's first sentence.
     refittable
         Whether `identify` works with factors in place of the cells ``rows.x``, and on any part of the rows. Refits
         then give its directions a posterior, and `diagnose` asks that they find each factor again.
@@ -200,14 +202,16 @@ class Signature(BaseEstimator):
     pools_labels: ClassVar[bool] = False
     reads_dose: ClassVar[bool] = False
     refittable: ClassVar[bool] = False
+    premise: ClassVar[str] = ""
 
     setting: Setting
     found: Identification
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "frame_errors" in vars(cls):
-            raise TypeError(f"{cls.__name__}.frame_errors would be ignored. Delete it, and set refittable = True.")
+        for name, remedy in {"frame_errors": "set refittable = True", "wants_curve": "pass decoder='mlp'"}.items():
+            if name in vars(cls):
+                raise TypeError(f"{cls.__name__}.{name} would be ignored. Delete it, and {remedy}.")
 
     def evidence(self, codes: Tensor, rows: Rows) -> Callable[..., Any]:
         """Return a Pyro program of white ``codes``, with a site ``"frame"`` whose mode turns them into the factors.
@@ -332,10 +336,6 @@ class Signature(BaseEstimator):
     def rescale_prior(self, factors: Factors, loc: Tensor, scale: Tensor) -> nn.Module:
         """Return the prior of finished factors that have just been shifted and scaled."""
         return self.finish_prior(factors)
-
-    def wants_curve(self, wide: Wide, rows: Rows) -> bool:
-        """Whether it can show that the factors are no affine map of this code. ``decoder="auto"`` is then a network."""
-        return False
 
     def curved_values(self, wide: Wide, rows: Rows) -> Tensor | None:
         """Under a neural decoder, the values of its first factors in a table's rows, if it can predict them."""

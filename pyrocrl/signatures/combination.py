@@ -11,24 +11,29 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from pyrocrl.budgets import FEW_ROWS
 from pyrocrl.diagnostics.checks import UNIDENTIFIED, Assessment, Claim
 from pyrocrl.diagnostics.report import Picture
+from pyrocrl.geometry.subspaces import orthonormal
+from pyrocrl.inference.dependence import with_units
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.inference.fit import Fit
-from pyrocrl.io.labels import check_sizes
+from pyrocrl.io.labels import MIN_LABEL_ROWS, check_sizes
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.base import Mixing
 from pyrocrl.mixing.charts import Chart
 from pyrocrl.mixing.codes import Codes
 from pyrocrl.mixing.pretraining import PretrainingLoss
-from pyrocrl.mixing.wide_code import Wide
+from pyrocrl.mixing.wide_code import Wide, independent_columns
 from pyrocrl.models.penalties import ViewedPenalty
 from pyrocrl.progress import stage
 from pyrocrl.signatures.base import Factors, Identification, Setting, Signature
-from pyrocrl.signatures.canonical import canonical_form
+from pyrocrl.signatures.canonical import canonical_form, canonical_rest
+from pyrocrl.signatures.folds import assess_on_folds, refitted_factors
 from pyrocrl.signatures.inputs import rows_for, search_together
+from pyrocrl.signatures.measured import Measured
 from pyrocrl.signatures.merging import Part, combined, completed, merged, places
-from pyrocrl.signatures.refits import NUM_REFITS, Solver, agreement_checks, found_again, refit_errors, standardize
+from pyrocrl.signatures.refits import NUM_REFITS, Solver, agreement, components_again, refit_errors
 
 _BENT = Claim(
     UNIDENTIFIED,
@@ -81,18 +86,21 @@ class Combination:
     def start(self, fit: Fit, rows: Rows) -> None:
         """Set the frame, prior and penalties from the training rows, whose codes the frame makes white."""
         codes, frames, sound = fit.factors(rows), [], list[list[Tensor]]()
-        dim, alone = self.mixing.latent_dim, len(self.members) == 1
+        dim, alone, firm = self.mixing.latent_dim, len(self.members) == 1, codes.new_zeros(codes.shape[-1], 0)
         for each in self.members:
             own = rows_for(each, rows.having(code=codes))
             if each.setting.init != "geometric":
                 each.found = each.guess(own.code, own)
             else:
-                fixed = merged(sound, dim).having(error=fit.error(rows.first_view()))
+                fixed = merged(sound, dim).having(error=fit.error(rows.first_view()), firm=firm)
                 each.found = _checked(each, each.identify(own.code, own, fixed), dim)
             frames.append(torch.eye(dim) if each.found.directions is None else completed(each.found.directions.float()))
             if not alone and each.setting.init == "geometric":
                 seen = Factors(own.code @ frames[-1], self.names, torch.ones(len(own), dtype=torch.bool), own)
-                sound.append([frames[-1][:, block] for block in each.fixes(seen)])
+                blocks, presumed = each.fixes(seen), each.found.evidence.get("presumed", [False] * dim)
+                sound.append([frames[-1][:, block] for block in blocks])
+                singles = [j for j, *others in blocks if not others and not presumed[j]]
+                firm = torch.cat([firm, frames[-1][:, singles]], 1)
         frame = self._merge(frames, sound) if sound else frames[self.members.index(self.owner)]
         if not alone and any(each.anchors for each in self.members):
             self._name()
@@ -114,10 +122,12 @@ class Combination:
         for each in self.members:
             each.found = each.review(self._factors(each, fit, rows))
         factors = self._factors(self.owner, fit, rows)
-        alone = len(self.members) == 1
-        weight, bias = (
-            self.owner.canonical(factors) if alone else canonical_form(factors.z, factors.rows.x, False, False)
-        )
+        if len(self.members) == 1:
+            weight, bias = self.owner.canonical(factors)
+        elif (count := 1 + max(self._claimed, default=-1)) < self.mixing.latent_dim:
+            weight, bias = canonical_rest(factors.z, factors.rows.x, count, reorder=False)
+        else:
+            weight, bias = canonical_form(factors.z, factors.rows.x, False, False)
         self._compose(fit, weight, bias)
         if (prior := self.owner.finish_prior(self._factors(self.owner, fit, rows))) is not fit.model.prior:
             self._attach(fit, prior)
@@ -139,35 +149,59 @@ class Combination:
         asked = [each for each in self.members if each.anchors or (is_open and (explained or each.holds_encoder))]
         return [finding for each in asked for finding in each.findings(self._factors(each, fit, rows))]
 
-    def assess(self, fit: Fit, rows: Rows, held: Tensor, affine: bool, z: Tensor | None = None) -> Assessment:
+    def assess(self, fit: Fit, rows: Rows, affine: bool, z: Tensor | None = None) -> Assessment:
         """Test the fit's factors, or else ``z``. ``affine`` says whether the codes are known to be an affine image."""
         parts = []
         for each, columns in self._pairs():
-            factors, blocks = self._factors(each, fit, rows, held, z), each.found.groups
-            if each.refittable and not each.anchors and each.setting.init == "geometric":
-                own = standardize(factors.z.flatten(0, -2)).reshape(factors.z.shape)
-                factors = replace(
-                    factors, again=found_again(self._solver(each), own, factors.rows.having(x=own), blocks)
-                )
-            found = each.assess(factors)
-            if not isinstance(found, Assessment) or len(found.claims) != len(columns):
-                raise ValueError(
-                    f"{type(each).__name__}.assess must return an Assessment with a claim for each factor."
-                )
-            if factors.again is not None:
-                claimed = [j for j, claim in enumerate(found.claims) if claim.verdict != UNIDENTIFIED]
-                found.checks += agreement_checks(factors.z, factors.again, factors.names, claimed)
+            factors = self._factors(each, fit, rows, z=z)
+            found = assess_on_folds(each, factors, self._solver(each))
             if not affine and not each.holds_encoder:
                 found.claims = [_BENT] * len(columns)
+            found.premises = found.premises or [each.premise]
             parts.append(Part(type(each).__name__, found, each.found.groups, columns))
         return parts[0].assessment if len(parts) == 1 else combined(parts, self.names)
+
+    def confirmed_by_held_out(self, fit: Fit, rows: Rows, held: Tensor) -> Tensor:
+        """Mask the factors that a network did not only fit in its training rows: they pass in the ``held`` ones too."""
+        passed = torch.ones(self.mixing.latent_dim, dtype=torch.bool)
+        for each, columns in self._pairs():
+            if each.holds_encoder and each.refittable and not each.anchors and held.sum() >= MIN_LABEL_ROWS:
+                verdicts = [each.assess(self._factors(each, fit, rows, mask)) for mask in (None, held)]
+                seen, unseen = (found.factor_table(self.names)["verdict"].to_numpy() for found in verdicts)
+                passed[columns] &= torch.from_numpy((seen == UNIDENTIFIED) | (unseen != UNIDENTIFIED))
+        return passed
+
+    @stage("Refitting")
+    def stability(self, fit: Fit, rows: Rows) -> Tensor:
+        """Each factor's correlation with itself as other rows find it, by the signature that finds it most surely."""
+        rows = rows[rows.some(self.mixing.spec.affordable_rows(FEW_ROWS, 1))]
+        z = fit.factors(rows)
+        rows = with_units(rows, z if z.dim() == 2 else z[:, 0])
+        stability = components_again(z, rows, [j for j in range(z.shape[-1]) if j not in self._claimed])
+        searched = self.mixing.found_again(fit, rows, self, 2)
+        for each, columns in self._pairs():
+            factors, own = self._factors(each, fit, rows), [j for block in each.found.groups for j in block]
+            if each.anchors:
+                found = each.found.evidence["validation"][3][each.observed(columns).named].float()  # type: ignore[union-attr]
+            else:
+                scale = factors.z.flatten(0, -2).std(0)
+                solver = self._solver(each, error=None if factors.error is None else factors.error / scale.outer(scale))
+                found = agreement(factors.z, refitted_factors(each, factors, solver))[own]
+                found = found if searched is None else found.minimum(agreement(z, searched)[columns][own])
+            places = [columns[j] for j in own]
+            stability[places] = stability[places].maximum(found)
+        return stability.clamp(0, 1)
+
+    def readings(self, z: Tensor, distance: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        each, columns = next((each, columns) for each, columns in self._pairs() if isinstance(each, Measured))
+        return each.readings(z[:, columns], distance)
 
     def frame_errors(self, sample: Rows) -> Tensor:
         """Each of the standardised factors ``x`` takes those of the signature that puts it in the smallest block."""
         dim = self.mixing.latent_dim
         errors, sizes = torch.zeros(NUM_REFITS, dim, dim), [dim + 1] * dim
         for each, columns in self._pairs():
-            if not each.refittable or each.setting.init != "geometric":
+            if not each.refittable or each.setting.init != "geometric" or (each.anchors and self.mixing.readout_dim):
                 continue
             rows = rows_for(
                 each, sample.having(x=sample.get("x")[..., columns], **({} if each.anchors else {"measured": None}))
@@ -234,15 +268,24 @@ class Combination:
         for each, state in zip(self.members, states, strict=True):
             each.found = Identification(None, state["blocks"], state["names"], state["evidence"])
 
+    @property
+    def _claimed(self) -> set[int]:
+        """The factors that some signature solved for."""
+        return {columns[j] for each, columns in self._pairs() for block in each.found.groups for j in block}
+
     def _pairs(self) -> list[tuple[Signature, list[int]]]:
         return list(zip(self.members, self.columns, strict=True))
 
-    def _solver(self, signature: Signature, warm: bool = False) -> Solver:
-        """Solve again, from scratch or, if ``warm``, from the fitted frame. Among nuisance the subspace is as found."""
+    def _solver(self, signature: Signature, warm: bool = False, error: Tensor | None = None) -> Solver:
+        """Solve again, from scratch or, if ``warm``, from the fitted frame. Among nuisance the subspace is as found.
+
+        ``error`` is the covariance of a row's error in the standardised factors.
+        """
         count, dim = sum(map(len, signature.found.groups)), self.mixing.latent_dim
 
         def solve(codes: Tensor, rows: Rows, fitted: Tensor) -> list[Tensor]:
             fixed = Identification(fitted[:, :0]).having(start=fitted if warm else None)
+            fixed = fixed if error is None else fixed.having(error=fitted.inverse().T @ error @ fitted.inverse())
             proposed = codes @ fitted[:, :count] if self.mixing.width and count < dim else None
             found = copy(signature).identify(codes, rows.having(proposed=proposed), fixed)
             return [] if found.directions is None else [found.directions[:, block] for block in found.groups]
@@ -271,8 +314,14 @@ class Combination:
         first = sorted(range(len(sound)), key=lambda k: not self.members[k].anchors)
         found, owner = merged([sound[k] for k in first], self.mixing.latent_dim), self.members.index(self.owner)
         assert found.directions is not None
-        frame = completed(found.directions)
+        # What the owner found and could not confirm is still a better factor than any other direction.
+        count, width = sum(map(len, self.owner.found.groups)), found.directions.shape[1]
+        rest = independent_columns(torch.cat([orthonormal(found.directions), frames[owner][:, :count]], 1), 0.2)
+        frame = completed(torch.cat([found.directions, rest[:, width:]], 1))
         columns = [places(own, each.found.groups, frame) for own, each in zip(frames, self.members, strict=True)]
+        for block in (*self.owner.found.groups, range(count, len(frame))):  # named factors lead their block
+            for j, column in zip(block, sorted(columns[owner][j] for j in block), strict=True):
+                columns[owner][j] = column
         for each, own in zip(self.members, columns, strict=True):
             each.found = each.found.having(settled=[j for j, column in enumerate(own) if [column] in found.groups])
         self.columns = [[columns[owner].index(column) for column in own] for own in columns]

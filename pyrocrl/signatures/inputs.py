@@ -13,7 +13,7 @@ from pyrocrl.io.spec import DataSpec
 from pyrocrl.mixing.wide_code import Wide, independent_columns
 from pyrocrl.signatures.base import Signature
 from pyrocrl.signatures.interventions.signature import Interventions
-from pyrocrl.signatures.measured.signature import Measured
+from pyrocrl.signatures.measured import Measured
 
 
 def check_combination(signatures: Any, env: Any, domain: Any, X_other: Any, dose: Any = None) -> None:

@@ -40,7 +40,7 @@ def merged(found: Sequence[Sequence[Tensor]], dim: int) -> Identification:
         distance = outside(basis, block).masked_fill(apart, 1)
         members = [j for j in distance.argsort()[: block.shape[1]].tolist() if distance[j] < SAME_DIRECTION]
         for direction in (block @ complement(block.T @ basis[:, members])).T:
-            if outside(direction[:, None], orthonormal(basis)) > (_NEW if owner else 1e-5):
+            if outside(direction[:, None], orthonormal(basis)) > (_NEW if owner else 1e-7):
                 members.append(len(owners))
                 basis, owners = torch.cat([basis, direction[:, None]], 1), [*owners, owner]
         if len(members) == block.shape[1] and sorted(members) not in groups:
@@ -57,9 +57,11 @@ def places(own: Tensor, blocks: Sequence[Sequence[int]], frame: Tensor) -> list[
 
 
 _RANKS = {IDENTIFIED: 0, ANCESTRAL: 1, BLOCK: 2, UNIDENTIFIED: 3}
-_SPARED = (
-    "{name} is the direction that the experiments leave unchanged. If a factor that they hit is among its causes, what "
-    "was found is its own noise instead. An experiment on it would settle that."
+_SPARED = Claim(
+    ANCESTRAL,
+    "It is the stable direction that the experiments leave unchanged. If a factor that they hit is among its causes, "
+    "that is its own noise.",
+    "Add an experiment on it, or measure it on some rows.",
 )
 
 
@@ -87,12 +89,14 @@ def combined(parts: Sequence[Part], names: Sequence[str]) -> Assessment:
     for (a, first, one_spared), (b, second, other_spared) in combinations(blocks, 2):
         if a != b and len(common := first & second) == 1 and verdicts[sources[j := min(common)][0]][j] != IDENTIFIED:
             reason = f"It is all that the blocks of {parts[a].title} and of {parts[b].title} have in common."
-            claims[j], sources[j] = Claim(IDENTIFIED, reason), [a] * (not one_spared) + [b] * (not other_spared) or [a]
-            caveats += [_SPARED.format(name=names[j])] * (one_spared or other_spared)
+            claims[j] = _SPARED if one_spared or other_spared else Claim(IDENTIFIED, reason)
+            sources[j] = [a] * (not one_spared) + [b] * (not other_spared) or [a]
     checks = []
     for k, part in enumerate(parts):
         for check in part.assessment.checks:
             bearing = part.columns if check.factors is None else [part.columns[j] for j in check.factors]
             if (resting := [j for j in bearing if k in sources[j]]) or not bearing:
                 checks.append(replace(check, factors=resting))
-    return Assessment(claims, checks, list(dict.fromkeys(caveats)))
+    used = sorted({k for own, claim in zip(sources, claims, strict=True) for k in own if claim.verdict != UNIDENTIFIED})
+    premises = [premise for k in used for premise in parts[k].assessment.premises]
+    return Assessment(claims, checks, list(dict.fromkeys(caveats)), premises=premises)

@@ -92,6 +92,7 @@ class NonGaussian(Unlabelled):
 
     # Beside a signature that allows dependent factors, this prior would pull them apart.
     precedence = -1
+    premise = "none of them causes another linearly (if so, these are their noises)"
     look = "No panel should be round, or lean to one diagonal."
 
     def evidence(self, codes: Tensor, rows: Rows) -> Sources:

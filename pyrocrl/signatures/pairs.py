@@ -135,6 +135,7 @@ class Pairs(Signature):
     paired = True
     batch_size = 256
     precedence = 0
+    premise = "each change within a pair is a change of true factors, and not of a fixed mixture of them"
     holds_encoder = True
     refittable = True
 

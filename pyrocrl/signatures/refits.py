@@ -9,7 +9,9 @@ from pyrocrl.diagnostics.checks import Check
 from pyrocrl.diagnostics.tolerances import MIN_AGREEMENT
 from pyrocrl.geometry.linear import covariance, inverse_root
 from pyrocrl.inference.crossfit import cross_fit, folds
+from pyrocrl.inference.dependence import with_units
 from pyrocrl.io.rows import Rows
+from pyrocrl.signatures.canonical import canonical_blocks
 
 # Budgets: the refits behind a frame's error, and the rows of each.
 NUM_REFITS, _REFIT_ROWS = 8, 1500
@@ -29,17 +31,29 @@ def found_again(solve: Solver, z: Tensor, rows: Rows, blocks: Blocks) -> Tensor:
     return cross_fit(lambda seen: z[~seen] @ _refitted(solve, z[seen], rows[seen], correlation, blocks), rows)
 
 
+def components_again(z: Tensor, rows: Rows, columns: list[int]) -> Tensor:
+    """The `agreement` of those ``columns`` that are principal components of the cells, and 0 for the others."""
+    own, found = standardize(z.flatten(0, -2)).reshape(z.shape)[..., columns], torch.zeros(z.shape[-1])
+
+    def solve(codes: Tensor, some: Rows, fitted: Tensor) -> Sequence[Tensor]:
+        return canonical_blocks(codes, some.x, 0)[0].split(1, 1)
+
+    if columns:
+        found[columns] = agreement(own, found_again(solve, own, rows, [[j] for j in range(len(columns))]))
+    return found
+
+
 def agreement(z: Tensor, again: Tensor) -> Tensor:
     """The correlation of each factor with itself as it was found on other rows."""
     return (standardize(z.flatten(0, -2)) * standardize(again.flatten(0, -2))).mean(0).nan_to_num()
 
 
-def agreement_checks(z: Tensor, again: Tensor, names: Sequence[str], columns: Sequence[int]) -> list[Check]:
+def agreement_checks(agreements: Tensor, names: Sequence[str], columns: Sequence[int]) -> list[Check]:
     finding, advice = (
         "{} is not found again when the fit is repeated on other rows.",
         "Add rows, labels or measured rows.",
     )
-    values, assumption = agreement(z, again).tolist(), "A refit finds the same factor"
+    values, assumption = agreements.tolist(), "A refit finds the same factor"
     return [
         Check(assumption, names[j], values[j], MIN_AGREEMENT, False, finding.format(names[j]), advice, [j], True)
         for j in columns
@@ -60,9 +74,11 @@ def refit_errors(solve: Solver, z: Tensor, rows: Rows, blocks: Blocks) -> Tensor
     This is subsampling (Politis and Romano, 1994): a fit to 1 / k of the rows deviates from the whole's by
     ``sqrt(k - 1)`` times that one's own error.
     """
+    rows = with_units(rows, z if z.dim() == 2 else z[:, 0])
     labels = len(rows.env.unique()) if "env" in rows.tensors else 1
     count, errors = max(2, len(z) // max(_REFIT_ROWS, min(50 * labels, 4 * _REFIT_ROWS))), []
     correlation = covariance(z.flatten(0, -2))
+    count = min(count, max(2, len(rows.get("unit").unique()) // (4 * labels))) if "unit" in rows.tensors else count
     for _ in range(NUM_REFITS):
         part = folds(rows, count) == 0
         frame = _refitted(solve, z[part], rows[part], correlation, blocks)

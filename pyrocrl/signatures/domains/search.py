@@ -18,6 +18,9 @@ def domain_directions(wide: Wide, env: Tensor, count: int, stable_dim: int | Non
     if count >= width and stable_dim is None or (stable_dim or 0) >= min(width, count):
         return torch.eye(width)[:, :count]
     ranking = rank_by_distribution(wide.codes, env, stable_dim, True, signal)
+    if ranking.level:
+        differing = ranking.directions[:, ranking.level :][:, : max(1, count // 2)]
+        return torch.cat([ranking.directions[:, : min(ranking.level, count // 2)], differing], 1)
     invariant = int((ranking.variation <= 1).sum())
     # Labels that are too small to show it one by one, and differences in shape alone, show only in the ranking.
     unstable = differing_directions(wide, env, count)[0]

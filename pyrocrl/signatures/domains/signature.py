@@ -66,6 +66,7 @@ class Domains(Signature):
     label = "domain"
     batch_size = 1024
     precedence = 2
+    premise = "these domains change every factor that is not stable"
     holds_encoder = True
     refittable = True
     pools_labels = True
@@ -127,6 +128,7 @@ class Domains(Signature):
     def assess(self, factors: Factors) -> Assessment:
         z, env, held, whole_law = factors.z, factors.env, factors.held, "distribution" in self._invariances
         variation = self._ranking(z, env, self._size or None).variation
+        z = z if factors.again is None else factors.again
         return assess_domains(
             z[held, : self._size], env[held], self.setting.labels, factors.names, variation, whole_law
         )
@@ -175,8 +177,7 @@ class Domains(Signature):
         return rank_by_range(codes, env)
 
     def _signal(self, codes: Tensor, rows: Rows) -> Tensor | None:
-        """Only a block of given size has to choose among directions."""
-        if is_auto(self.stable_dim) or self.setting.mixing.spec.image_shape:
+        if self.setting.mixing.spec.image_shape:
             return None
         some = slice(None, None, 1 + len(rows) // self.setting.mixing.spec.affordable_rows(4000, 2))
         x = read(rows.x[some])
@@ -187,6 +188,6 @@ class Domains(Signature):
         auto = is_auto(self.stable_dim)
         ranking = self._ranking(codes, env, None if auto else self._size, self.setting.penalty_weight > 0, signal)
         table = block_evidence("stable_dim", ranking.variation, "variation", "invariant", limit=1)
-        size = int(table["invariant"].sum()) if auto else self._size
+        size = (ranking.level or int(table["invariant"].sum())) if auto else self._size
         evidence = {"stable_dim_": size, "stable_dim_evidence_": table}
         return Identification(None, [range(size)] if size else [], evidence=evidence), ranking.directions

@@ -29,10 +29,14 @@ _MANY_DOMAINS = 4
 
 
 class Ranking(NamedTuple):
-    """Directions as columns, the most stable first, and how much each varies: at most 1 means no more than chance."""
+    """Directions as columns, the most stable first, and how much each varies: at most 1 means no more than chance.
+
+    Where the invariant ones are empty, the first ``level`` directions only have the same mean in all domains.
+    """
 
     directions: Tensor
     variation: Tensor
+    level: int = 0
 
 
 def covariance_changes(covariances: Tensor, counts: Tensor) -> Tensor:
@@ -124,6 +128,15 @@ def rank_by_distribution(
         axes, count = torch.cat([block, rest @ turn], 1), size
         variation = torch.cat([torch.full((size,), lack_of_fit), (values / null_bound).clamp_min(1.001)])
 
+    if (
+        stable_dim is None
+        and signal is not None
+        and (level := _level_block(means, counts, axes[:, :count], signal)) is not None
+    ):
+        axes = torch.cat([level, by_signal(complement(level), signal)], 1)
+        variation = ((axes * (joint @ axes)).sum(0) / null_bound).clamp_min(1.001)
+        return Ranking((whitener @ axes).float(), variation.float(), level.shape[1])
+
     # A block whose own moments match is no discovery where chance could have matched them.
     proven = not stable_dim or strict >= stable_dim or (stable_dim in enough and variation[0] <= 1)
     rough = None if proven or signal is None else roughly_stable(means, covariances, shares, joint, signal, stablest)
@@ -152,6 +165,19 @@ def rank_by_distribution(
         if len(counts) >= _MANY_DOMAINS or empty:
             axes[:, :count] = ordered
     return Ranking((whitener @ axes).float(), variation.float())
+
+
+def _level_block(means: Tensor, counts: Tensor, invariant: Tensor, signal: Tensor) -> Tensor | None:
+    """The directions whose mean is the same in all domains, by their signal, if the ``invariant`` ones hold little of it.
+
+    Real instruments and people differ a little in everything but the noise, so what is exactly invariant is empty.
+    """
+    values, axes = torch.linalg.eigh(means.T * (counts / counts.sum()) @ means)
+    level = axes[:, values <= 1.25 * ((len(counts) - 1) ** 0.5 + len(axes) ** 0.5) ** 2 / counts.sum() + _FLOOR]
+    if not 0 < level.shape[1] < len(axes):
+        return None
+    held, whole = ((block.T @ signal @ block).trace() for block in (invariant, level))
+    return by_signal(level, signal) if held < whole / SIGNAL_RATIO and level.shape[1] > 2 else None
 
 
 def _rank_pooled(codes: Tensor, env: Tensor, signal: Tensor | None) -> Ranking:

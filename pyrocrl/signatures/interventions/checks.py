@@ -40,12 +40,9 @@ CAVEAT = (
     "An experiment that shifts several factors in a fixed proportion looks like one that hits their mixture, and a "
     "hidden common cause of two factors can look like an edge."
 )
-_ONE_PERFECT = (
-    "Under linear mechanisms, a factor's only experiment looks the same whether it cuts the factor from its causes or "
-    "merely weakens them. If it may be soft, say kind='soft': the factor is then identified up to its ancestors."
-)
+IF_PERFECT = "If you know that the experiment cuts it from its causes, say kind='perfect'."
 TO_SETTLE = (
-    "Measure it on a few dozen rows (measured=), add a hard or perfect experiment on it, or say with forbidden= that "
+    "Measure it on a few dozen rows (measured=), add an experiment that pins it, or say with forbidden= that "
     "it has no cause."
 )
 
@@ -80,14 +77,14 @@ def assess_experiments(
         subject = str(labels[code]) + f" and {others} like it" * bool(others)
         own = _label_checks(seen.rows(pools.group[env] == group), control, kinds[code], graph, label, subject)
         checks += own
-        bears = torch.where(standing.ancestral, marks[code], kinds[code] > 0)
-        if (cut := is_kind(kinds, Kind.HARD, Kind.PERFECT).any(0) & standing.identified).any():
+        bears = torch.where(standing.ancestral & ~standing.presumed, marks[code], kinds[code] > 0)
+        if (cut := is_kind(kinds, Kind.HARD, Kind.PERFECT).any(0) & (standing.identified | standing.presumed)).any():
             bears &= ~cut | is_kind(kinds[code], Kind.HARD, Kind.PERFECT)
         for j in bears.nonzero().flatten().tolist():
             evidence.setdefault(j, []).append(
                 (label, Kind(int(kinds[code, j])), min(own, key=lambda check: check.margin))
             )
-    claims, caveats = [], [CAVEAT]
+    claims = []
     for j, name in enumerate(prior.scm.names):
         if j not in evidence:
             claims.append(_unclaimed(bool(kinds[counts > 0, j].any())))
@@ -96,10 +93,8 @@ def assess_experiments(
         assumption = "An experiment isolates the factor"
         checks.append(replace(worst, assumption=assumption, subject=f"{name} by {worst.subject}", factors=[j]))
         claims.append(_claim(label, kind, bool(standing.identified[j]), bool(standing.ancestral[j])))
-        if kind == Kind.PERFECT and standing.identified[j] and (kinds[:, j] == Kind.PERFECT).sum() == 1:
-            caveats.append(_ONE_PERFECT)
     only_shifted = standing.ancestral & is_kind(kinds, Kind.NONE, Kind.SHIFT).all(0)
-    return Assessment(claims, checks + _sparsity(kinds, prior.parts, only_shifted), list(dict.fromkeys(caveats)))
+    return Assessment(claims, checks + _sparsity(kinds, prior.parts, only_shifted), [CAVEAT])
 
 
 def _responders(sample: Rows, prior: InterventionalPrior) -> tuple[_Seen, Tensor]:
@@ -129,6 +124,11 @@ def _claim(label: str, kind: Kind, identified: bool, ancestral: bool) -> Claim:
         return Claim(BLOCK, f"{label} marks out only a block that holds it.", "Add a hard or perfect experiment on it.")
     if kind == Kind.SHIFT:
         return Claim(ANCESTRAL, f"{label} only shifts it, which shows its own noise but not its causes.", TO_SETTLE)
+    if kind == Kind.PERFECT:
+        reason = (
+            f"{label} seems to cut it loose, but a soft change would look the same if it held a share of its causes."
+        )
+        return Claim(ANCESTRAL, reason, f"{IF_PERFECT} {TO_SETTLE}")
     return Claim(ANCESTRAL, f"{label} may leave it tied to its causes, so it may hold a share of them.", TO_SETTLE)
 
 

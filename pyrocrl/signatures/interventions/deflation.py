@@ -105,7 +105,7 @@ def with_oblique_noises(white: Moments, asked: Tensor) -> tuple[Tensor, Tensor] 
         return None
     firsts, cut = list[int](), torch.zeros(white.means.shape).bool()
     for label in asked.nonzero()[:, 0].tolist():
-        likeness = (directions[firsts] @ directions[label]).square()
+        likeness = (directions[firsts] @ directions[label]).abs().minimum((axes[firsts] @ axes[label]).abs()).square()
         if len(firsts) < cut.shape[1] and not (likeness > 0.95).any():
             firsts, likeness = [*firsts, label], torch.cat([likeness, torch.ones(1)])
         cut[label, likeness.argmax()] = True

@@ -19,22 +19,30 @@ from pyrocrl.signatures.interventions.declared import Knowledge
 from pyrocrl.signatures.interventions.edges import probable_edges
 from pyrocrl.signatures.interventions.equations import fit_prior
 from pyrocrl.signatures.interventions.evidence import Experiments
-from pyrocrl.signatures.interventions.identifiability import identifiability, is_closed
+from pyrocrl.signatures.interventions.hits import FALSE_DISCOVERY_RATE, false_discovery_rates
+from pyrocrl.signatures.interventions.identifiability import identifiability, varied_spreads
 from pyrocrl.signatures.interventions.moments import Moments
 from pyrocrl.signatures.interventions.non_responders import responses
 from pyrocrl.signatures.interventions.solve import Solved, anchored, with_features
-from pyrocrl.signatures.interventions.structure import Said
+from pyrocrl.signatures.interventions.structure import Said, ancestors
 
 # The precision of a shear of a factor that another signature settled without measuring it.
 _SETTLED_PRECISION = 2500.0
+# The prior probability of an edge: a pair has one in either direction, or none.
+_UNDETERMINED = 1 / 3
 
 
-def program_of(rows: Rows, error: Tensor, known: Knowledge, pinning: bool = False) -> Experiments:
-    """The evidence of weighted ``rows``, with the kinds that were declared. Targets and edges need named factors."""
-    control = rows.get("x")[rows.env == 0]
+def program_of(rows: Rows, error: Tensor, known: Knowledge, pinning: bool = False) -> tuple[Experiments, Tensor]:
+    """The evidence of weighted ``rows``, with the kinds that were declared, and each label's false discovery rate.
+
+    A label that does not differ from the control gets no target, unless the user gave it one.
+    """
+    control, rates = rows.get("x")[rows.env == 0], false_discovery_rates(rows.get("x"), rows, len(known.labels))
     tails = (((control / control.std(0)).pow(4).mean(0) - 1) / 2).clamp(1, 10)
-    said = Said.nothing(len(known.labels), len(error))._replace(kinds=known.said(pinning), idle=known.idle, tails=tails)
-    return Experiments.of(Moments.of(rows.get("x"), rows.env, rows.get("weight"), len(known.labels)), error, said)
+    idle = known.idle | (rates > FALSE_DISCOVERY_RATE) & known.single & ~known.mask(known.names).any(1)
+    said = Said.nothing(len(known.labels), len(error))._replace(kinds=known.said(pinning), idle=idle, tails=tails)
+    moments = Moments.of(rows.get("x"), rows.env, rows.get("weight"), len(known.labels))
+    return Experiments.of(moments, error, said).with_dependence(rows), rates
 
 
 def describe(
@@ -52,13 +60,14 @@ def describe(
     """
     factors, kinds = _standardized(factors, flip=guessed or not final), evidence["kinds"]
     seen = responses(factors.z, factors.env, factors.rows.conditions.get("dose"), len(kinds))
-    rows, measured = seen.rows(factors.z), _measured_precision(factors.z, factors.rows)
+    rows = seen.rows(factors.z).having(unit=factors.rows.tensors.get("unit"))
+    measured = _measured_precision(factors.z, factors.rows)
     own, open_, solved = (torch.as_tensor(evidence[key]) for key in ("own", "ancestral", "solved"))
     # What only these experiments fixed is not settled if they turn out to be soft.
     helped = torch.isin(torch.arange(len(own)), torch.tensor(evidence.get("settled", []))) & (~own | (measured > 0))
     precision = helped * measured.where(measured > 0, _SETTLED_PRECISION) / _inflation(factors.z)[:, None]
 
-    program = program_of(rows, factors.error, known)
+    program, rates = program_of(rows, factors.error, known)
     required, forbidden = known.edges(factors.names, main_targets(kinds))
     # Factors that the same experiments leave mixed get no edge between them.
     mixed = ~(own | helped)
@@ -89,12 +98,16 @@ def describe(
     factors = _standardized(factors.turned(found.frame.float()), flip=False)
 
     counts, mechanisms = program.moments.counts * known.single, "neural" if neural else "linear"
-    closed = not neural and is_closed(factors.z[seen.env == 0], edges, kinds)
+    varied = varied_spreads(found.program.strict().moments, kinds * known.single[:, None])
     roots = (forbidden | torch.eye(len(own)).bool()).all(0)
     alone = evidence["large"] & (not evidence["screen"])
-    standing = identifiability(kinds, counts, alone, said.kinds, solved, closed, roots)
+    standing = identifiability(kinds, counts, alone, said.kinds, solved, varied, roots)
     settled = standing.identified | helped
-    soft = (standing.ancestral & ~settled) | (said.kinds == Kind.SOFT)[:, None]
+    presumed = standing.presumed & ~settled
+    # A factor that may hold a share of its causes would hide the edges from them.
+    hidden = presumed & ~edges & ~ancestors(edges).T & ~said.forbidden & ~program.identity.bool()
+    chance = chance.where(~hidden, chance.clamp_min(_UNDETERMINED))
+    soft = (standing.ancestral & ~settled & ~presumed) | (said.kinds == Kind.SOFT)[:, None]
     mechanisms = "linear" if declared == "auto" and not edges.any() else mechanisms
     resume = final and not guessed and mechanisms == evidence["mechanisms_"]
     resume = resume and torch.equal(edges, factors.prior.scm.mechanisms.adjacency) and neural
@@ -113,6 +126,8 @@ def describe(
         "mechanisms_": mechanisms,
         "identified": standing.identified.numpy(),
         "ancestral": standing.ancestral.numpy(),
+        "presumed": presumed.numpy(),
+        "false_discovery_rate": rates.numpy(),
         "target_probability": (kinds > 0).float().numpy() if guessed else probability.float().numpy(),
         "edge_probability": chance.numpy(),
         "shear_precision": precision.numpy(),

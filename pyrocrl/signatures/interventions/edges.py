@@ -21,7 +21,7 @@ def probable_edges(program: Experiments) -> Tensor:
     allowed = ~program.identity.bool() & ~program.said.forbidden
     if not allowed.any():
         return allowed.double()
-    program = replace(program, free=allowed)
+    program = replace(program.strict(), free=allowed)
     normal = laplace(Potential(program, program.starts()[0]))
     mean, root = (part[allowed.numel() :].numpy() for part in normal)
     masks = (mask.numpy() for mask in (allowed, program.said.required, program.parents))

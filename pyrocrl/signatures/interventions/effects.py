@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyrocrl.geometry.glm import BERNOULLI, GLM, NORMAL, POISSON, Family, fit_glm
 from pyrocrl.geometry.linear import affine_regression, least_squares
+from pyrocrl.inference.dependence import design_effects
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.arrays import as_matrix, as_tensor, listing
@@ -103,6 +104,7 @@ def effect(
             _warn_if_beyond(levels, centre + scale * study.z[:, index], scm.names[index])
         estimator = _standardization(study, columns, law, None if levels is None else (levels - centre) / scale)
     estimate, variance = estimator(study)
+    variance = variance * _design_effect(study, columns, rows[keep][seen])
     with isolated():
         step = 1.0 if levels is None else float(levels[1] - levels[0]) / scale
         variance = variance + _structural_error(estimator, study, drawn or _given_graph(summary), columns, step)
@@ -110,6 +112,16 @@ def effect(
     value, error = float(estimate) / unit, float(variance.sqrt()) / abs(unit)
     margin = error * float(norm.ppf((1 + level) / 2))
     return Effect(value, value - margin, value + margin, level, error, tuple(scm.names[j] for j in columns[1:]))
+
+
+def _design_effect(study: _Study, columns: list[int], rows: Rows) -> float:
+    """That of the slope's score, which is the product of two residuals."""
+    scores = torch.ones(len(rows), 1)
+    for target, inputs in ((study.z[:, columns[:1]], columns[1:]), (study.y[:, None], columns)):
+        design = features(study.z[:, inputs], nonlinear=False)
+        scores = scores * (target - design @ least_squares(design, target))
+    effects, _, freedom = design_effects(scores, rows.having(env=None))
+    return float(effects) * (1 + 2 / freedom)  # as Student's t would widen it
 
 
 def features(z: Tensor, nonlinear: bool) -> Tensor:

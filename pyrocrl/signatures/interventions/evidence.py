@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyrocrl.geometry.linear import inverse_root
+from pyrocrl.inference.dependence import label_effects, slow_axes
 from pyrocrl.inference.frame import Potential
 from pyrocrl.io.rows import Rows
 from pyrocrl.models.equations import Kind, is_kind
@@ -77,6 +78,10 @@ class Experiments(Evidence):
         For the posterior, the weights that are latent sites. A pair whose order is open has one each way.
     searches
         Whether the causal order is still to be found.
+    label_spread
+        The standard deviation of each label's own offset, over an equation's noise. Wells and drift add to it.
+    overcount
+        Dependent rows count as fewer, but as enough for a covariance. Edges are judged without that allowance.
     """
 
     moments: Moments
@@ -90,7 +95,8 @@ class Experiments(Evidence):
     rows: Rows | None = None
     free: Tensor | None = None
     searches: bool = True
-    label_spread: float = LABEL_SPREAD
+    label_spread: Tensor | float = LABEL_SPREAD
+    overcount: Tensor | float = 1.0
 
     @classmethod
     def of(cls, moments: Moments, error: Tensor, said: Said) -> "Experiments":
@@ -107,7 +113,8 @@ class Experiments(Evidence):
 
     def __call__(self, temperature: float = 1.0) -> None:
         identity = self.identity
-        frame = self.moments.unit(pyro.sample("frame", dist.Normal(identity, self.frame_scale).to_event(2)))
+        shear = pyro.sample("frame", dist.Normal(identity, self.frame_scale).to_event(2))
+        frame = self.moments.unit(shear * (1 - identity) + identity)  # a factor's scale is no parameter
         pyro.sample("kind", dist.Categorical(logits=self.log_prior.clamp_min(-1e4)).to_event(2), obs=self.kinds)
         weight = None
         if self.free is not None and self.free.any():
@@ -164,10 +171,26 @@ class Experiments(Evidence):
 
     def edge_odds(self, parents: Tensor) -> Tensor:
         """The log odds of those edges among ``parents`` that stand if the frame is exact, and -inf elsewhere."""
-        return edge_odds(self._grams(self.feature_moments(self.identity)), self.inputs, parents, self.said.required)
+        own = self.strict()
+        return edge_odds(own._grams(own.feature_moments(self.identity)), self.inputs, parents, self.said.required)  # noqa: SLF001
+
+    def strict(self) -> "Experiments":
+        """The program in which rows count for no more than they are worth."""
+        return replace(self, moments=self.moments._replace(counts=self.moments.counts / self.overcount), overcount=1.0)
+
+    def with_dependence(self, rows: Rows) -> "Experiments":
+        """Temper the likelihood of the ``rows`` behind the moments by their design effects."""
+        counts, dim = self.moments.counts, len(self.error)
+        means, spreads = label_effects(rows.get("x") @ slow_axes(rows.get("x"), rows), rows, len(counts))
+        worth = (counts / spreads).maximum(counts.clamp_max(3))
+        used = worth.maximum(counts.clamp_max(10 * dim))
+        error = means.amax(1) / (counts - means.amax(1) + 1).maximum(counts / 10).clamp_min(1)
+        spread = (LABEL_SPREAD**2 + (error - 1 / used.clamp_min(1)).clamp_min(0)).sqrt()
+        moments, overcount = self.moments._replace(counts=used), (used / worth).nan_to_num(1)
+        return replace(self, moments=moments, label_spread=spread[:, None], overcount=overcount)
 
     def value(self) -> float:
-        """The log-likelihood of the frame as it stands."""
+        """The log density of the factors as they stand."""
         return -float((potential := Potential(self, self.starts()[0]))(potential.start))
 
     def with_hidden_causes(self) -> "Experiments":

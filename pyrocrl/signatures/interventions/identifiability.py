@@ -3,24 +3,28 @@
 from typing import NamedTuple
 
 import torch
+from scipy.stats import chi2
 from torch import Tensor
 
-from pyrocrl.geometry.linear import affine_regression
+from pyrocrl.diagnostics.tolerances import SIGNIFICANCE
 from pyrocrl.models.equations import Kind, is_kind
+from pyrocrl.signatures.interventions.moments import Moments
 
 # The share of a factor's treated rows that must be of a kind before that kind says anything of the factor.
 _TELLING_SHARE = 0.2
-# The log odds at which a graph counts as its own transitive closure.
-_CLOSED_ODDS = 2.3
-# The weight of a chain of two edges below which the edge that closes it could go unseen.
-_VISIBLE_CHAIN = 0.05
+# The least standard deviation of the labels' log variances that counts as a difference.
+_LEAST_LOG_RATIO = 0.3
 
 
 class Identifiability(NamedTuple):
-    """Masks of the factors that the experiments identify singly, and up to their ancestors."""
+    """Masks of the factors that the experiments identify singly, and up to their ancestors.
+
+    The ``presumed`` ones among the latter look cut loose. They are fitted so, but soft changes would look the same.
+    """
 
     identified: Tensor
     ancestral: Tensor
+    presumed: Tensor
 
 
 def identifiability(
@@ -29,12 +33,14 @@ def identifiability(
     alone: Tensor,
     declared: Tensor,
     solved: Tensor,
-    closed: bool = False,
+    varied: Tensor | bool = False,
     roots: Tensor | None = None,
 ) -> Identifiability:
     """``solved`` masks the factors that are identified if the labels that seem to cut them loose really do.
 
-    They are doubted where other labels are soft, or the graph is ``closed``. Known ``roots`` are their own noise.
+    Under linear mechanisms, some direction is independent of the causes after any change of a factor's noise. So that
+    takes a pin, the user's word, or labels whose spreads are ``varied`` and which still agree on the direction (von
+    Kügelgen et al., 2023). Known ``roots`` are their own noise.
     """
     kinds = kinds * (counts > 0)[:, None]
     said, cut, hit = declared[:, None], is_kind(kinds, Kind.HARD, Kind.PERFECT), kinds > 0
@@ -45,34 +51,25 @@ def identifiability(
     soft = rows((kinds == Kind.SOFT) | (kinds == Kind.PERFECT) & (said == Kind.SOFT))
     sure = (kinds == Kind.HARD) | (kinds == Kind.PERFECT) & (said == Kind.PERFECT)
     seen = (cut & alone[:, None]).any(0) | (rows(cut) >= _TELLING_SHARE * rows(hit)) & cut.any(0)
-    undoubted = (soft <= _TELLING_SHARE * rows(cut)) & (not closed)
-    identified = solved & seen & ((sure & alone[:, None]).any(0) | (rows(sure) > soft) | undoubted)
+    undoubted = solved & seen & (soft <= _TELLING_SHARE * rows(cut))
+    identified = solved & seen & ((sure & alone[:, None]).any(0) | (rows(sure) > soft)) | undoubted & varied
     marked = marking(kinds).any(0) & ~(kinds == Kind.IMPERFECT).any(0)
     identified |= marked & (False if roots is None else roots)
-    return Identifiability(identified, marked & ~identified)
+    return Identifiability(identified, (marked | undoubted) & ~identified, undoubted & ~identified)
+
+
+def varied_spreads(moments: Moments, kinds: Tensor) -> Tensor:
+    """Mask the factors whose variance clearly differs between the labels that draw them anew."""
+    weights = (kinds == Kind.PERFECT) * (moments.counts[:, None] - 1).clamp_min(0) / 2
+    logs, freedom = moments.variances.clamp_min(1e-12).log(), (weights.count_nonzero(0) - 1).clamp_min(1)
+    scatter = (weights * (logs - (weights * logs).sum(0) / weights.sum(0).clamp_min(1e-12)).square()).sum(0)
+    return scatter > torch.as_tensor(chi2.isf(SIGNIFICANCE, freedom)) + _LEAST_LOG_RATIO**2 * weights.sum(0)
 
 
 def marking(kinds: Tensor) -> Tensor:
     """Mask the cells that mark a direction out: a label's only one, or its only one that is no shift."""
     hit, altered = kinds > 0, (kinds > 0) & (kinds != Kind.SHIFT)
     return hit & (hit.sum(1, keepdim=True) == 1) | altered & (altered.sum(1, keepdim=True) == 1)
-
-
-def is_closed(control: Tensor, edges: Tensor, kinds: Tensor) -> bool:
-    """Whether far more chains i -> j -> k, whose j seems cut loose, have the edge i -> k than chance would give.
-
-    Interventions that only weaken a factor's causes, if taken for perfect ones, leave the transitive closure in place
-    of the graph, and each edge that they add has the sign of its chains. ``control`` holds standardised factors.
-    """
-    dim, weights = len(edges), torch.zeros(edges.shape).to(control)
-    for j, parents in enumerate(edges.T):
-        weights[parents, j] = affine_regression(control[:, parents], control[:, [j]])[0][:, 0]
-    chains = (weights * ((kinds == Kind.PERFECT).any(0) & ~(kinds == Kind.HARD).any(0))) @ weights
-    density = (int(edges.sum()) + 1) / (dim * (dim - 1) / 2 + 2)
-    # The log odds of an edge against its chains' sign, of none, and of one with that sign.
-    odds = torch.tensor([0.1 / (density / 2), 0.1 / (1 - density), 0.8 / (density / 2)]).log()
-    seen = (weights * chains).sign().long()[chains.abs() > _VISIBLE_CHAIN]
-    return density < 0.9 and float(odds[seen + 1].sum()) > _CLOSED_ODDS
 
 
 def separable(kinds: Tensor) -> Tensor:

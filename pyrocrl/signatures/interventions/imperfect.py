@@ -31,7 +31,9 @@ def with_supports(z: Tensor, env: Tensor, kinds: Tensor, parents: Tensor, said: 
         suspect = said[code] or any(still_depends(target, rows[:, others]) for target in rows[:, hit].T)
         if suspect and (split := support_blocks(rows, z[env == 0])) is not None:
             changed, partners = (rows @ block for block in split)
-            if said[code] or any(still_depends(face, partners, 2 * MIN_DEPENDENCE) for face in changed.T):
+            # A target that is drawn anew from an unbounded law has no face, and any guess at one leans on the others.
+            tied = any(still_depends(face, partners, 2 * MIN_DEPENDENCE) for face in changed.T)
+            if said[code] or (tied and tail_weight(changed) < BOUNDED):
                 blocks[code] = split
     if not blocks:
         return frame, kinds

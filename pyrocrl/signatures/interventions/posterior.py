@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from pyrocrl.geometry.linear import affine_regression
+from pyrocrl.inference.dependence import label_effects
 from pyrocrl.io.rows import Rows
 from pyrocrl.models.equations import Kind, is_kind
 from pyrocrl.models.interventions import InterventionalPrior
 from pyrocrl.models.parameters import SHEAR_SCALE, ParameterModel
 from pyrocrl.signatures.interventions.doses import curve_errors, levelled, mean_strength
-from pyrocrl.signatures.interventions.evidence import Experiments
+from pyrocrl.signatures.interventions.evidence import LABEL_SPREAD, Experiments
 from pyrocrl.signatures.interventions.moments import Moments
 from pyrocrl.signatures.interventions.structure import Said, ancestors
 
@@ -52,8 +53,11 @@ def label_moments(prior: InterventionalPrior, sample: Rows, error: Tensor) -> di
     covariances = straight.covariances.where((sizes > 2)[:, None, None], straight.covariances[0])
     # Louis's observed information for the log odds of responding.
     share = (env.bincount(chance, num_labels) / sizes.clamp_min(1))[env]
+    mean_effects, effects = label_effects(z, sample.having(env=env), num_labels)
+    effects = effects.minimum((straight.counts / 3).clamp_min(1))
     return {
-        "counts": straight.counts * (sizes > 1),
+        "counts": straight.counts * (sizes > 1) / effects,
+        "mean_effects": mean_effects / effects[:, None],
         "means": straight.means * (sizes > 1)[:, None],
         "covariances": covariances,
         "shifts": seen.means * (sizes > 1)[:, None],
@@ -83,11 +87,13 @@ class ExperimentPosterior(ParameterModel):
         others = ~program.identity.bool()
         known = evidence["identified"] | np.isin(np.arange(len(others)), evidence.get("settled", []))
         sure = torch.from_numpy((evidence["edge_probability"] > _SURE) & known & known[:, None])
+        presumed, offsets = torch.as_tensor(evidence.get("presumed", False)), (summary["mean_effects"] - 1).clamp_min(0)
         return replace(
             program,
             said=program.said._replace(required=evidence["required"], forbidden=evidence["forbidden"]),
             frame_scale=(torch.as_tensor(evidence["shear_precision"]) + SHEAR_SCALE**-2).rsqrt(),
-            kinds=self.prior.kinds,
+            kinds=self.prior.kinds.masked_fill(presumed & (self.prior.kinds == Kind.PERFECT), Kind.SOFT),
+            label_spread=(LABEL_SPREAD**2 + offsets / summary["counts"].clamp_min(1)[:, None]).sqrt(),
             parents=scm.mechanisms.adjacency,
             confounded=(scm.noise.correlation != 0) & others,
             free=others & ~evidence["forbidden"] & ~ancestors(sure).T,
@@ -102,7 +108,7 @@ class ExperimentPosterior(ParameterModel):
     def derived(self, sites: Mapping[str, Tensor], scatter: float = 1.0) -> dict[str, Tensor]:
         """In factors of unit spread in the control. ``shift`` is that of a responder's mean at the full dose."""
         program, summary, prior = self.program, self.summary, self.prior
-        frame, count = sites["frame"], len(sites["frame"])
+        frame, count = sites["frame"] * (1 - program.identity) + program.identity, len(sites["frame"])
         frame = (frame / (frame * (summary["covariances"][0] @ frame)).sum(1, keepdim=True).sqrt()).float()
         weight = torch.zeros_like(frame)
         if "weight" in sites:
@@ -114,7 +120,7 @@ class ExperimentPosterior(ParameterModel):
         # One row's worth of the control's covariance stands in for what a tiny label cannot show.
         counts = summary["counts"].clamp_min(0.01)[:, None, None]
         roots = torch.linalg.cholesky((summary["covariances"] + summary["covariances"][0] / counts) / counts).float()
-        error = torch.einsum("lij,slj->sli", roots, noise(frame.shape[1]))
+        error = torch.einsum("lij,slj->sli", roots, noise(frame.shape[1])) * summary["mean_effects"].sqrt().float()
         curve = torch.einsum("lij,slj->sli", summary["curve_error"].float(), noise(3))
         size = (curve[..., 2].exp() / summary["strength"].float())[..., None]
         means, shifts = ((summary[name].float() + error) @ frame for name in ("means", "shifts"))

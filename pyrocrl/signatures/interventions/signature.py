@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from pyrocrl.diagnostics.checks import UNIDENTIFIED, VISIBLE, Assessment, min_rows
 from pyrocrl.diagnostics.report import Picture
 from pyrocrl.geometry.linear import covariance, random_rotation
+from pyrocrl.inference.dependence import design_effects
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.arrays import listing
@@ -32,6 +33,7 @@ from pyrocrl.signatures.interventions.declared import Knowledge
 from pyrocrl.signatures.interventions.describe import describe, program_of
 from pyrocrl.signatures.interventions.directions import experiment_directions
 from pyrocrl.signatures.interventions.evidence import Experiments
+from pyrocrl.signatures.interventions.hits import FALSE_DISCOVERY_RATE, false_discovery_rates
 from pyrocrl.signatures.interventions.identifiability import Identifiability, identifiability, separable
 from pyrocrl.signatures.interventions.imperfect import with_supports
 from pyrocrl.signatures.interventions.non_responders import responses
@@ -50,8 +52,8 @@ _NETWORK_ERROR = 0.1
 class Interventions(Signature):
     """Factors that cause each other, and their graph, from rows labelled by experiment in ``env``.
 
-    Assumes that the rows are an injective polynomial of the factors. A factor that some experiment pins, or cuts from
-    its parents, is identified up to shift and scale, and one that is only shifted or softly changed up to its
+    Assumes that the rows are an injective polynomial of the factors. A factor that some experiment pins, or is known
+    by ``kind`` to cut from its parents, is identified up to shift and scale, and any other that is hit up to its
     ancestors. Rows may escape their experiment, and get it at a ``dose``. Factors have mean 0 and standard deviation 1
     in the control, unless ``values`` gives them units. The penalties are at the sites ``"do"`` and ``"ioss"``. The
     estimator gains ``counterfactual``, ``effect`` and ``responded``.
@@ -79,7 +81,8 @@ class Interventions(Signature):
     Attributes
     ----------
     graph_
-        The acyclic graph. Nodes carry ``identified``. Edges carry ``probability``, ``weight`` if linear, and
+        The acyclic graph. Nodes carry ``identified``. Edges carry ``probability``, the false discovery rate
+        ``fdr`` of those that are as likely, ``weight`` if linear, and
         ``direct``, which is false where a factor that holds a share of its ancestors could feign the edge.
     edges_
         Every ordered pair of factors, as ``cause`` and ``effect``: the ``probability`` of an edge, and the slope's
@@ -94,7 +97,8 @@ class Interventions(Signature):
     efficacy_
         The share of each experiment's rows that responded, or NaN if it had no visible effect.
     experiments_
-        A table of the above by label, with the ``main_target``, its ``move`` at full effect, and any dose curve's
+        A table of the above by label, with the ``main_target``, its ``move`` at full effect, its false discovery
+        rate ``fdr`` against labels drawn from the control, and any dose curve's
         ``half_dose`` and ``hill_slope``, from the ``lowest_dose`` to the ``highest_dose``.
     values_
         The value at which each hard experiment pinned its targets.
@@ -113,6 +117,7 @@ class Interventions(Signature):
 
     label = "env"
     precedence = 4
+    premise = "each experiment acts on true factors, and not on a fixed mixture of them"
     holds_encoder = True
     pools_labels = True
     reads_dose = True
@@ -155,7 +160,11 @@ class Interventions(Signature):
         return Identification(names=known.names, evidence={"mechanisms_": mechanisms})
 
     def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
-        return experiment_directions(wide, rows.env, count)
+        env = rows.env
+        if design_effects(wide.codes, rows, compared=True).effects.median() > 1.5:
+            # The search's own nulls shuffle single rows, and would take the differences between wells for effects.
+            env = env * (false_discovery_rates(wide.codes, rows, int(env.max()) + 1) <= FALSE_DISCOVERY_RATE)[env]
+        return experiment_directions(wide, env, count) if env.any() else taken[:, :0]
 
     def evidence(self, codes: Tensor, rows: Rows) -> Experiments:
         return self._program(self._responders(codes, rows), torch.zeros(codes.shape[1], codes.shape[1]))
@@ -170,7 +179,7 @@ class Interventions(Signature):
         z, program = responders.get("x") @ found.frame, found.program
         parents = program.edge_odds(program.parents) > 0
         turn, kinds = with_supports(z, responders.env, program.kinds, parents, program.said.kinds)
-        order = known.places(kinds)
+        order = known.places(kinds := kinds * ~program.said.idle[:, None])
         found_here = self._identification((found.frame @ turn)[:, order], kinds[:, order], rows.env)
         return found_here.having(parents=parents[order][:, order], confounded=program.confounded[order][:, order])
 
@@ -212,7 +221,8 @@ class Interventions(Signature):
 
     def assess(self, factors: Factors) -> Assessment:
         z, env, prior, evidence = factors.z, factors.env, factors.prior, self.found.evidence
-        standing = Identifiability(torch.as_tensor(evidence["identified"]), torch.as_tensor(self._ancestral))
+        presumed = evidence.get("presumed", self._ancestral & False)
+        standing = Identifiability(*map(torch.as_tensor, (evidence["identified"], self._ancestral, presumed)))
         sample = Rows(x=z, env=env, **factors.rows.conditions)
         found = assess_experiments(sample, prior, standing, self.setting.labels, evidence.get("screen", False))
         return replace(found, spared=spared_factors(z, env, prior.kinds))
@@ -289,19 +299,19 @@ class Interventions(Signature):
         """Labels that combine others are left out of the search for the frame."""
         large_labels(rows.env, self.setting.labels, codes.shape[1])
         found = responses(codes, rows.env, rows.conditions.get("dose"), len(self.setting.labels)).rows(codes)
-        return found[self._known.single[found.env]]
+        return found.having(unit=rows.tensors.get("unit"))[self._known.single[found.env]]
 
     def _program(self, rows: Rows, error: Tensor) -> Experiments:
         """A network's codes are blurred and bent by more than its posterior shows, so given values count as pins."""
         bent = not self.setting.mixing.affine
-        return program_of(rows, error + bent * _NETWORK_ERROR**2 * torch.eye(len(error)), self._known, bent)
+        return program_of(rows, error + bent * _NETWORK_ERROR**2 * torch.eye(len(error)), self._known, bent)[0]
 
     def _identification(self, frame: Tensor, kinds: Tensor, env: Tensor) -> Identification:
         known, counts = self._known, env.bincount(minlength=len(kinds))
         large, screen = large_labels(env, known.labels, len(frame)), is_screen(counts[known.single], len(frame))
         solved = separable(kinds)
         standing = identifiability(kinds, counts * known.single, large & (not screen), known.said(), solved)
-        identified = standing.identified.numpy()
+        identified = (standing.identified | standing.presumed).numpy()
         blocks = [[j] for j in np.flatnonzero(identified).tolist()] + unsettled_blocks(kinds, identified)
         return replace(self.found, directions=frame / frame.norm(dim=0), blocks=blocks).having(
             kinds=kinds,
@@ -310,7 +320,8 @@ class Interventions(Signature):
             solved=solved.numpy(),
             own=identified,
             identified=identified,
-            ancestral=standing.ancestral.numpy(),
+            ancestral=standing.ancestral.numpy() & ~identified,
+            presumed=standing.presumed.numpy(),
         )
 
     def _describe(self, factors: Factors, final: bool) -> InterventionalPrior:

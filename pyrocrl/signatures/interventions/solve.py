@@ -33,6 +33,10 @@ class Solved(NamedTuple):
         frame = self.program.moments.unit(frame)
         return Solved(self.frame @ frame, replace(self.program.turned(frame), **changes))  # type: ignore[arg-type]
 
+    def value(self) -> float:
+        """The log density of the codes, which lets different frames be compared."""
+        return self.program.value() + float(self.program.moments.counts.sum() * self.frame.slogdet().logabsdet)
+
     def ordered(self) -> "Solved":
         return Solved(self.frame, self.program.with_best_order(self.program.identity))
 
@@ -69,7 +73,8 @@ def solve(program: Experiments, rows: Rows, nonlinear: bool | None) -> Solved:
     if open_ and (kinds.count_nonzero(1) > 1).any() and (oblique := deflation.with_oblique_noises(white, asked)):
         rival = given.turned(whitener @ oblique[0], kinds=Kind.PERFECT * oblique[1]).ordered()
         rival = Solved(rival.frame, rival.program.with_best_kinds(program.identity).with_hidden_causes()).climbed()
-        best = max(best, rival, key=lambda each: each.program.value())
+        best = max(best, rival, key=Solved.value)
+    best = _cut_or_soft(best)
     if nonlinear is False or (curved := with_features(best, rows, forced=bool(nonlinear))) is None:
         return best
     trials = [curved.climbed()]
@@ -77,8 +82,19 @@ def solve(program: Experiments, rows: Rows, nonlinear: bool | None) -> Solved:
         given = Solved(program.identity, replace(program, rows=rows))
         starts = (deflation.deflate(white, asked, caution) for caution in (2.0, 8.0))
         found = [given.turned(whitener @ frame, kinds=Kind.PERFECT * cut).ordered() for frame, cut in starts]
-        trials.append(_reverse_edges(max(found, key=lambda each: each.program.value())).climbed())
-    return max(trials, key=lambda each: each.program.value())
+        trials.append(_reverse_edges(max(found, key=Solved.value)).climbed())
+    return max(trials, key=Solved.value)
+
+
+def _cut_or_soft(best: Solved) -> Solved:
+    """Try soft changes as perfect ones, and the reverse beside a declared one. Each reading has a frame of its own."""
+    kinds, said = best.program.kinds, best.program.said.kinds[:, None]
+    declared = ((kinds == Kind.PERFECT) & (said == Kind.PERFECT)).any(0)
+    doubted = (said == Kind.NONE) & (kinds == torch.where(declared, Kind.PERFECT, Kind.SOFT))
+    if not (doubted := doubted & ~(kinds == Kind.HARD).any(0)).any():
+        return best
+    other = torch.where(doubted, torch.where(declared, Kind.SOFT, Kind.PERFECT), kinds)
+    return max(best, Solved(best.frame, replace(best.program, kinds=other)).climbed(), key=Solved.value)
 
 
 def with_features(linear: Solved, rows: Rows, forced: bool = False) -> Solved | None:
@@ -106,15 +122,15 @@ def _reverse_edges(best: Solved) -> Solved:
         frame = deflation.frame_for_order(moments.turned(whitener), whitener.inverse(), best.program.kinds > 0, order)
         return best.turned(whitener @ frame, parents=place[:, None] < place)
 
-    best = max(best, under(causal_order(best.program.parents)), key=lambda each: each.program.value())
+    best = max(best, under(causal_order(best.program.parents)), key=Solved.value)
     for _ in range(len(best.frame)):
-        before = value = best.program.value()
+        before = value = best.value()
         reach = ancestors(best.program.edge_odds(best.program.parents) > 0)
         for parent, child in (reach & (reach.float() @ reach.float() == 0)).nonzero().tolist():
             order = causal_order(best.program.parents)
             span = slice(order.index(parent), order.index(child) + 1)
             order[span] = sorted(order[span], key=lambda j: j == parent or not (j == child or reach[j, child]))
-            if order[span] and (gained := (trial := under(order)).program.value()) > value + 5:
+            if order[span] and (gained := (trial := under(order)).value()) > value + 5:
                 best, value = trial.ordered(), gained
         if value < before + 20:
             break

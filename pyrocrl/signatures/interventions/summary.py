@@ -15,7 +15,7 @@ from pyrocrl.io.labels import needed_rows
 from pyrocrl.models.equations import Kind, main_targets, prevailing
 from pyrocrl.models.interventions import InterventionalPrior
 from pyrocrl.models.scm import LatentSCM
-from pyrocrl.signatures.interventions.checks import TO_SETTLE
+from pyrocrl.signatures.interventions.checks import IF_PERFECT, TO_SETTLE
 from pyrocrl.signatures.interventions.declared import Knowledge
 
 
@@ -45,12 +45,14 @@ class Summary:
     def graph_(self) -> nx.DiGraph:
         graph, scm = self.scm_.graph(), self.scm_
         nx.set_node_attributes(graph, dict(zip(scm.names, self.identified.tolist(), strict=True)), "identified")
+        chances = self.evidence["edge_probability"]
         mixed = {scm.names[j] for j in np.flatnonzero(self.ancestral)}
         for i, j in scm.mechanisms.adjacency.nonzero().tolist():
             edge = graph.edges[scm.names[i], scm.names[j]]
             between = nx.descendants(graph, scm.names[i]) & nx.ancestors(graph, scm.names[j])
             edge["direct"] = not (between and mixed & {*between, scm.names[j]})
             edge["probability"] = float(self.evidence["edge_probability"][i, j])
+            edge["fdr"] = float(1 - chances[chances >= chances[i, j]].mean())
             if self.evidence["mechanisms_"] == "linear":
                 edge["weight"] = (scm.mechanisms.weight[i, j] * scm.scale[j] / scm.scale[i]).item()
         return graph
@@ -84,6 +86,8 @@ class Summary:
         by_label: dict[str, dict] = {"kind": self.kinds_, "targets": self.targets_, "efficacy": self.efficacy_}
         columns: dict[str, Any] = {name: list(values.values()) for name, values in by_label.items()}
         columns["probability"] = chance.to_numpy()
+        if "false_discovery_rate" in self.evidence:
+            columns["fdr"] = self.evidence["false_discovery_rate"][1:].astype(float)
         columns["main_target"] = [self.scm_.names[j] if j >= 0 else None for j in main[1:].tolist()]
         columns["move"] = moves[1:].double().numpy()
         if curves is not None:
@@ -152,9 +156,15 @@ def _unseen(summary: Summary, known: Knowledge) -> list[str]:
 
 def _open(summary: Summary) -> list[str]:
     ancestral, result = [summary.scm_.names[j] for j in np.flatnonzero(summary.ancestral)], []
-    if ancestral:
+    presumed = [summary.scm_.names[j] for j in np.flatnonzero(summary.evidence["presumed"] & summary.ancestral)]
+    if presumed:
         result.append(
-            f"Shifts and soft interventions identify {listing(ancestral, 30)} only up to their ancestors: each may "
+            f"The experiments seem to cut {listing(presumed, 30)} from their causes, but soft ones would look the "
+            f"same. So each is identified up to its ancestors, and absent edges into it are undetermined. {IF_PERFECT}"
+        )
+    if softened := [name for name in ancestral if name not in presumed]:
+        result.append(
+            f"Shifts and soft interventions identify {listing(softened, 30)} only up to their ancestors: each may "
             f"hold a share of its causes, and graph_ may lack or add edges. {TO_SETTLE}"
         )
     if blocks := [block for block in summary.blocks_ if set(block) - set(ancestral)]:

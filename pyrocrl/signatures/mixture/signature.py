@@ -97,6 +97,7 @@ class Mixture(Unlabelled):
     # Which rows form a cluster does not depend on the frame, so this carries the clusters from one frame to the next.
     _shares: Tensor | None = None
     look = "Each cluster should be an upright ellipse."
+    premise = "the true factors are uncorrelated within the clusters"
 
     def __init__(self, num_components: int | str = "auto") -> None:
         self.num_components = num_components

@@ -47,6 +47,7 @@ class Support(Unlabelled):
 
     penalty_weight = 100.0
     precedence = 0
+    premise = "none of them causes another linearly (if so, these are their noises)"
     look = "Independent support shows as full rectangles."
 
     def evidence(self, codes: Tensor, rows: Rows) -> Box:

@@ -1,0 +1,80 @@
+"""What the factors mean in the columns' terms, and what measured quantities read in new rows."""
+
+from typing import TYPE_CHECKING
+
+import pandas as pd
+import torch
+from scipy.stats import t
+from torch import Tensor
+
+from pyrocrl.budgets import SOLVER_ROWS
+from pyrocrl.geometry.linear import covariance, inverse_root
+from pyrocrl.inference.fit import Fit
+from pyrocrl.io.rows import Rows
+from pyrocrl.io.spec import DataSpec, Examined
+from pyrocrl.io.stored import read
+
+if TYPE_CHECKING:
+    from pyrocrl.fitting.representation import Representation
+
+# A row is outside the training rows at this many times the distance within which 99% of them lie.
+_OUTSIDE = 1.5
+
+
+@torch.no_grad()
+def describe_factors(fit: Fit, rows: Rows) -> dict[str, Tensor]:
+    """From training rows with codes: ``loadings``, ``explained`` variance, and the extent of those rows."""
+    rows = rows[:: 1 + len(rows) // fit.spec.affordable_rows(SOLVER_ROWS, 1)].flat()
+    z, x = fit.factors(rows).double(), read(rows.x)
+    x = x if fit.guide.preparation is None else fit.guide.preparation(x, **rows.given)
+    x = (x - x.nanmean(0)).nan_to_num()
+    centred, spread = z - z.mean(0), x.square().mean(0).sqrt()
+    loadings = (centred / z.std(0, correction=0).clamp_min(1e-12)).float().T @ x / len(x) / spread.clamp_min(1e-12)
+    explained = (torch.linalg.qr(centred).Q.float().T @ x).square().sum(1) / x.square().sum().clamp_min(1e-12)
+    found = {"loadings": loadings, "explained": explained, "centre": z.mean(0), "whitener": inverse_root(covariance(z))}
+    found["num_rows"] = torch.tensor(len(z))
+    return found | ({"reach": _distances(fit, found, rows).quantile(0.99, 0)} if fit.spec.measured else {})
+
+
+def description_tables(spec: DataSpec, description: dict[str, Tensor], names: list[str]) -> dict[str, object]:
+    if not description:  # a file of format 3 or earlier
+        return {}
+    factors = pd.Index(names, name="factor")
+    return {
+        "loadings_": pd.DataFrame(description["loadings"].double().numpy(), factors, spec.column_names),
+        "explained_variance_ratio_": description["explained"].double().numpy(),
+        "stability_": pd.Series(description["stability"].double().numpy(), factors, name="stability"),
+    }
+
+
+def readings(representation: "Representation", data: Examined, level: float) -> pd.DataFrame:
+    values, errors, freedom, outside = read_rows(representation, data.rows)
+    margins, table = errors * torch.as_tensor(t.ppf((1 + level) / 2, freedom)), dict[str, object]()
+    for name, value, margin in zip(representation.fit.spec.measured, values.T.numpy(), margins.T.numpy(), strict=True):
+        table |= {name: value, f"{name}_low": value - margin, f"{name}_high": value + margin}
+    return pd.DataFrame(table, data.names).assign(outside=outside.numpy())
+
+
+@torch.no_grad()
+def read_rows(representation: "Representation", rows: Rows) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The measured quantities' values, their errors and degrees of freedom, and a mask of the rows that lie outside."""
+    fit = representation.builtin
+    if not fit.spec.measured:
+        raise ValueError("readings needs a fit with measured=. Fit again with the values that are known.")
+    if not fit.record.description:
+        raise ValueError("This model was fitted by an earlier release, which kept too little for intervals. Refit it.")
+    rows = fit.with_codes(representation.fit.plain(rows))
+    distances = _distances(fit, fit.record.description, rows)
+    values, errors, freedom, within = representation.signatures.readings(fit.factors(rows), distances[:, 0])
+    return values, errors, freedom, ~within | (distances > _OUTSIDE * fit.record.description["reach"]).any(1)
+
+
+def _distances(fit: Fit, description: dict[str, Tensor], rows: Rows) -> Tensor:
+    """Each row's distance from the centre of the factors, and from what they decode to: Hotelling's T and root Q."""
+
+    def measure(part: Rows) -> Tensor:
+        z, x = fit.factors(part), read(part.x)
+        inside = ((z - description["centre"]) @ description["whitener"]).square().mean(1)
+        return torch.stack([inside, (x - fit.model.decode(z, x, **part.given)).square().nanmean(1)], 1).sqrt()
+
+    return rows.mapped(measure)

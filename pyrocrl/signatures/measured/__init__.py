@@ -1,1 +1,0 @@
-"""A few rows on which factors were measured."""
