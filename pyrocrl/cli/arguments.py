@@ -39,7 +39,7 @@ OPTIONS = {
     "--checkpoint": "checkpoint",
 }
 _FLAGS = {option: flag for flag, option in OPTIONS.items()} | {
-    name: f"--{name}" for name in ("dose", "domain", "time", "sequence")
+    name: f"--{name}" for name in ("dose", "domain", "groups", "time", "sequence")
 }
 _KINDS = ("auto", "hard", "perfect", "imperfect", "soft", "shift")
 # An option is told from the plain word by an underscore or a following "=". In quotes it is some column's name.
@@ -49,7 +49,7 @@ _ONLY_FOR = {
     "--domain": ("interventions", "switching"),
     "--stable-dim": ("domains",),
     "--num-components": ("mixture",),
-    **dict.fromkeys(("--size-factors", "--measured", "--nuisance-dim", "--outliers"), _ROWS),
+    **dict.fromkeys(("--size-factors", "--groups", "--measured", "--nuisance-dim", "--outliers"), _ROWS),
     **dict.fromkeys(
         ("--num-regimes", "--lags", "--dynamics", "--expected-duration", "--sequence", "--time", "--labels"),
         ("switching",),
@@ -205,6 +205,7 @@ def _add_columns(parser: argparse.ArgumentParser, fitting: bool) -> None:
     add("--sequence", metavar="COLUMN", help="switching: the sequence that each row belongs to (all are one)")
     if fitting:
         add("--time", **several, help="switching: each row's time, or date and time, which orders them and shows gaps")
+        add("--groups", metavar="COLUMN", help="the well, animal or specimen, if its rows are not independent")
         add("--labels", metavar="COLUMN", help="switching: the regime of some rows, and empty in the others")
         add(
             "--dose",

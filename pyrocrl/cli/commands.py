@@ -82,6 +82,9 @@ class _Fit:
         (tree if self.posterior_rows else without_rows(tree)).to_netcdf(buffer := io.BytesIO(), engine="h5netcdf")
         path.write_bytes(buffer.getbuffer())
 
+    def write_loadings(self, path: Path) -> None:
+        write_csv(self.model.loadings_.T.rename_axis(index="column", columns=None).reset_index(), path)
+
     def write_segments(self, path: Path) -> None:
         write_csv(self.given.segments(self.model), path)
 
@@ -98,8 +101,9 @@ class _Fit:
 
 
 DERIVED = {"factors.csv": _Fit.write_factors, "report.html": _Fit.write_report, "posterior.nc": _Fit.write_posterior}
-_PARTICULAR = {
-    "interventions": {"edges.csv": _Fit.write_edges, "experiments.csv": _Fit.write_experiments},
+_LOADINGS = {"loadings.csv": _Fit.write_loadings}
+_PARTICULAR = dict.fromkeys(METHODS, _LOADINGS) | {
+    "interventions": _LOADINGS | {"edges.csv": _Fit.write_edges, "experiments.csv": _Fit.write_experiments},
     "switching": {"segments.csv": _Fit.write_segments, "usage.csv": _Fit.write_usage},
 }
 
@@ -168,9 +172,8 @@ def run_fit(arguments: Namespace, console: Console) -> int:
     if chosen := [name for name in _CHOSEN if hasattr(model, f"{name}_") and _was_auto(model, options, name)]:
         console.say(in_flags("Chose " + " ".join(f"{name}={getattr(model, f'{name}_')}" for name in chosen) + "."))
     console.say(f"Fitted in {time.monotonic() - start:.0f} s. Writing the results...")
-    stale = [
-        name for own in _PARTICULAR.values() for name in own if name not in derived and (outputs.folder / name).exists()
-    ]
+    others = {name for own in _PARTICULAR.values() for name in own} - {*derived}
+    stale = sorted(name for name in others if (outputs.folder / name).exists())
     if stale and (outputs.folder / "model.pt").exists():
         console.warn(f"This fit does not write {listing(stale)}. Delete what is left of an earlier one.")
     return _write_results(_Fit(model, given, arguments.posterior_rows), derived, outputs, console)

@@ -19,7 +19,7 @@ class RowInput:
     def call(self, method: Callable[..., Any]) -> Any:
         data = self.data
         measured = None if data.measured is None else data.measured.to_dict("list")
-        given = {"measured": measured, "domain": data.domain, "dose": data.dose}
+        given = {"measured": measured, "domain": data.domain, "dose": data.dose, "groups": data.groups}
         labels = [] if data.env is None else [data.env]
         return method(data.X, *labels, **{name: value for name, value in given.items() if value is not None})
 
@@ -28,7 +28,11 @@ class RowInput:
 
     def factors(self, model: Any) -> pd.DataFrame:
         values = np.asarray(model.transform(self.data.X, domain=self.data.domain))
-        return _with_labels(self.data.rows, pd.DataFrame(values, columns=model.get_feature_names_out()))
+        table = pd.DataFrame(values, columns=model.get_feature_names_out())
+        if hasattr(model, "measured_") and hasattr(model, "loadings_"):
+            readings = model.readings(self.data.X, domain=self.data.domain).reset_index(drop=True)
+            table = table.join(readings.drop(columns=table.columns, errors="ignore"))
+        return _with_labels(self.data.rows, table)
 
 
 class SequenceInput:

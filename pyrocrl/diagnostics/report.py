@@ -66,6 +66,8 @@ class Report:
         The draws behind ``pointwise``.
     edges, experiments
         Under `Interventions`, the estimator's ``edges_`` and ``experiments_``.
+    readings
+        Each ``measured`` value of a ``quantity``, with its cross-validated ``reading`` and ``ridge`` regression's.
     premise
         What the claims rest on that no data can test.
     headline, weakest, notes, max_k
@@ -96,6 +98,7 @@ class Report:
     num_draws: int = 250
     edges: pd.DataFrame | None = None
     experiments: pd.DataFrame | None = None
+    readings: pd.DataFrame | None = None
     premise: str = ""
 
     @classmethod

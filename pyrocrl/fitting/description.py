@@ -1,18 +1,25 @@
 """What the factors mean in the columns' terms, and what measured quantities read in new rows."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 import torch
 from scipy.stats import t
+from sklearn.linear_model import RidgeCV
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from torch import Tensor
 
-from pyrocrl.budgets import SOLVER_ROWS
+from pyrocrl.budgets import FEW_ROWS, SOLVER_ROWS
 from pyrocrl.geometry.linear import covariance, inverse_root
+from pyrocrl.inference import crossfit
 from pyrocrl.inference.fit import Fit
 from pyrocrl.io.rows import Rows
+from pyrocrl.io.side import MIN_ROWS
 from pyrocrl.io.spec import DataSpec, Examined
 from pyrocrl.io.stored import read
+from pyrocrl.mixing.calibration import calibrate, measured_units
+from pyrocrl.mixing.working import working_values
 
 if TYPE_CHECKING:
     from pyrocrl.fitting.representation import Representation
@@ -36,7 +43,7 @@ def describe_factors(fit: Fit, rows: Rows) -> dict[str, Tensor]:
     return found | ({"reach": _distances(fit, found, rows).quantile(0.99, 0)} if fit.spec.measured else {})
 
 
-def description_tables(spec: DataSpec, description: dict[str, Tensor], names: list[str]) -> dict[str, object]:
+def description_tables(spec: DataSpec, description: dict[str, Tensor], names: list[str]) -> dict[str, Any]:
     if not description:  # a file of format 3 or earlier
         return {}
     factors = pd.Index(names, name="factor")
@@ -67,6 +74,27 @@ def read_rows(representation: "Representation", rows: Rows) -> tuple[Tensor, Ten
     distances = _distances(fit, fit.record.description, rows)
     values, errors, freedom, within = representation.signatures.readings(fit.factors(rows), distances[:, 0])
     return values, errors, freedom, ~within | (distances > _OUTSIDE * fit.record.description["reach"]).any(1)
+
+
+def left_out_readings(fit: Fit, rows: Rows) -> pd.DataFrame | None:
+    """The measured values among a table's ``rows``, beside their cross-validated readings and ridge regression's."""
+    if "measured" not in rows.tensors or fit.spec.image_shape or len(rows.x.shape) > 2:
+        return None
+    rows = rows[rows.some(FEW_ROWS)]
+    if (~rows.get("measured").isnan()).sum(0).min() < 2 * MIN_ROWS:
+        return None
+    x, measured = working_values(rows, fit.spec.scaling.counts, 100).values, rows.get("measured")
+    unseen, tables = calibrate(x, rows).unseen, []
+    for k, (name, (centre, spread)) in enumerate(fit.spec.measured.items()):
+        seen = ~measured[:, k].isnan()
+        folded = measured_units(rows.having(measured=measured[:, [k]]), x[:, :5])
+        folds = PredefinedSplit(crossfit.folds(folded, 10).numpy())
+        ridge = cross_val_predict(
+            RidgeCV(np.logspace(-6, 4, 21)), x[seen].double(), measured[seen, k].numpy(), cv=folds
+        )
+        values = {"measured": measured[seen, k].numpy(), "reading": unseen[seen, k].numpy(), "ridge": ridge}
+        tables.append((centre + spread * pd.DataFrame(values)).assign(quantity=name))
+    return pd.concat(tables, ignore_index=True)
 
 
 def _distances(fit: Fit, description: dict[str, Tensor], rows: Rows) -> Tensor:

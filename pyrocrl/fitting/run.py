@@ -42,7 +42,7 @@ class _Restart(NamedTuple):
 
 
 class _Solved(PenalizedELBO):
-    """A polynomial's frame is the mode of the evidence already, so the penalties are only reported, and never trained."""
+    """A polynomial's frame is the evidence's mode already, so the penalties are reported and not trained."""
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit.model, fit.guide)

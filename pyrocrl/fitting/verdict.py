@@ -14,6 +14,7 @@ from pyrocrl.diagnostics.comparison import restarts_agree
 from pyrocrl.diagnostics.page import FACTORS_DRAWN
 from pyrocrl.diagnostics.predictive import predictive_table
 from pyrocrl.diagnostics.report import Picture, Report
+from pyrocrl.fitting.description import description_tables, left_out_readings
 from pyrocrl.fitting.design import batch_caveats, batch_checks
 from pyrocrl.fitting.own import own_checks
 from pyrocrl.fitting.representation import Representation
@@ -23,6 +24,7 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import Examined
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.base import Mixing
+from pyrocrl.plots.measurements import wavelengths
 from pyrocrl.progress import stage
 from pyrocrl.signatures.refits import agreement_checks
 
@@ -72,6 +74,8 @@ def diagnose(representation: Representation, data: Examined, estimator: Any) -> 
         found.caveats += [_SENSORS] * (sensed is not None and not spec.batches) + batch_caveats(builtin)
         found.checks += batch_checks(builtin, representation.sensors, as_read, names)
         tables, pictures = _posterior_parts(representation, found)
+        tables["readings"] = left_out_readings(builtin, rows)
+        pictures += _measurement_pictures(representation, tables["readings"])
         if fit.record.agreement is not None:
             single = {j: names[j] for j, claim in enumerate(found.claims) if claim.verdict == IDENTIFIED}
             found.checks += restarts_agree(fit.record.agreement, single, 0.5 + 0.005 * spec.num_columns)
@@ -131,6 +135,22 @@ def _posterior_parts(representation: Representation, found: Assessment) -> tuple
     ]
     shown = [True, bool((edges["low"] < edges["high"]).any()), bool(shifts["target"].any())]
     return {"edges": edges, "experiments": summary.experiments_}, list(compress(pictures, shown))
+
+
+def _measurement_pictures(representation: Representation, readings: pd.DataFrame | None) -> list[Picture]:
+    builtin, pictures = representation.builtin, list[Picture]()
+    if readings is not None:
+        caption = "Measured values against readings by a regression that did not see them, with ridge regression's."
+        pictures.append((caption, "calibration", {"table": readings}))
+    if tables := description_tables(builtin.spec, builtin.record.description, representation.signatures.names):
+        loadings = tables["loadings_"]
+        shares = pd.Series(tables["explained_variance_ratio_"], loadings.index)
+        pictures.append(
+            ("The variance that each factor adds to those before it.", "explained_variance", {"model": shares})
+        )
+        if wavelengths(loadings.columns) is not None:
+            pictures.append(("The first factors' loadings along the spectrum.", "spectra", {"model": loadings}))
+    return pictures
 
 
 def _sample(fit: Fit, mixing: Mixing, data: Examined) -> tuple[Examined, str]:

@@ -56,7 +56,7 @@ def second_moment_effect(values: Tensor, rows: Rows) -> Tensor:
 
 
 def label_effects(values: Tensor, rows: Rows, num_labels: int) -> tuple[Tensor, Tensor]:
-    """For comparing labels: the design effects of their means, widened as Student's t would, and of their covariances."""
+    """For comparing labels: the design effects of means, widened as Student's t would, and of covariances."""
     means, spreads = torch.ones(num_labels, values.shape[1]).double(), torch.ones(num_labels).double()
     effects, _, freedom = design_effects(values, rows, compared=True)
     means[: len(effects)] = 1 + (effects - 1) * (1 + 2 / freedom)

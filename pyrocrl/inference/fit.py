@@ -18,6 +18,7 @@ from pyrocrl.inference.training import evaluate
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import chunk_rows, read
+from pyrocrl.models.decoders import PolynomialDecoder
 from pyrocrl.models.sensors import SensorModel, Sensors
 
 
@@ -124,11 +125,19 @@ class Fit:
 
     @torch.no_grad()
     def error(self, rows: Rows) -> Tensor:
-        """The posterior covariance of a typical row's factors, from rows with codes."""
+        """The covariance of the noise in a typical row's factors, from rows with codes.
+
+        That is their posterior's, less what it owes to structure that a polynomial decoder takes for noise.
+        """
         some = rows[:: 1 + len(rows) // min(500, chunk_rows(rows.x.shape[1:].numel()))].flat()
         spread = self.model.frame.weight.T @ self.guide.posterior(read(some.x), some.given, some.code).scale_tril
         variances = spread.square().sum((1, 2))
-        return (spread @ spread.mT)[variances <= variances.quantile(0.98)].mean(0)
+        error = (spread @ spread.mT)[variances <= variances.quantile(0.98)].mean(0)
+        if not isinstance(self.model.decoder, PolynomialDecoder) or self.spec.split:
+            return error
+        found = self.decoded(some)
+        signal, left = (float(each[found.usual].var(0).sum()) for each in (found.signal, found.residuals))
+        return error * max(0.1, 1 - found.lack_of_fit(self.model.decoder.degree).share * signal / (left + 1e-12)) ** 2
 
     def decoded(self, rows: Rows) -> Decoded:
         return decoded(self.model, rows.code, read(rows.x), rows.given)

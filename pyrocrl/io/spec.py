@@ -149,7 +149,7 @@ class DataSpec:
         dose: Any = None,
         groups: Any = None,
     ) -> Rows:
-        """Add labels, groups, doses, the second view, measured factors and a user's arrays to standardised ``rows``."""
+        """Add labels, groups, doses, the second view, measured factors and a user's arrays to the ``rows``."""
         if groups is not None:
             rows = rows.having(unit=read_labels(labels_in(X, groups, "groups"), len(rows), "groups")[0])
         if env is not None and "env" in self.labels:

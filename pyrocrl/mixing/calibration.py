@@ -109,7 +109,7 @@ def _specimens(rows: Rows) -> Tensor:
 
 
 def sensor_directions(x: Tensor, domain: Tensor, measured: Tensor) -> Tensor:
-    """The main differences of unmeasured domains' means from the others'. No row shows that they are not the sensors'."""
+    """The main differences of unmeasured domains' means from the others', which may all be their sensors'."""
     domain, known = domain.unique(return_inverse=True)[1], ~measured.isnan().all(1)
     lacking = domain.bincount(known.double()) < MIN_ROWS
     if lacking.all() or not lacking.any():

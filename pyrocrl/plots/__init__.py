@@ -9,14 +9,17 @@ from pyrocrl.plots.environments import domain_ranges, environment_shifts
 from pyrocrl.plots.factors import recovery, support_pairs, training_curves
 from pyrocrl.plots.graphs import edges, graph, shifts
 from pyrocrl.plots.images import counterfactuals, reconstructions, traversals
+from pyrocrl.plots.measurements import calibration, explained_variance, spectra
 from pyrocrl.plots.regimes import regime_graphs, regime_probabilities
 
 __all__ = [
+    "calibration",
     "counterfactuals",
     "domain_ranges",
     "dose_response",
     "edges",
     "environment_shifts",
+    "explained_variance",
     "graph",
     "pareto_k",
     "predictive_checks",
@@ -25,6 +28,7 @@ __all__ = [
     "regime_graphs",
     "regime_probabilities",
     "shifts",
+    "spectra",
     "support_pairs",
     "top_columns",
     "training_curves",

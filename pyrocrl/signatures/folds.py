@@ -73,9 +73,7 @@ def _independent_rows(worth: list[float], factors: Factors, claimed: list[int]) 
             f"{factors.names[j]} follows the rows' order or groups, as a drift would: its {total:,} rows count as only "
             f"{worth[j]:.0f} independent ones."
         )
-        advice = (
-            "Record for longer or in more groups, or name a drift in covariates. If you sorted the rows, shuffle them."
-        )
+        advice = "Record more, or name a drift in covariates. If you sorted the rows by value, shuffle them."
         assumption = "The rows are independent enough"
         checks.append(Check(assumption, factors.names[j], worth[j], MIN_INDEPENDENT_ROWS, False, finding, advice, [j]))
     return checks

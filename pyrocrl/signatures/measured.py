@@ -161,7 +161,7 @@ class Measured(Signature):
         return values, torch.tensor(evidence["measured_"]["noise"].to_numpy()) * growth, units - 1, within
 
     def assess(self, factors: Factors) -> Assessment:
-        """Measured rows that are passed again may be those of the fit, so they can lower the verdict but not raise it."""
+        """Measured rows that are passed here may be those of the fit, so they can only lower the verdict."""
         evidence, again, checks = self.found.evidence, list(_columns(factors.rows)), []
         table = evidence["measured_"]
         units = evidence["validation"][2].tolist() if "validation" in evidence else table["rows"].tolist()

@@ -194,9 +194,12 @@ def test_transitions_of_clear_regimes_are_as_certain_as_their_counts():
 def test_a_direction_that_few_rows_leave_open_is_not_claimed_and_more_rows_help():
     data = crl.datasets.make_interventions(60, 3, kind="perfect", degree=1, num_columns=12, noise=0.05, random_state=3)
     with pytest.warns(UserWarning, match="leave the direction of"):
-        model = crl.Interventional(3, **QUICK).fit(data.X, data.env)
+        model = crl.Interventional(3, kind="perfect", **QUICK).fit(data.X, data.env)
     assert model.diagnose(data.X, data.env).factors["advice"].str.contains("Add rows").any()
-    data, model = experiments(2000, kind="perfect")
+    data = crl.datasets.make_interventions(
+        2000, 3, kind="perfect", degree=1, num_columns=12, noise=0.05, random_state=3
+    )
+    model = crl.Interventional(3, kind="perfect", **QUICK).fit(data.X, data.env)
     assert model.diagnose(data.X, data.env).level == "factors"
 
 

@@ -12,10 +12,11 @@ import torch
 
 import pyrocrl as crl
 from pyrocrl.metrics import affine_r2, match_factors, mcc, shd
-from pyrocrl.signatures.interventions.identifiability import is_closed
 
 ANCESTRAL = "identified up to its ancestors"
-pytestmark = pytest.mark.filterwarnings("ignore:Shifts and soft", "ignore:The experiments do not single out")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Shifts and soft", "ignore:The experiments (do not single out|seem to cut)"
+)
 
 
 def simulate(rows=1500, latent_dim=3, **setting):
@@ -53,7 +54,7 @@ def shifted():
 @pytest.fixture(scope="module")
 def perfect():
     data = simulate(kind="perfect")
-    return data, fit(data)
+    return data, fit(data, kind="perfect")
 
 
 @pytest.fixture(scope="module")
@@ -113,19 +114,15 @@ def test_of_two_experiments_that_disagree_the_one_said_to_be_perfect_settles_the
     assert recovered(model, data) > 0.99
 
 
-def test_a_lone_experiment_that_may_be_soft_is_a_caveat_until_it_is_declared():
+def test_a_lone_experiment_identifies_up_to_ancestors_until_it_is_said_to_be_perfect(perfect):
     data = simulate(kind="soft")
-    assert any("kind='soft'" in caveat for caveat in fit(data).diagnose(data.X, data.env).caveats)
-    model = fit(data, kind="soft")
+    with pytest.warns(UserWarning, match="kind='perfect'"):
+        model = fit(data)
     assert verdicts(model, data) == [ANCESTRAL] * 3
+    assert all(model.edges_.set_index(["cause", "effect"])["probability"][edge] > 0.3 for edge in data.graph.edges)
+    model = fit(data, kind="soft")
     assert set(nx.transitive_closure(model.graph_).edges) == set(nx.transitive_closure(data.graph).edges)
-
-
-@pytest.mark.parametrize(("closing", "expected"), [(0.3, True), (-0.3, False), (0.0, False)])
-def test_chains_that_are_all_closed_with_their_sign_betray_soft_interventions(closing, expected):
-    weights = torch.block_diag(*[torch.tensor([[0, 0.5, closing], [0, 0, 0.5], [0, 0, 0]])] * 3)
-    z = torch.randn(2000, 9) @ (torch.eye(9) - weights).inverse()
-    assert is_closed(z / z.std(0), weights != 0, 2 * torch.eye(9).long()) == expected
+    assert verdicts(perfect[1], perfect[0]) == ["identified"] * 3
 
 
 def test_off_target_shifts_are_among_the_targets():
@@ -250,7 +247,7 @@ def test_a_direction_gives_the_factor_its_sign(perfect, sign):
 def test_known_edges_are_kept_to(perfect):
     data, model = perfect
     edge = next(iter(model.graph_.edges))
-    with pytest.warns(UserWarning, match="also changes the equations"):
+    with pytest.warns(UserWarning, match="also changes the equations|still depends on other factors"):
         assert edge not in fit(data, forbidden=[edge]).graph_.edges
     unlinked = simulate(kind="perfect", law="uniform")
     assert list(fit(unlinked, required=[("env2", "env0")]).graph_.edges) == [("z2", "z0")]

@@ -9,7 +9,7 @@ import pyrocrl as crl
 from pyrocrl.datasets import make_imperfect_intervention, make_interventions
 from pyrocrl.metrics import affine_r2, match_factors, mcc, shd
 
-pytestmark = pytest.mark.filterwarnings("ignore:The experiments do not single out")
+pytestmark = pytest.mark.filterwarnings("ignore:The experiments (do not single out|seem to cut)")
 
 
 def simulate(latent_dim=3, rows=1500, **setting):
@@ -51,7 +51,7 @@ def test_recovers_factors_targets_kinds_and_graph(setting):
     )  # a random network may barely use a parent
     assert all(0.5 < probability <= 1 for *_, probability in model.graph_.edges(data="probability"))
     assert (model.mechanisms_ == "neural") == (setting.get("law") == "nonlinear")
-    assert model.blocks_ == []
+    assert model.blocks_ == [[f"z{j}"] for j, kind in enumerate(model.kinds_.values()) if kind == "perfect"]
     np.testing.assert_allclose(model.transform(model.sample(5000, random_state=0)).std(0), 1, atol=0.15)
 
 
@@ -69,7 +69,7 @@ def test_shuffled_labels_identify_nothing_and_say_so():
 @pytest.mark.parametrize("kind", ["hard", "perfect"])
 def test_repeated_joint_idle_and_missing_experiments(kind):
     data = simulate(5, 2000, kind=kind, targets=[[0], [0], [1], [], [2], [1, 2]], value=[2, -1, 2, 0, 1, 0])
-    model, (X, Z) = fit(data), control(data)
+    model, (X, Z) = fit(data, kind="perfect" if kind == "perfect" else "auto"), control(data)
     assert model.targets_ == data.targets
     assert model.blocks_ == [["z3", "z4"]]
     assert mcc(Z[:, :3], model.transform(X)[:, :3]) > 0.99
@@ -236,7 +236,7 @@ def test_simulated_tunnel_whose_faint_factor_reconstruction_would_drop(data_fold
     model = crl.Interventional(5, "obs", max_steps=0, random_state=0, progress=False).fit(
         table.iloc[:, 6:], table["env"]
     )
-    assert mcc(table.iloc[:, 1:6], model.transform(table.iloc[:, 6:])) > 0.95
+    assert mcc(table.iloc[:, 1:6], model.transform(table.iloc[:, 6:])) > 0.98
 
 
 def test_an_experiment_that_alone_shows_a_factor_is_not_taken_for_outliers():

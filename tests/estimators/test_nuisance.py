@@ -21,21 +21,31 @@ def model(rough):
     return crl.IndependentSupport(**QUICK).fit(rough[0].X)
 
 
+@pytest.fixture(scope="module")
+def narrow(rough):
+    return crl.IndependentSupport(3, **QUICK).fit(rough[0].X)
+
+
 def test_a_faint_factor_is_found_where_the_leading_components_lose_it(rough, model):
     train, test = rough
     assert crl.metrics.affine_r2(test.Z[:, 2:], PCA(3).fit(train.X).transform(test.X)) < 0.2
-    assert (model.latent_dim_, model.nuisance_dim_) == (3, 10)
+    assert model.latent_dim_ == 13
     assert np.abs(crl.metrics.match_factors(test.Z, model.transform(test.X)).correlations).min() > 0.95
-    assert model.diagnose(train.X).level == "factors"
+    report = model.diagnose(train.X)
+    assert (report.level, (report.factors["verdict"] == "identified").tolist()) == ("blocks", [True] * 3 + [False] * 10)
+    assert (np.diff(model.explained_variance_ratio_[3:]) <= 0).all()
+    assert model.explained_variance_ratio_.sum() > 0.95
 
 
-def test_nuisance_is_a_site_that_the_guide_serves(rough, model):
+def test_nuisance_is_a_site_that_the_guide_serves(rough, narrow):
+    model = narrow
     batch = model.prepare(rough[1].X[:7])
     for program in (model.model_, model.guide_):
         assert poutine.trace(program).get_trace(**batch).nodes["nuisance"]["value"].shape == (7, 10)
 
 
-def test_a_fit_among_nuisance_is_saved_whole(rough, model, tmp_path):
+def test_a_fit_among_nuisance_is_saved_whole(rough, narrow, tmp_path):
+    model = narrow
     model.save(tmp_path / "model.pt")
     loaded, X = crl.load(tmp_path / "model.pt"), rough[1].X
     assert loaded.nuisance_dim_ == 10

@@ -46,10 +46,11 @@ def test_interventions_with_domains_identify_what_neither_does(pinned, unstable,
     model = crl.CausalRepresentation([Interventions(), Domains()][::order], 3, **QUICK).fit(X, env, domain=site)
     report = model.diagnose(X, env, domain=site)
     correlations, verdicts = found(model, X, Z, report)
-    assert (correlations[1] > 0.98, verdicts[1]) == (True, "identified")
+    assert correlations[1] > 0.98
     assert (correlations[verdicts == "identified"] > 0.98).all()
-    spared = report.factors.index[crl.metrics.match_factors(Z, model.transform(X)).estimated[len(pinned)]]
-    assert [caveat.split()[0] for caveat in report.caveats if "its own noise instead" in caveat] == [spared]
+    # The direction that the experiment spares could be the noise of a factor that it causes.
+    assert verdicts[1] == ("identified" if 1 in pinned else "identified up to its ancestors")
+    assert verdicts[len(pinned)] != "identified"
     assert {"do", "distribution"} <= set(model.history_)
     for alone, labels in (
         ((crl.Interventional(3, **QUICK), env), (crl.MultiDomain(3, **QUICK), site)) if order > 0 else ()

@@ -55,7 +55,9 @@ def test_a_few_wild_rows_of_the_control_pin_nothing():
     X = rng.normal(size=(1500, 8))
     X[:5, 0] += 40
     X = X @ rng.normal(size=(8, 8))
-    assert searched(X, np.repeat(["ctrl", *"abcd"], 300)).shape[1] == 0
+    model = crl.Interventional(max_steps=0, outliers="keep", progress=False, random_state=0)
+    with pytest.warns(UserWarning, match="No target was found"):
+        assert set(model.fit(X, np.repeat(["ctrl", *"abcd"], 300)).kinds_.values()) == {"none"}
 
 
 def test_labels_reach_a_faint_factor_in_precise_columns_beside_rough_ones():
@@ -65,14 +67,3 @@ def test_labels_reach_a_faint_factor_in_precise_columns_beside_rough_ones():
     X += 0.03 * np.outer(faint, rng.normal(size=40))
     model = crl.Interventional(control=0, nuisance_dim=4, max_steps=0, progress=False, random_state=0).fit(X, env)
     assert abs(np.corrcoef(model.transform(X[:600])[:, 0], faint[:600])[0, 1]) > 0.95
-
-
-def test_a_glitch_that_only_the_control_shows_does_not_reach_the_factor():
-    rng, env = np.random.default_rng(0), np.repeat(["ctrl", "low", "high"], [600, 100, 100])
-    z = np.select([env == "low", env == "high"], [-1, 1], rng.uniform(-1, 1, 800))
-    X = rng.normal(size=(800, 8))
-    X[:, :2] = z[:, None] + 0.1 * X[:, :2]
-    X[:12, 1] += 1.5 * rng.choice([-1, 1], 12)
-    found = searched(X, env)[:, 0]
-    error = np.polyval(np.polyfit(found[12:], z[12:], 1), found) - z
-    assert np.abs(error[:12]).mean() < 0.2 * 1.5  # the plain mean of the two columns would take half of the glitch

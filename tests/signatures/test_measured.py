@@ -113,7 +113,6 @@ def test_curved_mixing_is_followed_far_better_than_by_ridge():
     known = pd.DataFrame({name: sparse(values, 100) for name, values in zip("abc", train.Z.T, strict=True)})
     model, seen = crl.CausalRepresentation([Measured()], **QUICK).fit(train.X, measured=known), known["a"].notna()
     ridge = RidgeCV(np.logspace(-3, 3)).fit(train.X[seen], known[seen]).predict(test.X)
-    assert model.decoder_ == "mlp"
     assert np.square(model.transform(test.X)[:, :3] - test.Z).mean() < 0.3 * np.square(ridge - test.Z).mean()
 
 

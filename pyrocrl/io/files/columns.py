@@ -132,7 +132,7 @@ def _described(table: Table, others: Columns, indexes: set[str], request: Reques
     """The ids, labels, doses and measured factors among the columns that are no features."""
     rows, codes, roles = Columns(), list[str](), request.roles
     for name, column in others.items():
-        if name in (request.env, request.domain, request.sequence):
+        if name in (request.env, request.domain, request.sequence, request.groups):
             rows[name] = as_labels(table, name, column, request)
         elif name in roles or name in indexes or not holds_numbers(column) or _why_bookkeeping(name, column):
             rows[name] = as_texts(column)
@@ -141,11 +141,10 @@ def _described(table: Table, others: Columns, indexes: set[str], request: Reques
     rows = {name: text for name, text in rows.items() if any(text) and (len(codes) <= 10 or name not in codes)}
     numbers = {name: _numbers(table, name, others[name], request) for name in (*request.measured, request.dose) if name}
     data = Data(table.matrix, pd.DataFrame(rows, range(len(table.lines)), dtype=object), notes=request.notes)
-    data.env, data.domain, data.dose = (
-        rows.get(request.env or ""),
-        rows.get(request.domain or ""),
-        numbers.get(request.dose or ""),
+    data.env, data.domain, data.groups = (
+        rows.get(name or "") for name in (request.env, request.domain, request.groups)
     )
+    data.dose = numbers.get(request.dose or "")
     data.measured = pd.DataFrame({name: numbers[name] for name in request.measured}) if request.measured else None
     return replace(data, left_out={name: f"given to {flag}" for name, flag in roles.items()})
 

@@ -43,6 +43,7 @@ class Request:
     measured: Sequence[str] = ()
     domain: str | None = None
     dose: str | None = None
+    groups: str | None = None
     time: Sequence[str] = ()
     labels: str | None = None
     transpose: bool = False
@@ -75,7 +76,7 @@ class Request:
     def roles(self) -> dict[str, str]:
         """Each column that has a job other than being a feature, and the flag that gave it."""
         given = {name: f"--{role}" for role in ("measured", "covariates", "time") for name in getattr(self, role) or ()}
-        roles = ("size_factors", "dose", "domain", "labels", "id", "sequence", "env")
+        roles = ("groups", "size_factors", "dose", "domain", "labels", "id", "sequence", "env")
         return given | {getattr(self, role): f"--{role.replace('_', '-')}" for role in roles if getattr(self, role)}
 
     @property
@@ -127,6 +128,7 @@ class Data:
     measured: pd.DataFrame | None = None
     domain: np.ndarray | None = None
     dose: np.ndarray | None = None
+    groups: np.ndarray | None = None
     label: str | None = None  # the column of ``rows`` that holds the names of several files or subfolders
     frames: bool = False  # whether the rows come from image files
 

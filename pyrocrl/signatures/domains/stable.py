@@ -168,7 +168,7 @@ def rank_by_distribution(
 
 
 def _level_block(means: Tensor, counts: Tensor, invariant: Tensor, signal: Tensor) -> Tensor | None:
-    """The directions whose mean is the same in all domains, by their signal, if the ``invariant`` ones hold little of it.
+    """The directions with one mean in all domains, by their signal, if the ``invariant`` ones hold little of it.
 
     Real instruments and people differ a little in everything but the noise, so what is exactly invariant is empty.
     """

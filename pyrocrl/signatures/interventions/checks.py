@@ -125,9 +125,7 @@ def _claim(label: str, kind: Kind, identified: bool, ancestral: bool) -> Claim:
     if kind == Kind.SHIFT:
         return Claim(ANCESTRAL, f"{label} only shifts it, which shows its own noise but not its causes.", TO_SETTLE)
     if kind == Kind.PERFECT:
-        reason = (
-            f"{label} seems to cut it loose, but a soft change would look the same if it held a share of its causes."
-        )
+        reason = f"{label} seems to cut it loose, but so would a soft change, if it held a share of its causes."
         return Claim(ANCESTRAL, reason, f"{IF_PERFECT} {TO_SETTLE}")
     return Claim(ANCESTRAL, f"{label} may leave it tied to its causes, so it may hold a share of them.", TO_SETTLE)
 
