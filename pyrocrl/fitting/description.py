@@ -103,6 +103,7 @@ def _distances(fit: Fit, description: dict[str, Tensor], rows: Rows) -> Tensor:
     def measure(part: Rows) -> Tensor:
         z, x = fit.factors(part), read(part.x)
         inside = ((z - description["centre"]) @ description["whitener"]).square().mean(1)
-        return torch.stack([inside, (x - fit.model.decode(z, x, **part.given)).square().nanmean(1)], 1).sqrt()
+        left = fit.decoded(part).residuals if fit.model.nuisance_dim else x - fit.model.decode(z, x, **part.given)
+        return torch.stack([inside, left.square().nanmean(1)], 1).sqrt()
 
     return rows.mapped(measure)

@@ -109,7 +109,11 @@ def _autocorrelation_times(left: Tensor, env: Tensor) -> DesignEffects:
     sizes, numbers = env.bincount().clamp_min(1).unique(return_counts=True)
     bias = (1 - lags[:, None] / sizes).clamp_min(0) @ numbers.float() / max(1, len(env) - len(env.unique()))
     sums = 1 + 2 * (correlations + bias[:, None]).cumsum(0)
-    least, window = (sums - 2 * _SURE_ERRORS * (lags / len(left)).sqrt()[:, None]).max(0)
+    error = 2 * (lags / len(left)).sqrt()[:, None]  # that of the sum, in its own units or else under independence
+    least, window = (
+        (sums - _SURE_ERRORS * error).amax(0),
+        (sums - error * (1.5 * sums).clamp_min(_SURE_ERRORS)).argmax(0),
+    )
     time, span = sums.gather(0, window[None])[0], 2 * lags[window] + 1
     first = (correlations[0] + (1 + 3 * correlations[0]) * bias[0]).clamp_max(1 - 1 / len(left))
     time = (time / (1 - (span - time).clamp_min(0) / size).clamp_min(0.1)).maximum((1 + first) / (1 - first))

@@ -166,7 +166,7 @@ class Mixing:
         """Add the values that a search among nuisance ``proposed``, and any ``readings`` of measured quantities."""
         return rows
 
-    def found_again(self, fit: Fit, rows: Rows, signatures: Guidance, num_folds: int) -> Tensor | None:
+    def found_again(self, fit: Fit, rows: Rows, signatures: Guidance) -> Tensor | None:
         """The rows' factors, as far as a search among nuisance on other rows spans them, if there was one."""
         return None
 

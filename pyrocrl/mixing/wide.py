@@ -10,7 +10,7 @@ from pyrocrl.geometry.components import principal_components
 from pyrocrl.geometry.linear import affine_regression, least_squares
 from pyrocrl.geometry.polynomial import monomials
 from pyrocrl.inference.backbones import Backbone
-from pyrocrl.inference.crossfit import NUM_FOLDS, cross_fit
+from pyrocrl.inference.crossfit import cross_fit
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.newton import laplace
 from pyrocrl.inference.readout import Readout
@@ -46,7 +46,7 @@ class WideMixing(PolynomialMixing):
             readings=None if self.measured_directions is None else features @ self.measured_directions,
         )
 
-    def found_again(self, fit: Fit, rows: Rows, signatures: Guidance, num_folds: int) -> Tensor | None:
+    def found_again(self, fit: Fit, rows: Rows, signatures: Guidance) -> Tensor | None:
         if not (count := self.latent_dim if self.num_found is None else self.num_found):
             return None
         rows, values, z = (
@@ -64,7 +64,7 @@ class WideMixing(PolynomialMixing):
             weight, bias = affine_regression(inputs.flatten(0, -2), z.flatten(0, -2))
             return inputs[~seen] @ weight + bias
 
-        return cross_fit(search_again, rows, num_folds)
+        return cross_fit(search_again, rows)
 
     def screen(self, fit: Fit, rows: Rows, signatures: Guidance) -> Tensor:
         def ordinary(part: Rows) -> Tensor:
@@ -79,7 +79,7 @@ class WideMixing(PolynomialMixing):
         """Nuisance soaks up any lack of fit, so that cannot vouch for the subspace. Repeating the search can."""
         found = super().checks(fit, rows, signatures)
         rows = rows[found.usual][torch.randperm(int(found.usual.sum()))[:SOLVER_ROWS].sort().values]
-        if (again := self.found_again(fit, rows, signatures, NUM_FOLDS)) is not None:
+        if (again := self.found_again(fit, rows, signatures)) is not None:
             found.checks.extend(search_repeats(z := fit.factors(rows), again, signatures.names))
             if "env" in rows.tensors and z.dim() == 2:
                 found.checks.extend(check_held_out_variance(z, again, rows.env, signatures.names))

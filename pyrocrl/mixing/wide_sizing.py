@@ -10,8 +10,8 @@ from torch import Tensor
 
 from pyrocrl.budgets import SOLVER_ROWS
 from pyrocrl.diagnostics.tolerances import EXPLAINED, MAX_LEFT, MIN_DEGREE_GAIN
-from pyrocrl.geometry.components import signal_rank
-from pyrocrl.geometry.linear import least_squares, whiten
+from pyrocrl.geometry.components import principal_components, signal_rank
+from pyrocrl.geometry.linear import affine_regression, least_squares, whiten
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.inference.choose import choose
 from pyrocrl.inference.isolation import isolated
@@ -19,7 +19,7 @@ from pyrocrl.io.options import is_auto
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.affine import log_residual
 from pyrocrl.mixing.base import Mixing, start_rows
-from pyrocrl.mixing.calibration import sensor_directions
+from pyrocrl.mixing.calibration import calibrate, sensor_directions
 from pyrocrl.mixing.codes import affine_codes
 from pyrocrl.mixing.polynomial import PolynomialMixing
 from pyrocrl.mixing.readings import with_readings
@@ -52,7 +52,7 @@ def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search
         values, explained = working_values(rows, spec.scaling.counts, 100).values, _explains(narrow, EXPLAINED / 30)
         width, least = wide_width(values[:: 1 + len(values) // 3000]), max(1, len(spec.measured))
         reads = bool(spec.measured) and len(rows.x.shape) == 2 and not spec.scaling.counts
-        needed = not is_auto(wanted) or (reads and _outgrows_regression(narrow, rows))
+        needed = not is_auto(wanted) or (reads and _outgrows_regression(narrow, values, rows))
         if not is_auto(wanted):
             width = max(width, wanted + (1 if auto_dim else narrow.latent_dim))
         elif not needed and not _leaves_directions(narrow, values, width, explained, auto_dim):
@@ -100,10 +100,19 @@ def _may_widen(narrow: Mixing, options: Mapping[str, Any]) -> bool:
     return suited and wanted != 0 and not (is_auto(wanted) and (scaling.counts or scaling.bounded))
 
 
-def _outgrows_regression(narrow: Mixing, rows: Rows) -> bool:
-    """Whether the narrow code misses part of the rows, or has too many directions for a plain regression."""
-    measured = int((~rows.get("measured").isnan()).sum(0).min())
-    return _explains(narrow, EXPLAINED) is False or (narrow.degree == 1 and measured < 5 * narrow.latent_dim)
+def _outgrows_regression(narrow: Mixing, x: Tensor, rows: Rows) -> bool:
+    """Whether the narrow code misses part of the rows, has too many directions for a line, or bends the quantities."""
+    if _explains(narrow, EXPLAINED) is False:
+        return True
+    measured = rows.get("measured")
+    if narrow.degree > 1 or narrow.evidence is None or (~measured.isnan()).sum(0).min() < 5 * narrow.latent_dim:
+        return narrow.degree == 1 and narrow.evidence is not None
+    codes, curved = x @ principal_components(x, narrow.latent_dim).axes, (calibrate(x, rows).unseen - measured).square()
+    gains = []
+    for column, errors in zip(measured.T, curved.T, strict=True):
+        weight, bias = affine_regression(codes[seen := ~column.isnan()], column[seen, None])
+        gains.append(((codes[seen] @ weight + bias - column[seen, None]).var() / errors[seen].mean()).log() / 2)
+    return bool(torch.stack(gains).mean() > MIN_DEGREE_GAIN)
 
 
 def _explains(narrow: Mixing, tolerance: float) -> bool | None:

@@ -66,7 +66,7 @@ class _Directions(dist.TorchDistribution):
         return random_rotation(self.event_shape[0])[:, : self.event_shape[1]].to(self.dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return value.new_zeros(())
+        return 0 * value.sum()
 
 
 def sample_frame(dim: int, count: int | None = None, dtype: torch.dtype = torch.float32) -> Tensor:

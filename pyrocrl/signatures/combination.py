@@ -178,7 +178,7 @@ class Combination:
         z = fit.factors(rows)
         rows = with_units(rows, z if z.dim() == 2 else z[:, 0])
         stability = components_again(z, rows, [j for j in range(z.shape[-1]) if j not in self._claimed])
-        searched = self.mixing.found_again(fit, rows, self, 2)
+        searched = self.mixing.found_again(fit, rows, self)
         for each, columns in self._pairs():
             factors, own = self._factors(each, fit, rows), [j for block in each.found.groups for j in block]
             if each.anchors:

@@ -162,7 +162,9 @@ def test_the_density_of_experiments_is_that_of_the_scm_under_do():
             total += sum(float(dist.Normal(own.mean(), own.std()).log_prob(own).sum()) for own in held.values())
         return total
 
-    points = [(torch.eye(3) + 0.2 * torch.randn(3, 3).double(), order * torch.rand(3, 3).double()) for _ in range(4)]
+    points = [
+        ((0.2 * torch.randn(3, 3).double()).fill_diagonal_(1), order * torch.rand(3, 3).double()) for _ in range(4)
+    ]
     ours, theirs = (np.array([density(*point) for point in points]) for density in (by_program, by_do))
     assert np.ptp(theirs) > 5000
     np.testing.assert_allclose(ours - ours[0], theirs - theirs[0], atol=1e-3 * np.ptp(theirs))

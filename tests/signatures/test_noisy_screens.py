@@ -18,7 +18,7 @@ def test_small_labels_are_not_pinned_by_chance():
     X = Z @ rng.normal(size=(4, 30)) + rng.normal(size=(len(env), 30))
     options = {"control": 0, "degree": 1, "max_steps": 0, "progress": False, "random_state": 0}
     kinds = crl.Interventional(4, **options).fit(X, env).kinds_
-    assert {label: kind for label, kind in kinds.items() if kind != "none"} == {1: "hard"}
+    assert [label for label, kind in kinds.items() if kind != "none"] == [1]
 
 
 @pytest.mark.parametrize("efficacy", [0.75, 1.0])

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from pyrocrl.geometry.linear import affine_regression, covariance
+from pyrocrl.inference.dependence import design_effects
 from pyrocrl.io.rows import Rows
+from pyrocrl.io.stored import read
+from pyrocrl.mixing.wide_code import wide_code_of
 from pyrocrl.models.equations import Kind, is_kind, main_targets
 from pyrocrl.models.interventions import InterventionalPrior
 from pyrocrl.models.parameters import SHEAR_SCALE
@@ -32,12 +35,15 @@ _SETTLED_PRECISION = 2500.0
 _UNDETERMINED = 1 / 3
 
 
-def program_of(rows: Rows, error: Tensor, known: Knowledge, pinning: bool = False) -> tuple[Experiments, Tensor]:
+def program_of(
+    rows: Rows, error: Tensor, known: Knowledge, pinning: bool = False, floor: Tensor | float = 0.0
+) -> tuple[Experiments, Tensor]:
     """The evidence of weighted ``rows``, with the kinds that were declared, and each label's false discovery rate.
 
     A label that does not differ from the control gets no target, unless the user gave it one.
     """
     control, rates = rows.get("x")[rows.env == 0], false_discovery_rates(rows.get("x"), rows, len(known.labels))
+    rates = rates.clamp_min(torch.as_tensor(floor))
     tails = (((control / control.std(0)).pow(4).mean(0) - 1) / 2).clamp(1, 10)
     idle = known.idle | (rates > FALSE_DISCOVERY_RATE) & known.single & ~known.mask(known.names).any(1)
     said = Said.nothing(len(known.labels), len(error))._replace(kinds=known.said(pinning), idle=idle, tails=tails)
@@ -52,11 +58,13 @@ def describe(
     new_prior: Callable[[str], InterventionalPrior],
     final: bool,
     guessed: bool,
+    searched: bool,
 ) -> tuple[InterventionalPrior, dict[str, Any]]:
     """Standardise the factors on the control, and return their prior with the evidence behind it.
 
     The ``final`` description, of all rows, takes the graph from the posterior and moves the frame to its mode under
-    that graph. A frame and kinds that were ``guessed``, for want of a warm start, are left as they are.
+    that graph. A frame and kinds that were ``guessed``, for want of a warm start, are left as they are. The factors
+    were ``searched`` for if the labels chose them among nuisance.
     """
     factors, kinds = _standardized(factors, flip=guessed or not final), evidence["kinds"]
     seen = responses(factors.z, factors.env, factors.rows.conditions.get("dose"), len(kinds))
@@ -67,7 +75,9 @@ def describe(
     helped = torch.isin(torch.arange(len(own)), torch.tensor(evidence.get("settled", []))) & (~own | (measured > 0))
     precision = helped * measured.where(measured > 0, _SETTLED_PRECISION) / _inflation(factors.z)[:, None]
 
-    program, rates = program_of(rows, factors.error, known)
+    program, rates = program_of(rows, factors.error, known, floor=_unsearched_rates(factors, rows, kinds, searched))
+    kinds = kinds if guessed else kinds * ~program.said.idle[:, None]
+    own = own & kinds.any(0)
     required, forbidden = known.edges(factors.names, main_targets(kinds))
     # Factors that the same experiments leave mixed get no edge between them.
     mixed = ~(own | helped)
@@ -136,6 +146,14 @@ def describe(
         "partial": prior.efficacy is not None,
         "shared": prior.parts,
     }
+
+
+def _unsearched_rates(factors: Factors, rows: Rows, kinds: Tensor, searched: bool) -> Tensor | float:
+    """A search shuffles single rows, so it finds the directions in which wells differ. Test those labels without it."""
+    if not searched or design_effects(factors.z, rows, compared=True).effects.median() < 1.5:
+        return 0.0
+    codes = wide_code_of(read(factors.rows.x).nan_to_num()).codes
+    return false_discovery_rates(codes, rows, len(kinds)) * ~(kinds == Kind.HARD).any(1)
 
 
 def _standardized(factors: Factors, flip: bool) -> Factors:

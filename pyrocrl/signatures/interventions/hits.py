@@ -31,12 +31,14 @@ def false_discovery_rates(values: Tensor, rows: Rows, num_labels: int) -> Tensor
     that of labels of the same size drawn from the control, so skew and heavy tails do not pass for an effect. Of
     dependent rows, the covariances compared are those of the steps between neighbours, which share no well or drift.
     """
+    pins = _pin_chances(values, rows.env)
     rows = rows.having(x=values.double() @ slow_axes(values, rows))
     means = _clipped(rows.get("x"), rows.env)
     chances, rows = _chances(means, rows.env, design_effects(means, rows, compared=True)), rows[by_unit(rows)]
     env = rows.env
     left, kept = residuals(rows.get("x")[:, :_MAX_DIRECTIONS], env), torch.ones(len(env), dtype=torch.bool)
     if design_effects(left, rows).squared.max() > 1.1:
+        chances = chances.minimum(pins)
         left, kept = left - left.roll(1, 0), (env == env.roll(1)) & (torch.arange(len(env)) % 2 == 1)
     kept &= (env.bincount(kept.double()) >= MIN_LABEL_ROWS)[env]
     if kept[env == 0].any():
@@ -48,6 +50,16 @@ def false_discovery_rates(values: Tensor, rows: Rows, num_labels: int) -> Tensor
     present, rates = env.unique()[1:], torch.ones(num_labels)
     rates[present] = torch.as_tensor(false_discovery_control((2 * chances[present]).clamp_max(1)))
     return rates
+
+
+def _pin_chances(values: Tensor, env: Tensor) -> Tensor:
+    """The chance that a label holds some column as still as it does, if that only wanders as a random walk would.
+
+    A walk's variance grows with its length, and is as certain as that of about six independent rows.
+    """
+    counts, variances = env.bincount(), group_means(residuals(values, env).square(), env)
+    ratios = (variances / variances[0].clamp_min(1e-12)).amin(1) / (counts / counts[0]).clamp(1e-12, 1)
+    return (values.shape[1] * torch.as_tensor(f.cdf(ratios, 6, 6))).float().where(counts >= MIN_LABEL_ROWS, 1)
 
 
 def _clipped(values: Tensor, env: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from pyrocrl.models.equations import Kind, is_kind
 from pyrocrl.models.interventions import InterventionalPrior
 from pyrocrl.models.parameters import SHEAR_SCALE, ParameterModel
 from pyrocrl.signatures.interventions.doses import curve_errors, levelled, mean_strength
-from pyrocrl.signatures.interventions.evidence import LABEL_SPREAD, Experiments
+from pyrocrl.signatures.interventions.evidence import Experiments
 from pyrocrl.signatures.interventions.moments import Moments
 from pyrocrl.signatures.interventions.structure import Said, ancestors
 
@@ -93,7 +93,7 @@ class ExperimentPosterior(ParameterModel):
             said=program.said._replace(required=evidence["required"], forbidden=evidence["forbidden"]),
             frame_scale=(torch.as_tensor(evidence["shear_precision"]) + SHEAR_SCALE**-2).rsqrt(),
             kinds=self.prior.kinds.masked_fill(presumed & (self.prior.kinds == Kind.PERFECT), Kind.SOFT),
-            label_spread=(LABEL_SPREAD**2 + offsets / summary["counts"].clamp_min(1)[:, None]).sqrt(),
+            label_spread=(offsets / summary["counts"].clamp_min(1)[:, None]).sqrt(),
             parents=scm.mechanisms.adjacency,
             confounded=(scm.noise.correlation != 0) & others,
             free=others & ~evidence["forbidden"] & ~ancestors(sure).T,

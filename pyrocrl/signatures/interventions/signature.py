@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from pyrocrl.diagnostics.checks import UNIDENTIFIED, VISIBLE, Assessment, min_rows
 from pyrocrl.diagnostics.report import Picture
 from pyrocrl.geometry.linear import covariance, random_rotation
-from pyrocrl.inference.dependence import design_effects
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.arrays import listing
@@ -33,7 +32,6 @@ from pyrocrl.signatures.interventions.declared import Knowledge
 from pyrocrl.signatures.interventions.describe import describe, program_of
 from pyrocrl.signatures.interventions.directions import experiment_directions
 from pyrocrl.signatures.interventions.evidence import Experiments
-from pyrocrl.signatures.interventions.hits import FALSE_DISCOVERY_RATE, false_discovery_rates
 from pyrocrl.signatures.interventions.identifiability import Identifiability, identifiability, separable
 from pyrocrl.signatures.interventions.imperfect import with_supports
 from pyrocrl.signatures.interventions.non_responders import responses
@@ -160,11 +158,7 @@ class Interventions(Signature):
         return Identification(names=known.names, evidence={"mechanisms_": mechanisms})
 
     def search(self, wide: Wide, rows: Rows, count: int, taken: Tensor) -> Tensor:
-        env = rows.env
-        if design_effects(wide.codes, rows, compared=True).effects.median() > 1.5:
-            # The search's own nulls shuffle single rows, and would take the differences between wells for effects.
-            env = env * (false_discovery_rates(wide.codes, rows, int(env.max()) + 1) <= FALSE_DISCOVERY_RATE)[env]
-        return experiment_directions(wide, env, count) if env.any() else taken[:, :0]
+        return experiment_directions(wide, rows.env, count)
 
     def evidence(self, codes: Tensor, rows: Rows) -> Experiments:
         return self._program(self._responders(codes, rows), torch.zeros(codes.shape[1], codes.shape[1]))
@@ -304,6 +298,7 @@ class Interventions(Signature):
     def _program(self, rows: Rows, error: Tensor) -> Experiments:
         """A network's codes are blurred and bent by more than its posterior shows, so given values count as pins."""
         bent = not self.setting.mixing.affine
+        rows = rows[torch.randperm(len(rows))]  # the rows' order bears on what is claimed, and never on the frame
         return program_of(rows, error + bent * _NETWORK_ERROR**2 * torch.eye(len(error)), self._known, bent)[0]
 
     def _identification(self, frame: Tensor, kinds: Tensor, env: Tensor) -> Identification:
@@ -326,9 +321,10 @@ class Interventions(Signature):
 
     def _describe(self, factors: Factors, final: bool) -> InterventionalPrior:
         known, guessed = self._known, self.setting.init != "geometric"
+        searched = bool(self.setting.mixing.width)
         if not self.setting.mixing.affine:
             factors = replace(factors, error=factors.error + _NETWORK_ERROR**2 * covariance(factors.z))
-        prior, evidence = describe(factors, known, self.found.evidence, self._prior, final, guessed)
+        prior, evidence = describe(factors, known, self.found.evidence, self._prior, final, guessed, searched)
         self.found = self.found.having(**evidence)
         hold_values(prior, known)
         return prior
