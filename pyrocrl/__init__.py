@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         MultiDomain,
         PairedViews,
         SwitchingDynamics,
+        from_pyro,
         load,
     )
     from pyrocrl.inference import DivergenceError
@@ -34,6 +35,7 @@ __all__ = [
     "__version__",
     "datasets",
     "diagnostics",
+    "from_pyro",
     "geometry",
     "inference",
     "load",

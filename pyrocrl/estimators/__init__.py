@@ -7,7 +7,7 @@ from pyrocrl.estimators.legacy import register_released_classes
 from pyrocrl.estimators.loading import load
 from pyrocrl.estimators.multi_domain import MultiDomain
 from pyrocrl.estimators.paired_views import PairedViews
-from pyrocrl.estimators.representation import CausalRepresentation
+from pyrocrl.estimators.representation import CausalRepresentation, from_pyro
 from pyrocrl.estimators.switching_dynamics import SwitchingDynamics
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "MultiDomain",
     "PairedViews",
     "SwitchingDynamics",
+    "from_pyro",
     "load",
 ]
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from pyrocrl.signatures import Signature
 
@@ -38,8 +37,8 @@ def find_class(base: type, description: Mapping[str, str]) -> Any:
 def stored_options(options: Mapping[str, Any]) -> dict[str, Any]:
     stored: dict[str, Any] = {**options, "device": "cpu", "checkpoint": None}
     for part in MODULES:
-        if isinstance(stored.get(part), nn.Module):
-            stored[part] = {"module": type(stored[part]).__name__}
+        if callable(stored.get(part)):
+            stored[part] = {"module": getattr(stored[part], "__name__", type(stored[part]).__name__)}
     if isinstance(stored["random_state"], np.random.RandomState | np.random.Generator):
         stored["random_state"] = None
     if "signatures" in stored:

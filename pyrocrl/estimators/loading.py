@@ -12,6 +12,7 @@ from pyrocrl.estimators.classes import find_class, library_class
 from pyrocrl.estimators.estimator import Estimator
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.model_file import ModelFileError, damaged, read_model
+from pyrocrl.programs.guide import AutoEncoder
 from pyrocrl.signatures import Signature
 
 
@@ -20,8 +21,8 @@ def load(
     *,
     decoder: nn.Module | None = None,
     encoder: nn.Module | None = None,
-    model: nn.Module | None = None,
-    guide: nn.Module | None = None,
+    model: Any = None,
+    guide: Any = None,
     signatures: Sequence[Signature] = (),
     cls: type | None = None,
 ) -> Any:
@@ -30,7 +31,7 @@ def load(
     Parameters
     ----------
     decoder, encoder, model, guide
-        A file holds only the weights of a module of your own. Pass one of the same architecture.
+        A file holds only the weights of a module or function of your own. Pass one of the same architecture.
     signatures, cls
         A signature or a subclass of your own is found by its name, once it is defined or imported. If it has been
         renamed, pass your own signatures in their order, or the class. ``cls`` may also be the estimator that a
@@ -97,9 +98,9 @@ def _with_modules(path: Any, options: Mapping[str, Any], modules: Mapping[str, n
                 f"{path} was fitted with a custom {part} ({options[part]['module']}), whose code is not in the file. "
                 f"Pass a module of the same architecture: load(path, {part}=module)."
             )
-        if not is_own and module is not None:
+        if not is_own and module is not None and not isinstance(module, AutoEncoder):
             raise ModelFileError(f"{path} has a built-in {part}. Load it without {part}=.")
-    return {**options, **{part: module for part, module in modules.items() if module is not None}}
+    return {**options, **{part: module for part, module in modules.items() if isinstance(options.get(part), dict)}}
 
 
 def _signatures(path: Any, saved: Sequence[Mapping[str, Any]], given: Sequence[Signature]) -> list[Signature]:

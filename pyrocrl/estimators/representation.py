@@ -1,7 +1,7 @@
 """The scikit-learn face of a fit to rows."""
 
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -22,10 +22,15 @@ from pyrocrl.fitting.session import check_options
 from pyrocrl.fitting.study import fit_representation
 from pyrocrl.fitting.verdict import diagnose
 from pyrocrl.inference.importance import MIN_DRAWS
-from pyrocrl.inference.isolation import isolated
+from pyrocrl.inference.isolation import isolated, shielded
 from pyrocrl.inference.laplace import NO_SAMPLE
 from pyrocrl.io.arrays import as_matrix, as_tensor
 from pyrocrl.io.options import as_seed, check_count, check_level
+from pyrocrl.programs import queries as own
+from pyrocrl.programs.export import to_arviz as export_program
+from pyrocrl.programs.guide import AutoEncoder
+from pyrocrl.programs.representation import ProgramRepresentation, adopt, fit_program, needs_program
+from pyrocrl.programs.verdict import diagnose as diagnose_program
 from pyrocrl.signatures import Interventions, Signature
 from pyrocrl.signatures.interventions import effects, queries
 from pyrocrl.signatures.interventions.effects import Effect
@@ -60,10 +65,11 @@ class CausalRepresentation(TransformerMixin, Estimator):
         Further latent directions, which are modelled but not returned. The factors are then sought among them, however
         faint. ``"auto"`` adds them where a table holds more than a polynomial of the factors spans.
     model
-        A torch module with ``forward(x, env=None, **data)``, where ``x`` is a standardised batch. Inside
-        ``pyro.plate("rows", len(x))`` it samples ``"z"``, of event size ``latent_dim``, and observes ``"x"``. Sites
-        outside that plate are global latents, and get posteriors. It is copied, and fitted to the factors that the
-        signatures find under the built-in model.
+        A function or torch module of ``(x, env=None, **data)``, where ``x`` is a standardised batch. Inside a plate
+        over its rows it samples the factors, and observes ``"x"``. Sites outside that plate are global latents, and
+        get posteriors. The signatures find its factors or, with ``signatures=[]``, its own prior and factor statements.
+    factors
+        The sites of ``model`` that are the factors. By default ``["z"]``.
     guide
         A module with the same arguments, for ``model``. The built-in guide serves the sites that it lacks.
     decoder
@@ -147,14 +153,15 @@ class CausalRepresentation(TransformerMixin, Estimator):
     ((1000, 2), 'factors')
     """
 
-    _fitted: Representation
+    _fitted: Any  # a Representation or, for a model that shapes its own start, a ProgramRepresentation
 
     def __init__(
         self,
         signatures: Sequence[Signature],
         latent_dim: int | str = "auto",
         *,
-        model: nn.Module | None = None,
+        model: Callable[..., Any] | None = None,
+        factors: Sequence[str] | None = None,
         guide: nn.Module | None = None,
         nuisance_dim: int | str = "auto",
         decoder: str | nn.Module = "auto",
@@ -214,22 +221,25 @@ class CausalRepresentation(TransformerMixin, Estimator):
         side = {"domain": domain, "X_other": X_other, "measured": measured, "data": data}
         side |= {"dose": dose, "groups": groups}
         check_options(options)
-        self._conclude(
-            fit_representation(type(self).__name__, self._signatures(options), options, X, env, **side), options
-        )
+        signatures = self._signatures(options)
+        if options.get("factors") is not None and (options["model"] is None or options["guide"] is not None):
+            raise ValueError("factors names sites of model=, with no guide=. For a guide of your own, use from_pyro.")
+        fit = fit_program if needs_program(signatures, options, env) else fit_representation
+        self._conclude(fit(type(self).__name__, signatures, options, X, env, **side), options)
         return self
 
     def fit_transform(self, X: Any, env: Any = None, **side: Any) -> Any:
         """Fit, with the keywords of `fit`, then return the factors of the same rows."""
-        return self.fit(X, env, **side).transform(X, **{name: side[name] for name in {"data", "domain"} & {*side}})
+        given = {name: side[name] for name in {"data", "domain"} & {*side}}
+        return self.fit(X, env, **side).transform(X, env if self._is_program() else None, **given)
 
-    def transform(self, X: Any, *, data: Any = None, domain: Any = None) -> Any:
+    def transform(self, X: Any, env: Any = None, *, data: Any = None, domain: Any = None) -> Any:
         """Return the posterior mean of each row's factors, shape ``(rows, latent_dim)``.
 
-        Only a guide of your own can need ``data``. Where the batches of experiments have sensors, ``domain`` names each
+        Only a model or guide of your own can need ``env`` or ``data``. Where the batches of experiments have sensors, ``domain`` names each
         row's batch, which may be new. Without it, or the column that `fit` read, rows are recognised by their cells.
         """
-        examined = self._fitted.examine(X, data=data, domain=domain)
+        examined = self._fitted.examine(X, env if self._is_program() else None, data=data, domain=domain)
         factors = self._fitted.fit.transform(examined.rows).double().numpy()
         # scikit-learn would take the rows' names only from a DataFrame.
         return pd.DataFrame(factors, examined.names, self.get_feature_names_out()) if self._gives_frames() else factors
@@ -245,7 +255,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
 
     def inverse_transform(self, Z: Any) -> np.ndarray:
         """Return the noise-free observations for factors ``Z``, in the units of the training data."""
-        fit, names = self._fitted.fit, self._fitted.signatures.names
+        fit, names = self._fitted.fit, self._fitted.names
         values = as_matrix(Z, "Z", names)
         if values.shape[1] != len(names):
             raise ValueError(f"Z has {values.shape[1]} columns, but there are {len(names)} factors. Pass one for each.")
@@ -254,7 +264,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """Return the factors' names: any that a signature gave, and ``z0, z1, ...`` for the rest."""
         self._check_input_features(input_features)
-        return np.array(self._fitted.signatures.names, dtype=object)
+        return np.array(self._fitted.names, dtype=object)
 
     def prepare(self, X: Any, env: Any = None, **side: Any) -> dict[str, Tensor]:
         """Return the keyword arguments with which ``model_`` and ``guide_`` see these rows. ``side`` is as in `fit`."""
@@ -285,6 +295,9 @@ class CausalRepresentation(TransformerMixin, Estimator):
         held, fit = self._fitted.held_factors(do), self._fitted.fit
         if env is None and dose is not None:
             raise ValueError("dose says how much of an experiment to apply. Name the experiment in env.")
+        if self._is_program():
+            with isolated(as_seed(random_state)), torch.no_grad():
+                return fit.spec.scaling.restore(own.draw(fit, self._fitted.labelled(fit.blank(n), env), held))
         if env is not None and not self._is_causal():
             raise ValueError("env applies experiments, which needs Interventions and the built-in model. Leave it out.")
         under = None if env is None else queries.treatment(fit, env, dose, n)
@@ -298,7 +311,11 @@ class CausalRepresentation(TransformerMixin, Estimator):
         ``X`` may be the training rows: what a search could overfit is always judged on folds. Of many rows, a
         sample is examined. ``side`` is as in `fit`, and where that took something from a column, so does this.
         """
-        return diagnose(self._fitted, self._fitted.examine(X, env, **side, whole=True), self)
+        data = self._fitted.examine(X, env, **side, whole=True)
+        if self._is_program():
+            with isolated(), torch.enable_grad():
+                return diagnose_program(self._fitted.fit, data, self._fitted_options["signatures"])
+        return diagnose(self._fitted, data, self)
 
     def to_arviz(
         self,
@@ -326,7 +343,11 @@ class CausalRepresentation(TransformerMixin, Estimator):
         side
             As in `fit`. The variables of ``X_other`` end in ``_other``.
         """
-        return to_arviz(self._fitted, self._fitted.examine(X, env, **side), method, num_draws, as_seed(random_state))
+        data = self._fitted.examine(X, env, **side)
+        if self._is_program():
+            with isolated(as_seed(random_state)):
+                return export_program(self._fitted.fit, data, method, num_draws)
+        return to_arviz(self._fitted, data, method, num_draws, as_seed(random_state))
 
     def pointwise(
         self, X: Any, env: Any = None, *, num_draws: int = 500, random_state: int | None = 0, data: Any = None
@@ -357,7 +378,13 @@ class CausalRepresentation(TransformerMixin, Estimator):
         options = self._fitted_options if self.__sklearn_is_fitted__() else self._options()
         return options.get("model") is None and any(isinstance(s, Interventions) for s in self._signatures(options))
 
-    @available_if(_is_causal)
+    def _is_program(self) -> bool:
+        return self.__sklearn_is_fitted__() and isinstance(self._fitted, ProgramRepresentation)
+
+    def _answers_queries(self) -> bool:
+        return self._is_causal() or self._is_program()
+
+    @available_if(_answers_queries)
     @entry_point
     def counterfactual(
         self,
@@ -371,7 +398,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         num_draws: int | None = None,
         random_state: int | None = 0,
     ) -> np.ndarray:
-        """Under `Interventions`, return what rows ``X`` would have been had the factors in ``do`` been so held.
+        """Under `Interventions` or your own program, return what rows ``X`` would have been under ``do``.
 
         Each row keeps its own noise, in the factors and in the measurements. Give ``env``, and any ``env_dose``, for
         rows from experiments, which go on acting. ``under`` and ``dose``, which are as in `sample`, replace them by
@@ -384,6 +411,11 @@ class CausalRepresentation(TransformerMixin, Estimator):
         if under is None and dose is not None:
             raise ValueError("dose goes with under. Pass the doses that the rows got as env_dose.")
         held, rows = fitted.held_factors(do), fitted.examine(X, env, dose=env_dose, argument="env_dose").rows
+        if self._is_program():
+            with isolated(as_seed(random_state)):
+                changed = own.counterfactual_rows(fitted.fit, rows, held, fitted.labelled(rows, under), num_draws)
+            answers = np.stack([fitted.fit.spec.scaling.restore(each) for each in changed])
+            return answers[0] if num_draws is None else answers
         other = None if under is None else queries.treatment(fitted.fit, under, dose, len(rows))
         query = partial(queries.counterfactual, fitted.fit, rows, partial(fitted.fit.spec.values, X, env), held, other)
         if num_draws is None:
@@ -405,7 +437,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
             raise ValueError("responded needs each row's experiment. Pass env.")
         return queries.responded(self._fitted.fit, self._fitted.examine(X, env, dose=dose).rows)
 
-    @available_if(_is_causal)
+    @available_if(_answers_queries)
     @entry_point
     def effect(
         self,
@@ -421,7 +453,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         domain: Any = None,
         groups: Any = None,
     ) -> Effect:
-        """Under `Interventions`, estimate the total effect of ``factor`` on the mean of ``outcome``.
+        """Under `Interventions` or your own program, estimate the total effect of ``factor`` on ``outcome``.
 
         Adjusts for every factor that ``factor`` does not cause. Assumes that the outcome causes no factor, and shares
         no cause with ``factor`` beyond the factors. The interval allows for sampling, and for the posterior of the
@@ -444,6 +476,9 @@ class CausalRepresentation(TransformerMixin, Estimator):
         fitted = self._fitted
         (index,) = fitted.held_factors({factor: 0.0}, "factor")
         rows = fitted.examine(X, env, dose=dose, domain=domain, groups=groups).rows
+        if self._is_program():
+            with isolated():
+                return own.effect(fitted.fit, rows, outcome, index, level, contrast)
         drawn = None if (uncertainty := fitted.uncertainty()) is None else uncertainty.drawn
         return effects.effect(fitted.fit, fitted.summary, drawn, rows, outcome, index, level, family, contrast)
 
@@ -472,10 +507,20 @@ class CausalRepresentation(TransformerMixin, Estimator):
     def _signatures(self, options: Mapping[str, Any]) -> Sequence[Signature]:
         return options["signatures"]
 
-    def _from_state(self, state: Mapping[str, Any], options: Mapping[str, Any]) -> Representation:
+    def _from_state(self, state: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
+        if "program" in state:
+            return ProgramRepresentation.from_state(state, options)
         return Representation.from_state(state, self._signatures(options), options)
 
     def _attributes(self) -> dict[str, Any]:
+        if self._is_program():
+            fit = self._fitted.fit
+            sizes = {"latent_dim_": fit.latent_dim, "environments_": fit.spec.labels.get("env")}
+            return (
+                self._common_attributes(fit)
+                | sizes
+                | description_tables(fit.spec, fit.record.description, self._fitted.names)
+            )
         fit, signatures = self._fitted.fit, self._fitted.signatures
         mixing, found = signatures.mixing, [each.found.evidence for each in signatures.members]
         return {
@@ -489,3 +534,17 @@ class CausalRepresentation(TransformerMixin, Estimator):
             **{"outliers_": fit.record.outliers, "outlier_columns_": fit.record.outlier_columns},
             **{"nuisance_dim_": mixing.nuisance_dim, "restart_agreement_": fit.record.agreement},
         }
+
+
+def from_pyro(model: Callable[..., Any], guide: Callable[..., Any], *args: Any, **kwargs: Any) -> CausalRepresentation:
+    """Return a fitted estimator around a model and guide that you trained, for its verdict, queries, draws and file.
+
+    ``args`` and ``kwargs`` are the model's arguments, with all the rows. The estimator keeps the parameters' present
+    values, and reads rows in the same units. The factors are those of an `AutoEncoder`, or else the site ``"z"``.
+    """
+    with shielded():
+        outcome, factors = adopt("CausalRepresentation", model, guide, args, kwargs)
+    own_guide: Any = None if isinstance(guide, AutoEncoder) else guide
+    estimator = CausalRepresentation([], model=model, factors=factors, guide=own_guide)
+    estimator._conclude(outcome, estimator._options())  # noqa: SLF001
+    return estimator

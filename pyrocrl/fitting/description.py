@@ -32,15 +32,18 @@ _OUTSIDE = 1.5
 def describe_factors(fit: Fit, rows: Rows) -> dict[str, Tensor]:
     """From training rows with codes: ``loadings``, ``explained`` variance, and the extent of those rows."""
     rows = rows[:: 1 + len(rows) // fit.spec.affordable_rows(SOLVER_ROWS, 1)].flat()
-    z, x = fit.factors(rows).double(), read(rows.x)
-    x = x if fit.guide.preparation is None else fit.guide.preparation(x, **rows.given)
-    x = (x - x.nanmean(0)).nan_to_num()
+    x = read(rows.x) if fit.guide.preparation is None else fit.guide.preparation(read(rows.x), **rows.given)
+    found = describe_columns(fit.factors(rows), x)
+    return found | ({"reach": _distances(fit, found, rows).quantile(0.99, 0)} if fit.spec.measured else {})
+
+
+def describe_columns(z: Tensor, x: Tensor) -> dict[str, Tensor]:
+    z, x = z.double(), (x - x.nanmean(0)).nan_to_num()
     centred, spread = z - z.mean(0), x.square().mean(0).sqrt()
     loadings = (centred / z.std(0, correction=0).clamp_min(1e-12)).float().T @ x / len(x) / spread.clamp_min(1e-12)
     explained = (torch.linalg.qr(centred).Q.float().T @ x).square().sum(1) / x.square().sum().clamp_min(1e-12)
     found = {"loadings": loadings, "explained": explained, "centre": z.mean(0), "whitener": inverse_root(covariance(z))}
-    found["num_rows"] = torch.tensor(len(z))
-    return found | ({"reach": _distances(fit, found, rows).quantile(0.99, 0)} if fit.spec.measured else {})
+    return found | {"num_rows": torch.tensor(len(z))}
 
 
 def description_tables(spec: DataSpec, description: dict[str, Tensor], names: list[str]) -> dict[str, Any]:

@@ -52,10 +52,18 @@ class Representation:
     own: OwnFit | None = None
     sensed: Fit | None = None
 
+    def __post_init__(self) -> None:
+        for fit in filter(None, (self.builtin, self.sensed)):
+            fit.model.names = self.names
+
     @property
     def fit(self) -> Fit:
         """The one that answers the user."""
         return self.own or self.sensed or self.builtin
+
+    @property
+    def names(self) -> list[str]:
+        return self.signatures.names
 
     @property
     def weights(self) -> nn.ModuleDict:

@@ -50,7 +50,9 @@ def fit_representation(
     if env is None and not any(each.label == "env" for each in signatures):
         env, side["domain"] = side["domain"], None
     has_own = options.get("model") is not None
-    spec, rows = _read(title, options, X, env, has_own and env is not None or any(s.label for s in signatures), side)
+    spec, rows = read_input(
+        title, options, X, env, has_own and env is not None or any(s.label for s in signatures), side
+    )
     for name, values in spec.labels.items():
         check_sizes(rows.get(name), values, 1, name, pooled=True)
     _check_groups(rows)
@@ -120,7 +122,7 @@ def fingerprint(rows: Rows) -> str:
 
 
 @stage("Checking the rows")
-def _read(
+def read_input(
     title: str, options: Mapping[str, Any], X: Any, env: Any, labelled: bool, side: Mapping[str, Any]
 ) -> tuple[DataSpec, Rows]:
     columns = SideColumns.of(X, env, side["domain"], side["data"], options["covariates"], options["size_factors"])

@@ -1,5 +1,8 @@
 """Guides, and the one training loop."""
 
+from importlib import import_module
+from typing import Any
+
 from pyrocrl.inference.backbones import ConvBackbone
 from pyrocrl.inference.encoders import Encoder
 from pyrocrl.inference.guides import AmortizedGuide, EmptyGuide, SequenceGuide
@@ -10,6 +13,7 @@ from pyrocrl.io.rows import Rows
 
 __all__ = [
     "AmortizedGuide",
+    "AutoEncoder",
     "ConvBackbone",
     "DivergenceError",
     "EmptyGuide",
@@ -20,4 +24,15 @@ __all__ = [
     "SequenceGuide",
     "register",
     "train",
+    "warm_start",
 ]
+
+
+_HOMES = {"AutoEncoder": "guide", "warm_start": "start"}
+
+
+def __getattr__(name: str) -> Any:
+    """Two names live in a higher layer, since they use the signatures."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"pyrocrl.programs.{_HOMES[name]}"), name)

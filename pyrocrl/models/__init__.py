@@ -14,7 +14,7 @@ from pyrocrl.models.likelihoods import (
     StudentTLikelihood,
 )
 from pyrocrl.models.pairs import AgreementPenalty, OneChangePenalty
-from pyrocrl.models.penalties import Penalty, SupportPenalty, penalty_factor
+from pyrocrl.models.penalties import Penalty, SupportPenalty, invariance_factor, ioss_factor, penalty_factor
 from pyrocrl.models.priors import MixturePrior
 from pyrocrl.models.scm import LatentSCM
 from pyrocrl.models.sensors import SensorModel, Sensors
@@ -53,6 +53,8 @@ __all__ = [
     "SupportPenalty",
     "SwitchingModel",
     "Transitions",
+    "invariance_factor",
+    "ioss_factor",
     "penalty_factor",
     "sample_frame",
 ]

@@ -8,6 +8,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.distributions import TorchDistribution
+from pyro.poutine import runtime
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform, constraints
 
@@ -124,6 +125,8 @@ class LatentModel(nn.Module):
     ----------
     nuisance_dim
         The number of further directions that the decoder takes, which are standard normal at the site ``"nuisance"``.
+    names
+        The factors' names, by which `pyro.do` and ChiRho's ``do`` reach them. An estimator sets them.
 
     Examples
     --------
@@ -132,6 +135,8 @@ class LatentModel(nn.Module):
     >>> pyro.poutine.trace(model).get_trace(num_rows=5).nodes["z"]["value"].shape
     torch.Size([5, 2])
     """
+
+    names: Sequence[str] = ()
 
     def __init__(
         self,
@@ -168,7 +173,7 @@ class LatentModel(nn.Module):
             z = pyro.sample("z", self.prior(env, **conditions).expand_by(views).to_event(len(views)))
             if z.dim() < 2 + len(views):  # pyro.do leaves a forced value as it was given
                 z = z.expand(num_rows, *views, len(self.frame.bias))
-            rest = None
+            z, rest = self._intervened(z), None
             if self.nuisance_dim:
                 rest = pyro.sample(
                     "nuisance", dist.Normal(z.new_zeros(*views, self.nuisance_dim), 1.0).to_event(1 + len(views))
@@ -213,9 +218,29 @@ class LatentModel(nn.Module):
     def without_penalties(self) -> "LatentModel":
         """The same process and parameters with no factor statements, for likelihoods and model comparison."""
         plain = LatentModel(self.prior, self.frame, self.decoder, self.likelihood, nuisance=self.nuisance)
+        plain.names = self.names
         if hasattr(self, "assay"):
             plain.assay = self.assay
         return plain
+
+    def _intervened(self, z: Tensor) -> Tensor:
+        """The factors share one site, so a ``do`` that names one of them is applied here, through any SCM."""
+        # Neither library shows its handlers in public.
+        handlers = [each for each in runtime._PYRO_STACK if type(each).__name__ in ("DoMessenger", "Interventions")]  # noqa: SLF001
+        asked = {
+            name: value
+            for each in handlers
+            for name, value in vars(each).get("data", vars(each).get("actions")).items()
+        }  # type: ignore[union-attr]
+        if not self.names or not (asked := {name: asked[name] for name in asked.keys() - {"z", "x", "nuisance"}}):
+            return z
+        if unknown := [name for name in asked if name not in self.names]:
+            raise ValueError(f"Cannot intervene on {unknown[0]!r}. The factors are {', '.join(self.names)}.")
+        held = torch.tensor([name in asked for name in self.names], device=z.device)
+        columns = [asked.get(name, column) for name, column in zip(self.names, z.unbind(-1), strict=True)]
+        columns = [each(column) if callable(each) else each for each, column in zip(columns, z.unbind(-1), strict=True)]
+        values = torch.stack([torch.as_tensor(each).to(z).expand(z.shape[:-1]) for each in columns], -1)
+        return self.prior.scm.counterfactual(z, held, values) if hasattr(self.prior, "scm") else values
 
 
 class Assay(nn.Module):

@@ -1,6 +1,7 @@
 """Penalties, and the one way they enter a Pyro program."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import pyro
 from pyro import poutine
@@ -8,7 +9,8 @@ from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 
 from pyrocrl.docstrings import documented
-from pyrocrl.geometry.invariance import balanced_rows
+from pyrocrl.geometry.invariance import balanced_rows, decorrelate, mmd
+from pyrocrl.geometry.linear import each_particle
 from pyrocrl.geometry.support import ioss_penalty
 
 # Those of a vectorised ELBO, and of a parallel `Predictive`.
@@ -43,6 +45,34 @@ def penalty_factor(name: str, penalty: Tensor, *, weight: float, num_rows: int, 
             pyro.factor(name, total, has_rsample=True)
         else:
             pyro.factor(name, -total)
+
+
+def ioss_factor(name: str, z: Tensor, *, weight: float = 100.0, num_rows: int | None = None) -> None:
+    """State that the factors ``z``, ``(rows, latent_dim)``, have independent support.
+
+    This subtracts ``weight`` times their pairwise IOSS from each row's log density, inside the plate over rows or after
+    it. If it stands after a plate that subsamples, give that plate's full size as ``num_rows``.
+    """
+    _statement(name, "support", z, weight * ioss_penalty(z), num_rows)
+
+
+def invariance_factor(name: str, z: Tensor, env: Tensor, *, weight: float = 10.0, num_rows: int | None = None) -> None:
+    """State that the block ``z``, ``(rows, stable_dim)``, has one law under all the whole numbers in ``env``.
+
+    The penalty is the squared maximum mean discrepancy of the whitened block, and is scaled as `ioss_factor`'s is.
+    """
+    z = z[..., None] if z.shape == env.shape else z
+    _statement(name, "invariance", z, weight * each_particle(lambda rows: mmd(decorrelate(rows), env), z), num_rows)
+
+
+def _statement(name: str, signature: str, z: Tensor, penalty: Tensor, num_rows: int | None) -> None:
+    """A plate over rows repeats and rescales a factor by itself. The tags tell a warm start what is meant."""
+    inside = any(plate.name not in _PARTICLE_PLATES for plate in get_plates())
+    tags: Any = {"sums_rows": True, "signature": signature, "values": z}
+    with poutine.infer_config(config_fn=lambda _: tags):
+        pyro.factor(
+            name, -(penalty[..., None] if penalty.dim() else penalty) * (1 if inside else num_rows or z.shape[-2])
+        )
 
 
 class Penalty(nn.Module):

@@ -285,7 +285,7 @@ def test_a_broken_contract_names_the_site(fault, message, study, no_training):
 def test_other_mistakes_are_named_before_training(study, no_training):
     (data, y), model = study, Outcome()
     for options, given, message in [
-        ({"model": model.forward}, {"y": y}, "instances of torch.nn.Module"),
+        ({"model": "a text"}, {"y": y}, "must be a function or a torch module"),
         ({}, {"y": y}, "Pass model="),
         ({"model": model}, {"y": y[1:]}, r"data\['y'\] has shape \(1999,\), but X has 2000 rows"),
         ({"model": model}, {"x": y}, "Rename it"),

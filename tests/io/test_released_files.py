@@ -28,4 +28,4 @@ def test_a_released_file_gives_its_recorded_output(path):
 def test_every_estimator_has_a_file_in_the_current_format():
     assert {type(load(path)).__name__ for path in FIXTURES.glob(f"format_{FORMAT}/*.pt")} == set(
         crl.estimators.__all__
-    ) - {"load"}
+    ) - {"from_pyro", "load"}
