@@ -9,6 +9,7 @@ from torch import nn
 from pyrocrl.docstrings import documented
 from pyrocrl.estimators.representation import CausalRepresentation
 from pyrocrl.signatures import Interventions, Signature
+from pyrocrl.signatures.changes import Changes
 
 
 @documented(Interventions, CausalRepresentation)
@@ -16,6 +17,12 @@ class Interventional(CausalRepresentation):
     """Recover factors that cause each other, and their graph, from rows labelled by experiment.
 
     {assumptions}
+
+    Parameters
+    ----------
+    relative
+        Whether the rows are already changes from an untreated control, such as log ratios. No control rows or
+        replicates are needed. `response` then predicts without an SCM, and the factors have sparse loadings.
 
     Examples
     --------
@@ -38,6 +45,7 @@ class Interventional(CausalRepresentation):
         forbidden: Any = None,
         mechanisms: str = "auto",
         separator: str | None = None,
+        relative: bool = False,
         nuisance_dim: int | str = "auto",
         decoder: str | nn.Module = "auto",
         encoder: nn.Module | None = None,
@@ -60,4 +68,6 @@ class Interventional(CausalRepresentation):
         self._keep_options(locals())
 
     def _signatures(self, options: Mapping[str, Any]) -> Sequence[Signature]:
+        if options["relative"]:
+            return [Changes(options["control"], options["separator"])]
         return [Interventions(**{name: options[name] for name in Interventions().get_params()})]

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from pyrocrl.diagnostics.report import Report
 from pyrocrl.estimators.estimator import Estimator, entry_point, entry_points
+from pyrocrl.estimators.screens import ScreenQueries, has_experiments
+from pyrocrl.fitting import answers
 from pyrocrl.fitting.description import description_tables, readings
 from pyrocrl.fitting.design import sensor_tables
 from pyrocrl.fitting.export import to_arviz
@@ -47,10 +49,11 @@ _CAUSAL_ATTRIBUTES = (
     "target_probabilities_",
 )
 _POSTERIOR_TABLES = ("edges_", "shifts_")
+_RESPONSE_TABLES = ("response_evidence_", "hits_", "similarity_")
 
 
 @entry_points
-class CausalRepresentation(TransformerMixin, Estimator):
+class CausalRepresentation(TransformerMixin, Estimator, ScreenQueries):
     """Find the factors behind rows, from any signatures, under the built-in Pyro model or one of your own.
 
     Parameters
@@ -292,18 +295,17 @@ class CausalRepresentation(TransformerMixin, Estimator):
         ``dose`` is one number, one for each of those, or label -> number. By default each has its full effect.
         """
         self._check_draws("n", n)
-        held, fit = self._fitted.held_factors(do), self._fitted.fit
+        held = self._fitted.held_factors(do)
         if env is None and dose is not None:
             raise ValueError("dose says how much of an experiment to apply. Name the experiment in env.")
         if self._is_program():
             with isolated(as_seed(random_state)), torch.no_grad():
-                return fit.spec.scaling.restore(own.draw(fit, self._fitted.labelled(fit.blank(n), env), held))
-        if env is not None and not self._is_causal():
+                rows = self._fitted.labelled(self._fitted.fit.blank(n), env)
+                return self._fitted.fit.spec.scaling.restore(own.draw(self._fitted.fit, rows, held))
+        if env is not None and not has_experiments(self):
             raise ValueError("env applies experiments, which needs Interventions and the built-in model. Leave it out.")
-        under = None if env is None else queries.treatment(fit, env, dose, n)
         with isolated(as_seed(random_state)), torch.no_grad():
-            z = self._fitted.draw(n, held) if under is None else fit.model.prior.draw(n, held=held, **under)
-            return fit.spec.scaling.restore(fit.emit(z))
+            return answers.sample(self._fitted, n, held, env, dose)
 
     def diagnose(self, X: Any, env: Any = None, **side: Any) -> Report:
         """Test the assumptions on rows ``X``, and say what they identify. No true factor is needed.
@@ -382,7 +384,7 @@ class CausalRepresentation(TransformerMixin, Estimator):
         return self.__sklearn_is_fitted__() and isinstance(self._fitted, ProgramRepresentation)
 
     def _answers_queries(self) -> bool:
-        return self._is_causal() or self._is_program()
+        return has_experiments(self) or self._is_program()
 
     @available_if(_answers_queries)
     @entry_point
@@ -410,21 +412,23 @@ class CausalRepresentation(TransformerMixin, Estimator):
             raise ValueError("counterfactual needs a change. Pass do={name: value}, or experiments as under=.")
         if under is None and dose is not None:
             raise ValueError("dose goes with under. Pass the doses that the rows got as env_dose.")
-        held, rows = fitted.held_factors(do), fitted.examine(X, env, dose=env_dose, argument="env_dose").rows
+        held = fitted.held_factors(do)
         if self._is_program():
+            rows = fitted.examine(X, env, dose=env_dose, argument="env_dose").rows
             with isolated(as_seed(random_state)):
                 changed = own.counterfactual_rows(fitted.fit, rows, held, fitted.labelled(rows, under), num_draws)
-            answers = np.stack([fitted.fit.spec.scaling.restore(each) for each in changed])
-            return answers[0] if num_draws is None else answers
-        other = None if under is None else queries.treatment(fitted.fit, under, dose, len(rows))
-        query = partial(queries.counterfactual, fitted.fit, rows, partial(fitted.fit.spec.values, X, env), held, other)
+            restored = np.stack([fitted.fit.spec.scaling.restore(each) for each in changed])
+            return restored[0] if num_draws is None else restored
+        query = partial(answers.counterfactual, fitted, X, env, env_dose, held, under, dose)
         if num_draws is None:
             return query([None])[0]
         check_count("num_draws", num_draws)
+        if self._is_relative():
+            raise ValueError("relative=True fits no causal model to draw from. Use response(level=) for intervals.")
         if (uncertainty := fitted.uncertainty()) is None:
             raise ValueError(NO_SAMPLE)
         with isolated(as_seed(random_state)):
-            return np.stack(query(uncertainty.worlds(num_draws)))
+            return query(uncertainty.worlds(num_draws))
 
     @available_if(_is_causal)
     @entry_point
@@ -490,11 +494,14 @@ class CausalRepresentation(TransformerMixin, Estimator):
             if (uncertainty := self._fitted.uncertainty()) is None:
                 raise AttributeError(f"{name}: {NO_SAMPLE}")
             return getattr(uncertainty, name.rstrip("_")).copy()
+        if name in _RESPONSE_TABLES and self._fitted.builtin.record.responses is not None:
+            return getattr(self._fitted, name.rstrip("_")).copy()
         return super().__getattr__(name)
 
     def __dir__(self) -> list[str]:
         causal = (*_CAUSAL_ATTRIBUTES, *_POSTERIOR_TABLES) if hasattr(self, "graph_") else ()
-        return sorted({*super().__dir__(), *causal})
+        responses = self.__sklearn_is_fitted__() and self._fitted.builtin.record.responses is not None
+        return sorted({*super().__dir__(), *causal, *_RESPONSE_TABLES * responses})
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

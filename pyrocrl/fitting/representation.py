@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -21,7 +22,11 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import DataSpec, Examined
 from pyrocrl.mixing.selection import make_mixing
 from pyrocrl.models.sensors import Sensors
+from pyrocrl.responses import tables
+from pyrocrl.responses.means import Means
+from pyrocrl.responses.predictor import Predictor
 from pyrocrl.signatures import Interventions, Signature
+from pyrocrl.signatures.changes import Changes
 from pyrocrl.signatures.combination import Combination
 from pyrocrl.signatures.inputs import check_combination, with_measured
 from pyrocrl.signatures.interventions.queries import warn_if_mixed
@@ -93,6 +98,26 @@ class Representation:
             return None
         return vars(self).setdefault("_uncertainty", Uncertainty(self.signatures, self.builtin))
 
+    def predictor(self) -> Predictor:
+        """What predicts responses. It learns from the conditions' means on first use."""
+        if (means := self.builtin.record.responses) is None:
+            raise ValueError("This model keeps no responses: it is of images, or of an earlier release. Refit a table.")
+        return vars(self).setdefault(
+            "_predictor", Predictor(self.builtin, Means.from_state(means), self.summary is not None)
+        )
+
+    @cached_property
+    def response_evidence(self) -> pd.DataFrame:
+        return tables.evidence(self.predictor())
+
+    @property
+    def hits(self) -> pd.DataFrame:
+        return tables.hits(self.predictor(), self.summary and self.summary.experiments_)
+
+    @property
+    def similarity(self) -> pd.DataFrame:
+        return tables.similarity(self.predictor())
+
     def top_columns(self, rows: Rows, z: Tensor, top: int) -> pd.DataFrame:
         """The columns that the rows' factors ``z`` move most, with intervals where the frame has a posterior."""
         uncertainty = self.uncertainty() if self.own is None else None
@@ -143,6 +168,7 @@ class Representation:
                     f"fit was given doses, so labels need theirs. Pass {argument}=, or NaN for the full effect."
                 )
             dose = side.dose
+        dose = None if isinstance(self.signatures.owner, Changes) else dose
         data = {**named, **(data or {})}
         groups = side.groups if groups is None and columns is not None and side.groups in columns else groups
         more = {"X_other": X_other, "measured": measured, "data": data, "dose": dose, "groups": groups}

@@ -13,6 +13,7 @@ from pyrocrl.fitting.description import describe_factors
 from pyrocrl.fitting.design import batch_caveats, batch_checks, control_findings, find_design, leeway
 from pyrocrl.fitting.own import check_own, fit_own
 from pyrocrl.fitting.representation import Representation
+from pyrocrl.fitting.responses import conditions_of, num_programmes, relative_options
 from pyrocrl.fitting.run import fit_rows
 from pyrocrl.fitting.session import Outcome, run_fit
 from pyrocrl.fitting.uncertainty import summarize
@@ -31,6 +32,7 @@ from pyrocrl.mixing.selection import select_size
 from pyrocrl.mixing.wide_sizing import with_nuisance
 from pyrocrl.models.likelihoods import COUNTS
 from pyrocrl.progress import stage
+from pyrocrl.responses.means import measure
 from pyrocrl.signatures import Auxiliary, Domains, Signature
 from pyrocrl.signatures.combination import Combination
 from pyrocrl.signatures.inputs import (
@@ -45,6 +47,7 @@ def fit_representation(
     title: str, signatures: Sequence[Signature], options: Mapping[str, Any], X: Any, env: Any, **side: Any
 ) -> Outcome:
     """Check the input, decide the sizes, and fit. ``side`` holds the keywords of the estimator's ``fit``."""
+    options = relative_options(options, env)
     check_combination(signatures, env, side["domain"], side["X_other"], side["dose"])
     signatures = with_measured(signatures, side["measured"] is not None)
     if env is None and not any(each.label == "env" for each in signatures):
@@ -59,6 +62,10 @@ def fit_representation(
     given, codes = spec.labels.get("env", []), rows.env if "env" in spec.labels else torch.zeros(0)
     if (spec := with_ordered_labels(signatures, spec)).labels.get("env", []) != given:
         rows = rows.having(env=spec.conditions(given, len(given))["env"][codes])
+    grouping = None if has_own else conditions_of(signatures, spec, X, env, side["dose"], len(rows))
+    if relative := bool(options.get("relative")):  # only the responses read labels and doses
+        spec, rows = replace(spec, dosed=False), rows.having(dose=None, unit=None)
+        options = {**options, "latent_dim": num_programmes(rows, options["latent_dim"])}
     own_names = list(side["data"] or {})
     plain = rows.having(**dict.fromkeys(own_names))
     if has_own:
@@ -87,8 +94,10 @@ def fit_representation(
         fit.record.error = fit.error(described)
         fit.record.summary = summarize(found, fit, described.having(x=fit.factors(described), code=None))
         fit.record.description |= describe_factors(fit, described) | {"stability": found.stability(fit, described)}
+        if grouping is not None:
+            fit.record.responses = measure(fit, plain, grouping, relative, side["dose"] is not None).get_state()
         untrained = steering.max_steps == 0 and steering.init == "random"
-        left = [] if untrained else mixing.findings(fit, described)
+        left = [] if untrained or relative else mixing.findings(fit, described)
         findings = [*_outliers(fit, plain), *left, *found.findings(fit, described, explained=not left)]
         findings += Assessment([], batch_checks(fit, sensors, as_read, found.names)).warnings() + batch_caveats(fit)
         findings += control_findings(fit, plain, plain if spec.batches == "domain" else as_read, given, codes)

@@ -42,6 +42,8 @@ class Record:
     description: dict[str, Tensor] = field(default_factory=dict)
     # The covariance of a row's error in its factors.
     error: Tensor | None = None
+    # Each condition's mean response, with its sampling error.
+    responses: dict[str, Any] | None = None
 
 
 class Fit:

@@ -117,6 +117,9 @@ class SideColumns:
 def read_dose(X: Any, dose: Any, num_rows: int) -> Tensor:
     """Each row's dose, from a number for all, one for each, or the name of a column. NaN stands for the full effect."""
     given = named_column(X, dose, "dose") if isinstance(dose, str) else dose
+    if pd.api.types.is_list_like(given) and getattr(given, "dtype", object) == np.dtype(object):
+        # The SCM takes one dose for a row. Of a dict by parts, that is their mean.
+        given = [pd.Series(each, dtype=float).mean() if isinstance(each, Mapping) else each for each in given]
     values = as_matrix([given] * num_rows if np.ndim(given) == 0 else given, "dose", None, True, allow_missing=True)
     if values.shape != (num_rows, 1):
         raise ValueError(f"dose must hold one number for each of {num_rows} rows, got shape {np.shape(given)}.")

@@ -1,6 +1,6 @@
 """Rows under experiments, new or counterfactual, from a fitted SCM."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyrocrl.inference.fit import Fit
 from pyrocrl.io.arrays import listing
+from pyrocrl.io.labels import parts_of, plain
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import chunk_rows, chunks, read
 from pyrocrl.models.equations import Kind
@@ -30,23 +31,30 @@ def warn_if_mixed(summary: Summary, indices: Iterable[int]) -> None:
             warn(f"{name!r} is not identified (see diagnose), so this may be no causal answer.")
 
 
-def treatment(fit: Fit, under: Any, dose: Any, num_rows: int) -> dict[str, Tensor]:
-    """What the prior is told of rows that all get one label, a list of labels, or a dict of labels' doses."""
+def applied(under: Any, dose: Any, separator: str | None) -> dict[Hashable, Any]:
+    """The dose of each label, from one label, a list of labels, or a dict of labels' doses. A part may have its own."""
     if isinstance(under, Mapping):
         if dose is not None:
             raise ValueError("The doses are given twice: beside the labels, and in dose. Keep one.")
         under, dose = list(under), dict(under)
-    labels = (list(under) if isinstance(under, list | set | np.ndarray) else [under]) or fit.spec.labels["env"][:1]
+    labels = list(map(plain, under if isinstance(under, list | set | np.ndarray) else [under]))
     if isinstance(dose, Mapping):
-        if unknown := [label for label in dose if label not in labels]:
+        parts = [part for label in labels for part in parts_of(label, separator)]
+        if unknown := [label for label in dose if label not in labels + parts]:
             raise ValueError(
                 f"dose has the labels {listing(unknown)}, which are not among those applied. Leave them out."
             )
-        doses = [dose.get(label) for label in labels]
+        by_part = [{part: dose[part] for part in parts_of(label, separator) if part in dose} for label in labels]
+        doses = [dose.get(label, own or None) for label, own in zip(labels, by_part, strict=True)]
     else:
         doses = list(dose) if np.ndim(dose) and len(dose) == len(labels) > 1 else [dose] * len(labels)
+    return dict(zip(labels, doses, strict=True))
+
+
+def treatment(fit: Fit, doses: Mapping[Hashable, Any], num_rows: int) -> dict[str, Tensor]:
+    """What the prior is told of rows that all get these labels."""
     codes, amounts = list[int](), list[Tensor]()
-    for label, amount in zip(labels, doses, strict=True):
+    for label, amount in (doses or {fit.spec.labels["env"][0]: None}).items():
         named = torch.cat([part.flatten() for part in fit.spec.conditions([label], 1).values()]).tolist()
         given = torch.full((num_rows,), torch.nan) if amount is None else fit.spec.doses(None, amount, num_rows)
         for code in (code for code in named if code not in codes):

@@ -54,7 +54,7 @@ class Interventions(Signature):
     by ``kind`` to cut from its parents, is identified up to shift and scale, and any other that is hit up to its
     ancestors. Rows may escape their experiment, and get it at a ``dose``. Factors have mean 0 and standard deviation 1
     in the control, unless ``values`` gives them units. The penalties are at the sites ``"do"`` and ``"ioss"``. The
-    estimator gains ``counterfactual``, ``effect`` and ``responded``.
+    estimator gains ``response``, ``interactions``, ``counterfactual``, ``effect`` and ``responded``.
 
     Parameters
     ----------
@@ -98,6 +98,12 @@ class Interventions(Signature):
         A table of the above by label, with the ``main_target``, its ``move`` at full effect, its false discovery
         rate ``fdr`` against labels drawn from the control, and any dose curve's
         ``half_dose`` and ``hill_slope``, from the ``lowest_dose`` to the ``highest_dose``.
+    hits_, similarity_
+        Each label's ``fdr``, the ``size`` of its response in standard deviations, and the columns in which it most
+        ``rises`` and ``falls``. And the cosine between the responses of every two labels.
+    response_evidence_
+        The root mean squared error of ``response`` on combinations and doses that were left out, beside no change, the
+        mean response, adding effects and the nearest doses, and the ``coverage`` of its 90% intervals.
     values_
         The value at which each hard experiment pinned its targets.
     blocks_
