@@ -161,9 +161,11 @@ def drug_pairs(draw: int, seed: int) -> Result:
     rows = pd.read_csv(data_file("korkut.csv"))
     X, drugs = rows.iloc[:, 3:].to_numpy(), rows["drug"]
     single = ~drugs.str.contains("+", regex=False).to_numpy()
-    model, cost = fitted(crl.Interventional(separator="+"), seed, X[single], drugs[single])
-    ours = np.stack([model.sample(500, env=pair, random_state=0).X.mean(0) for pair in drugs[~single]])
-    lower = pd.DataFrame(X[single]).groupby(drugs[single].to_numpy()).first()
+    model = crl.Interventional(separator="+", relative=True)
+    model, cost = fitted(model, seed, X[single], drugs[single], dose=rows["rel_dose"][single])
+    ours = model.response(drugs[~single], rows["rel_dose"][~single]).to_numpy()
+    low = single & (rows["rel_dose"] == 1).to_numpy()
+    lower = pd.DataFrame(X[low], drugs[low])
     added = np.stack([lower.loc[pair.split("+")].sum() for pair in drugs[~single]])
     shares = [1 - np.square(each - X[~single]).sum() / np.square(X[~single]).sum() for each in (ours, added)]
     return Result(*shares, np.nan, np.nan, np.nan, cost["cpu_seconds"], None)

@@ -21,6 +21,7 @@ OPTIONS = {
     "--control": "control",
     "--kind": "kind",
     "--separator": "separator",
+    "--relative": "relative",
     "--stable-dim": "stable_dim",
     "--num-components": "num_components",
     "--num-regimes": "num_regimes",
@@ -45,7 +46,7 @@ _KINDS = ("auto", "hard", "perfect", "imperfect", "soft", "shift")
 # An option is told from the plain word by an underscore or a following "=". In quotes it is some column's name.
 _OPTION = re.compile(rf"(?<![\w'-])(?:({'|'.join(_FLAGS)})=|({'|'.join(name for name in _FLAGS if '_' in name)})\b)")
 _ONLY_FOR = {
-    **dict.fromkeys(("--control", "--kind", "--separator", "--dose"), ("interventions",)),
+    **dict.fromkeys(("--control", "--kind", "--separator", "--relative", "--dose"), ("interventions",)),
     "--domain": ("interventions", "switching"),
     "--stable-dim": ("domains",),
     "--num-components": ("mixture",),
@@ -61,8 +62,8 @@ _FILE = (
 )
 _FIT = """\
 Find the factors behind the rows of FILE. Writes factors.csv, model.pt, posterior.nc and
-report.html to DIR, with edges.csv and experiments.csv for interventions, and prints how far
-the factors are identified.
+report.html to DIR, and prints how far the factors are identified. For interventions it adds
+edges.csv, experiments.csv, loadings.csv, hits.csv and responses.csv.
 
 methods:
   support        rows alone; the factors are bounded
@@ -131,6 +132,19 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     transform.add_argument("--segments", action="store_true", help="switching: write the stays in each regime instead")
     _add_columns(transform, fitting=False)
 
+    predict = commands.add_parser(
+        "predict",
+        help="predict what experiments do, also at new doses and in new combinations",
+        description="Write each column's expected change from the control's mean, with its interval.",
+    )
+    predict.add_argument("model", type=_path, metavar="MODEL", help="the model.pt of a fit to interventions")
+    predict.add_argument("conditions", nargs="+", metavar="LABEL", help="an experiment, or a combination such as A+B")
+    dose = "an amount, or PART=AMOUNT; repeat it for several amounts, or for each part (the full effect)"
+    predict.add_argument("--dose", type=_dose, action="append", default=[], help=dose)
+    predict.add_argument("--level", type=float, default=0.9, help="of the interval (%(default)s)")
+    predict.add_argument("--out", required=True, type=_path, metavar="FILE", help="the CSV file to write")
+    predict.add_argument("--force", action="store_true", help="replace that file")
+
     for command in (fit, transform):
         command.add_argument("--force", action="store_true", help="replace earlier results")
         command.add_argument("--quiet", action="store_true", help="say only notes, warnings and errors on stderr")
@@ -176,6 +190,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         help=f"interventions: {', '.join(_KINDS)}; or LABEL=KIND for one experiment, which may be repeated (auto)",
     )
     add("--separator", metavar="TEXT", help="interventions: what joins the parts of a combination, as + does in A+B")
+    add("--relative", action="store_const", const=True, help="interventions: rows are already changes from a control")
     add("--stable-dim", type=size, metavar="N", help="domains: number of stable factors (auto)")
     add("--num-components", type=size, metavar="K", help="mixture: number of clusters (auto)")
     add("--num-regimes", type=size, metavar="K", help="switching: number of regimes (auto)")
@@ -280,6 +295,15 @@ def _kind(text: str) -> tuple[str | None, str]:
     if kind not in _KINDS:
         raise argparse.ArgumentTypeError(f"{kind!r} is none of {', '.join(_KINDS)}")
     return label if equals else None, kind
+
+
+def _dose(text: str) -> tuple[str | None, float]:
+    """The part, or ``None`` for all, and its amount."""
+    part, equals, amount = text.rpartition("=")
+    try:
+        return part if equals else None, float(amount)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor PART=AMOUNT") from None
 
 
 def _method(text: str) -> str:

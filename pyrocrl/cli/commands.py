@@ -16,6 +16,7 @@ from pyrocrl.cli.arguments import LABELLED, estimator_options, in_flags
 from pyrocrl.cli.console import Console
 from pyrocrl.cli.inputs import RowInput, SequenceInput
 from pyrocrl.cli.outputs import Outputs
+from pyrocrl.cli.screens import run_predict, write_hits, write_responses
 from pyrocrl.datasets import fetch
 from pyrocrl.demo import run_demo
 from pyrocrl.diagnostics.export import without_rows
@@ -83,7 +84,7 @@ class _Fit:
         path.write_bytes(buffer.getbuffer())
 
     def write_loadings(self, path: Path) -> None:
-        write_csv(self.model.loadings_.T.rename_axis(index="column", columns=None).reset_index(), path)
+        write_csv(self.model.loadings_.T.rename_axis(index="column", columns=None).reset_index(allow_duplicates=True), path)
 
     def write_segments(self, path: Path) -> None:
         write_csv(self.given.segments(self.model), path)
@@ -102,8 +103,10 @@ class _Fit:
 
 DERIVED = {"factors.csv": _Fit.write_factors, "report.html": _Fit.write_report, "posterior.nc": _Fit.write_posterior}
 _LOADINGS = {"loadings.csv": _Fit.write_loadings}
-_PARTICULAR = dict.fromkeys(METHODS, _LOADINGS) | {
-    "interventions": _LOADINGS | {"edges.csv": _Fit.write_edges, "experiments.csv": _Fit.write_experiments},
+_CAUSAL = {"edges.csv": _Fit.write_edges, "experiments.csv": _Fit.write_experiments}
+_SCREEN = {"hits.csv": write_hits, "responses.csv": write_responses}
+_PARTICULAR: dict[str, dict[str, Any]] = dict.fromkeys(METHODS, _LOADINGS) | {
+    "interventions": _LOADINGS | _CAUSAL | _SCREEN,
     "switching": {"segments.csv": _Fit.write_segments, "usage.csv": _Fit.write_usage},
 }
 
@@ -114,9 +117,8 @@ def run(arguments: Namespace) -> int:
         with console.plain_warnings():
             if arguments.command == "demo":
                 return _demo(arguments.out)
-            return {"fetch": run_fetch, "fit": run_fit, "transform": run_transform}[arguments.command](
-                arguments, console
-            )
+            commands = {"fetch": run_fetch, "fit": run_fit, "transform": run_transform, "predict": run_predict}
+            return commands[arguments.command](arguments, console)
     except (ValueError, DivergenceError) as error:
         console.error(str(error))
     except OSError as error:
@@ -176,6 +178,8 @@ def run_fit(arguments: Namespace, console: Console) -> int:
     stale = sorted(name for name in others if (outputs.folder / name).exists())
     if stale and (outputs.folder / "model.pt").exists():
         console.warn(f"This fit does not write {listing(stale)}. Delete what is left of an earlier one.")
+    lacking = [*_CAUSAL] * bool(arguments.relative) + [*_SCREEN] * bool(model.spec_.image_shape)
+    derived = {name: writer for name, writer in derived.items() if name not in lacking}
     return _write_results(_Fit(model, given, arguments.posterior_rows), derived, outputs, console)
 
 
@@ -253,7 +257,7 @@ def _prepare(arguments: Namespace, data: Data, options: dict[str, Any], console:
             f"--method {arguments.method} needs a label for each row. Name its column with --env"
             + (f", perhaps {listing(fitting)}." if fitting else ", or put images in a subfolder for each label.")
         )
-    if arguments.method == "interventions":
+    if arguments.method == "interventions" and (not arguments.relative or arguments.control or arguments.kind):
         options |= _experiments(options, pd.unique(data.env).tolist())
     if len(data.X.shape) - (switching and _is_stacked(data, arguments.sequence)) > 2:
         options.setdefault("decoder", "conv")

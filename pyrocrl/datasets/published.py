@@ -166,7 +166,7 @@ SOURCES = {
     "korkut": Source(
         "Protein and phenotype log ratios of melanoma cells under twelve drugs, alone and in pairs.",
         "Korkut et al., eLife 2015, from sanderlab/CellBox (MIT).",
-        "--method non-gaussian --exclude dose",
+        "--method interventions --env drug --dose dose --separator + --relative",
         _korkut,
     ),
     "lincs": Source(

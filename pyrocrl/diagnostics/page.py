@@ -42,6 +42,8 @@ def render(report: "Report") -> str:
     tables = {
         "Edges": None if report.edges is None else report.edges.nlargest(_ROWS_SHOWN, "probability"),
         "Experiments": None if report.experiments is None else report.experiments.reset_index().head(_ROWS_SHOWN),
+        "Hits": None if report.hits is None else report.hits.reset_index().head(_ROWS_SHOWN),
+        "Errors on left-out conditions": None if report.responses is None else report.responses.reset_index(),
         "Every check": report.checks.sort_values("passed", kind="stable").drop(columns="finding"),
         "The columns that each factor moves most": report.columns,
         "Where simulated rows differ most": report.predictive[report.predictive["flagged"]].reset_index().head(50),

@@ -33,7 +33,7 @@ _HEADLINES = {
 class Report:
     """What the data identify, judged without the true factors.
 
-    An estimator's ``diagnose`` builds it. The attributes down to ``premise`` are also the constructor's arguments.
+    An estimator's ``diagnose`` builds it. The attributes down to ``responses`` are also the constructor's arguments.
 
     Attributes
     ----------
@@ -70,6 +70,8 @@ class Report:
         Each ``measured`` value of a ``quantity``, with its cross-validated ``reading`` and ``ridge`` regression's.
     premise
         What the claims rest on that no data can test.
+    hits, responses
+        Under `Interventions`, the estimator's ``hits_`` and ``response_evidence_``.
     headline, weakest, notes, max_k
         The verdict in plain words, the factor with the least support, remarks on the fit, and the limit for Pareto k.
 
@@ -100,6 +102,8 @@ class Report:
     experiments: pd.DataFrame | None = None
     readings: pd.DataFrame | None = None
     premise: str = ""
+    hits: pd.DataFrame | None = None
+    responses: pd.DataFrame | None = None
 
     @classmethod
     def of(cls, estimator: str, found: Assessment, names: Sequence[str], level: str, **tables: Any) -> "Report":

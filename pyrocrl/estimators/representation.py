@@ -12,6 +12,7 @@ from sklearn.base import TransformerMixin
 from sklearn.utils.metaestimators import available_if
 from torch import Tensor, nn
 
+from pyrocrl.budgets import SOLVER_ROWS
 from pyrocrl.diagnostics.report import Report
 from pyrocrl.estimators.estimator import Estimator, entry_point, entry_points
 from pyrocrl.estimators.screens import ScreenQueries, has_experiments
@@ -368,12 +369,14 @@ class CausalRepresentation(TransformerMixin, Estimator, ScreenQueries):
 
         ``effect`` is the standard deviation that the factor causes in the column, over the column's own, and ``slope``
         is the straight part of that, with its sign. ``low`` and ``high`` are its 90% interval over the frame's
-        posterior. Counts are compared as log-rates, with their noise.
+        posterior. For counts, ``slope`` is the correlation with the logs of normalised counts, as in ``loadings_``.
         """
         check_count("top", top)
         fit, rows = self._fitted.fit, self._fitted.examine(X, data=data).rows
         with isolated():
-            z = fit.transform(rows := rows[rows.some(1000)])
+            z = fit.transform(
+                rows := rows[rows.some(fit.spec.affordable_rows(SOLVER_ROWS, 1) if fit.spec.scaling.counts else 1000)]
+            )
             return self._fitted.top_columns(rows, z, top)
 
     def _is_causal(self) -> bool:

@@ -20,6 +20,7 @@ from pyrocrl.io.matrices import annotations
 from pyrocrl.io.options import check_value
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import DataSpec, Examined
+from pyrocrl.io.stored import read
 from pyrocrl.mixing.selection import make_mixing
 from pyrocrl.models.sensors import Sensors
 from pyrocrl.responses import tables
@@ -122,9 +123,15 @@ class Representation:
         """The columns that the rows' factors ``z`` move most, with intervals where the frame has a posterior."""
         uncertainty = self.uncertainty() if self.own is None else None
         frames = None if uncertainty is None else uncertainty.frames()
-        return top_columns(
-            *self.fit.response(rows, z), z, self.signatures.names, self.fit.spec.column_names, top, frames
-        )
+        names = self.signatures.names, self.fit.spec.column_names
+        if not self.fit.spec.scaling.counts:
+            return top_columns(*self.fit.response(rows), z, *names, top, frames)
+        # A decoder of counts swings most in the abundant columns, whatever the factor, so they go by correlation.
+        x, unit = self.builtin.guide.preparation(read(rows.x), **rows.given), z.std(0).clamp_min(1e-12)
+        x = (x - x.nanmean(0)).nan_to_num()
+        slopes = ((z - z.mean(0)) / unit.square()).T @ x / max(1, len(x) - 1)
+        frames = None if frames is None else (frames.mT * (unit / unit[:, None]).square()).inverse()
+        return top_columns(lambda moved: moved @ slopes, x.std(0), z, *names, top, frames)
 
     def examine(
         self,

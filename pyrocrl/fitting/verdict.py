@@ -26,6 +26,7 @@ from pyrocrl.io.stored import read
 from pyrocrl.mixing.base import Mixing
 from pyrocrl.plots.measurements import wavelengths
 from pyrocrl.progress import stage
+from pyrocrl.responses.report import screen_parts
 from pyrocrl.signatures.refits import agreement_checks
 
 _MIN_ROWS = 20
@@ -83,6 +84,9 @@ def diagnose(representation: Representation, data: Examined, estimator: Any) -> 
             pd.DataFrame(z.numpy(), data.names, names),
             first.select(torch.randperm(len(z))[: spec.affordable_rows(200, 250)].sort().values),
         )
+        if builtin.record.responses is not None:
+            more, drawn = screen_parts(representation, sample, _labels(fit, data)["env"])
+            tables, pictures = tables | more, drawn + pictures
         return Report.of(
             spec.title,
             found,

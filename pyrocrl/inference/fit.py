@@ -150,17 +150,9 @@ class Fit:
         return self.decoded(self.with_codes(some.flat())).lack_of_fit(degree)
 
     @torch.no_grad()
-    def response(self, rows: Rows, z: Tensor) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    def response(self, rows: Rows) -> tuple[Callable[[Tensor], Tensor], Tensor]:
         """The map from factors to columns on which effects are compared, and each column's spread on that scale."""
-        model, scaling = self.model, self.spec.scaling
-        if scaling.counts:  # a rare column's log-rate swings most, and is seen least
-
-            def log_rates(z: Tensor) -> Tensor:
-                return model.output(model.frame.inverse(z))
-
-            logs = log_rates(z)
-            noise = 1 / model.likelihood.slopes(logs, logs)[1].median(0).values
-            return log_rates, (logs.var(0, correction=0) + noise).sqrt()
+        scaling = self.spec.scaling
         if scaling.bounded and not scaling.image_shape:
             return self.decode, read(rows.x).flatten(0, -2).nan_to_num().std(0)
         return self.decode, torch.from_numpy(scaling.spread > 0).float()

@@ -120,7 +120,7 @@ class OwnFit(Fit):
         drawn = rows.having(code=z).mapped(draw)
         return drawn[:, : self.latent_dim], drawn[:, self.latent_dim :]
 
-    def response(self, rows: Rows, z: Tensor) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    def response(self, rows: Rows) -> tuple[Callable[[Tensor], Tensor], Tensor]:
         return self.decode, read(rows.x).nan_to_num().std(0)
 
     def score(self, rows: Rows) -> float:

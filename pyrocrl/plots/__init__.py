@@ -11,6 +11,7 @@ from pyrocrl.plots.graphs import edges, graph, shifts
 from pyrocrl.plots.images import counterfactuals, reconstructions, traversals
 from pyrocrl.plots.measurements import calibration, explained_variance, spectra
 from pyrocrl.plots.regimes import regime_graphs, regime_probabilities
+from pyrocrl.plots.screens import embedding, response_errors, similarity
 
 __all__ = [
     "calibration",
@@ -18,6 +19,7 @@ __all__ = [
     "domain_ranges",
     "dose_response",
     "edges",
+    "embedding",
     "environment_shifts",
     "explained_variance",
     "graph",
@@ -27,7 +29,9 @@ __all__ = [
     "recovery",
     "regime_graphs",
     "regime_probabilities",
+    "response_errors",
     "shifts",
+    "similarity",
     "spectra",
     "support_pairs",
     "top_columns",

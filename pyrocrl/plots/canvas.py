@@ -60,6 +60,17 @@ def heatmap(table: pd.DataFrame, ax: "Axes", **style: Any) -> None:
         axis.set_ticks(axis.get_ticklocs(), shown, rotation=90 * upright, **PLAIN)
 
 
+def clustered(values: np.ndarray) -> np.ndarray:
+    """An order of the rows that brings those of like direction together."""
+    from scipy.cluster.hierarchy import leaves_list, linkage
+
+    values = np.nan_to_num(values)
+    values = values / (np.linalg.norm(values, axis=1, keepdims=True) + 1e-12)
+    return (
+        leaves_list(linkage(values, "average", optimal_ordering=len(values) < 200)) if len(values) > 1 else np.arange(1)
+    )
+
+
 def intervals(ax: "Axes", names: Sequence[str], centres: Any, lows: Any, highs: Any, solid: Any) -> None:
     """A row for each name, coloured by its sign where its interval leaves out 0."""
     places = np.arange(len(names))

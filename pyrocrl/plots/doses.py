@@ -30,11 +30,11 @@ def dose_response(
     ``fit``, points show their means with two standard errors. ``labels`` picks the curves: by default the ten largest.
     """
     table = getattr(model, "experiments_", model)
-    if not isinstance(table, pd.DataFrame) or "half_dose" not in table or table["half_dose"].isna().all():
+    if not isinstance(table, pd.DataFrame) or "reached" not in table or table["reached"].isna().all():
         raise ValueError(
             "There is no dose curve. Fit Interventional with dose=, to an experiment at two doses or more."
         )
-    table = table[table["half_dose"].notna()]
+    table = table[table["reached"].notna()]
     if labels is None:
         labels = table.index[table["move"].abs().rank(ascending=False, method="first") <= _MAX_CURVES].tolist()
     if unknown := [label for label in labels if label not in table.index]:
@@ -44,7 +44,8 @@ def dose_response(
     for label in labels:
         curve = table.iloc[table.index.get_loc(label)]
         doses = np.geomspace(curve["lowest_dose"] / 3, curve["highest_dose"] * 3, 200)
-        moves = curve["efficacy"] * curve["move"] / (1 + (curve["half_dose"] / doses) ** curve["hill_slope"])
+        odds = (1 / curve["reached"] - 1) * (curve["highest_dose"] / doses) ** curve["hill_slope"]
+        moves = curve["efficacy"] * curve["move"] / (1 + odds)
         tried = (doses >= curve["lowest_dose"]) & (doses <= curve["highest_dose"])
         (line,) = ax.plot(doses[tried], moves[tried], label=(name := f"{label} on {curve['main_target']}"))
         lines[line] = name

@@ -7,7 +7,7 @@ import pandas as pd
 
 from pyrocrl.io.arrays import as_matrix, listing
 from pyrocrl.io.labels import code_labels, ordered, read_labels
-from pyrocrl.plots.canvas import PLAIN, axes, heatmap, names_of
+from pyrocrl.plots.canvas import PLAIN, axes, clustered, heatmap, names_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,6 +19,7 @@ def environment_shifts(
     """A heat map, environments by factors, of each mean's distance from the ``control``'s, or else from the pooled one.
 
     Distances are in that reference's standard deviations. Pass an estimator's ``targets_`` to outline what was hit.
+    Over twelve labels are clustered, and the largest fifth of them lie beyond the colour scale.
     """
     table, codes, labels = _labelled(Z, env)
     if control is not None and control not in labels:
@@ -26,8 +27,13 @@ def environment_shifts(
     reference = table if control is None else table[codes == labels.index(control)]
     shifts = (table.groupby(codes).mean() - reference.mean()) / reference.std()
     shifts = shifts.set_axis([str(label) for label in labels])
-    ax = axes(ax, (0.7 * table.shape[1] + 3, 0.4 * len(labels) + 1.5))
-    limit, bar = max(1.0, shifts.abs().max().max()), {"label": "shift of the mean, in sd"}
+    many, largest = len(labels) > 12, shifts.abs().max(axis=1)
+    if many:  # one huge effect would leave every other cell white
+        order = clustered(shifts.to_numpy())
+        shifts, labels = shifts.iloc[order], [labels[row] for row in order]
+    ax = axes(ax, (0.7 * table.shape[1] + 3 + many, (0.22 if many else 0.4) * len(labels) + 1.5))
+    limit = max(1.0, largest.quantile(0.8 if many else 1))
+    bar = {"label": "shift of the mean, in sd", "extend": "both" if many else "neither"}
     heatmap(shifts, ax, vmin=-limit, vmax=limit, cmap="vlag", annot=shifts.size <= 144, fmt="z.1f", cbar_kws=bar)
     for row, label in enumerate(labels):
         for name in (targets or {}).get(label, []):

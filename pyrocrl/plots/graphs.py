@@ -12,8 +12,8 @@ from pyrocrl.plots.canvas import FALLS, PLAIN, RISES, axes, intervals
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# Edges are drawn from this probability, and dashed below the next.
-_POSSIBLE, _SURE = 0.25, 0.9
+# Edges are dashed below this probability.
+_SURE = 0.9
 # Beyond this many edges their widths alone show their weights.
 _MAX_LABELLED = 30
 _RADIUS = 0.2
@@ -80,11 +80,10 @@ def _table(model: Any, name: str, columns: set[str], top: int) -> pd.DataFrame:
 
 
 def _with_posterior(fitted: nx.DiGraph, table: pd.DataFrame | None) -> nx.DiGraph:
-    """The fitted edges, and the other possible ones that close no cycle."""
+    """The fitted edges and no others, with the table's probabilities and weights."""
     drawn = nx.DiGraph(fitted)
-    for row in () if table is None else table.sort_values("probability", ascending=False).itertuples():
-        possible = row.probability >= _POSSIBLE and not nx.has_path(drawn, row.effect, row.cause)
-        if possible or fitted.has_edge(row.cause, row.effect):
+    for row in () if table is None else table.itertuples():
+        if fitted.has_edge(row.cause, row.effect):
             drawn.add_edge(row.cause, row.effect, probability=row.probability, weight=row.weight)
     return drawn
 

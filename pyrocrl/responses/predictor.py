@@ -44,14 +44,14 @@ class Predictor:
         (weights, process), means = posterior, self.means
         mean, variance = process.predict(self._scaled(queries), contrast)
         mixed = torch.eye(len(queries)).double() if contrast is None else contrast
-        if weights.any():
-            mean = mean + mixed @ torch.tensordot(weights, self._terms(queries), 1)
-        # The SCM was fitted to the same rows, so its prediction has their sampling error, which the residuals hide.
-        errors = torch.tensor([sum(self._errors[part] for part in query) for query in queries]).double()
         treated = torch.tensor([bool(query) for query in queries]).double()
-        variance = (
-            variance + (weights[0].square() * mixed.square() @ errors + means.shared * (mixed @ treated) ** 2)[:, None]
-        )
+        if weights.any():
+            terms = weights[:, None, None] * (mixed @ self._terms(queries))
+            # The SCM was fitted to the same rows, so it has their sampling error, which its residuals hide. Its
+            # interactions are products of estimates, so their error grows with their size.
+            own = [sum(self._errors[part] for part in query) + len(query) ** 2 * means.shared for query in queries]
+            errors = (mixed.square() @ torch.tensor(own).double())[:, None] * (1 + terms[1].square())
+            mean, variance = mean + terms.sum(0), variance.maximum(weights[0].square() * errors)
         if not means.replicated:
             variance = variance + (mixed.square() @ treated)[:, None] * process.noise
         return mean * means.unit, variance.sqrt() * means.unit

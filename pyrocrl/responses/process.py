@@ -3,7 +3,7 @@ r"""A Gaussian process over conditions, which shares strength between parts, com
 The residuals :math:`R`, ``(conditions, columns)``, are turned to their principal directions. In each band of these,
 every direction is an independent draw from :math:`N(0, K_\theta + \text{noise})`, and :math:`\theta` is the mode of
 its posterior (Rasmussen and Williams, 2006, chapter 5). :math:`K_\theta` is that of a sum of random effects: one for
-any treatment, one for any part, one for each part, one for each part near a dose, one for each part in company, and
+any treatment, one for any part, one for each part, one for each step in its dose, one for each part in company, and
 one for each pair. Adding effects is the case in which only the third is left.
 """
 
@@ -27,45 +27,46 @@ _PRIOR = {
     "any treatment": (-2.0, 1.5),
     "any part": (-2.0, 1.5),
     "part": (-0.7, 1.5),
-    "part near a dose": (-0.7, 1.5),
+    "part, from dose to dose": (-0.7, 1.5),
     "part in company": (-3.0, 1.0),
     "pair": (-2.5, 1.0),
     "noise": (0.0, 1.0),  # as a multiple of what replicates show
     "log of the band's scale": (0.0, 3.0),
-    "log of the reach in log dose": (1.0, 0.7),
     "log of the rise with dose": (-0.7, 0.7),
+    "log of the dose at which the rise slows": (0.0, 1.5),
     "power of a part's size": (0.5, 0.5),
     "power of the number of parts": (0.0, 0.2),
 }
-# The ranks at which a new band of principal directions begins.
-_BANDS = (2, 8, 32)
+# The ranks at which a new band of principal directions begins, and how far bands differ, in prior spreads.
+_BANDS, _BAND_SPREAD = (2, 8, 32), 0.5
 # Budgets: the conditions from which the parameters are learned, and those from which one batch is predicted.
 _MAX_LEARNED, _MAX_CONSULTED = 200, 800
 
 
 class Entries(NamedTuple):
-    """One for each part of each condition: its ``row``, its ``part``, and its ``level``, the log of its dose."""
+    """One for each part of each condition: its ``row``, its ``part``, and its ``dose``."""
 
     row: Tensor
     part: Tensor
-    level: Tensor
+    dose: Tensor
     counts: Tensor
 
     @classmethod
     def of(cls, conditions: Sequence[Condition]) -> "Entries":
         listed = [(row, *each) for row, condition in enumerate(conditions) for each in condition.items()]
         row, part, dose = torch.tensor(listed, dtype=torch.float64).reshape(-1, 3).T
-        return cls(row.long(), part.long(), dose.log(), row.long().bincount(minlength=len(conditions)))
+        return cls(row.long(), part.long(), dose, row.long().bincount(minlength=len(conditions)))
 
 
 def kernel(theta: Tensor, sizes: Tensor, first: Entries, second: Entries) -> Tensor:
     """The covariances ``(bands, first, second)``, for ``theta`` of ``(bands, parameters)`` and the parts' ``sizes``."""
-    treated, any_part, part, near, company, pair, _, scale, reach, rise = theta[:, :10].exp().T[..., None]
+    treated, any_part, part, near, company, pair, _, scale, rise, bend = theta[:, :10].exp().T[..., None]
     shape, both = (len(theta), len(first.counts), len(second.counts)), (first, second)
-    strengths = [(2 * each.level.sigmoid()) ** rise * sizes[each.part] ** theta[:, 10:11] for each in both]
+    strengths = [((1 + bend) / (1 + bend / each.dose)) ** rise * sizes[each.part] ** theta[:, 10:11] for each in both]
     shares = [own / each.counts[each.row] ** theta[:, 11:] for own, each in zip(strengths, both, strict=True)]
     i, j = (first.part[:, None] == second.part).nonzero().T
-    nearness = (-(first.level[i] - second.level[j]).abs() / reach).exp()
+    # From one dose to the next a response takes an independent step, as Brownian motion does.
+    nearness = (-(strengths[0][:, i] / strengths[1][:, j]).log().abs()).exp()
     combined = (first.counts[first.row[i]] > 1) & (second.counts[second.row[j]] > 1)
 
     def summed(values: Tensor) -> Tensor:
@@ -100,7 +101,9 @@ class Process:
 
     def program(self, rows: Tensor, entries: Entries) -> None:
         """The Pyro model of these rows' coordinates, with the random effects integrated out."""
-        theta = pyro.sample("theta", dist.Normal(*self._prior).to_event(2))
+        centre, spread = self._prior
+        usual = pyro.sample("usual", dist.Normal(centre[0], spread[0]).to_event(1))
+        theta = pyro.sample("theta", dist.Normal(usual, _BAND_SPREAD * spread).to_event(2))
         roots = torch.linalg.cholesky(self._covariance(theta, rows, entries))
         for band, (root, values) in enumerate(zip(roots, self._bands, strict=True)):
             law = dist.MultivariateNormal(root.new_zeros(len(rows)), scale_tril=root, validate_args=False)
@@ -114,7 +117,11 @@ class Process:
         entries, (centre, spread) = self._entries(rows), self._prior
 
         def loss(step: Tensor) -> Tensor:
-            program = pyro.condition(self.program, {"theta": centre + spread * step * pace})
+            theta = centre + spread * step * pace
+            usual = (theta.sum(0) + _BAND_SPREAD**2 * centre[0]) / (
+                len(theta) + _BAND_SPREAD**2
+            )  # its mode, given theta
+            program = pyro.condition(self.program, {"usual": usual, "theta": theta})
             return -pyro.poutine.trace(program).get_trace(rows, entries).log_prob_sum()
 
         pace = torch.tensor([(1 + len(rows) * each.shape[1] / 20) ** -0.5 for each in self._bands])[:, None]
@@ -137,8 +144,10 @@ class Process:
         weights = torch.cholesky_solve(across, root)
         left = (own.diagonal(dim1=1, dim2=2) - (weights * across).sum(1)).clamp_min(0)
         mean = torch.cat([weight.T @ band[rows] for weight, band in zip(weights, self._bands, strict=True)], 1)
-        axes = self._principal[1]
-        return mean @ axes, left.T @ self._in_columns
+        # The axes come from the same noisy rows, so no column is known better than those rows' errors allow.
+        squares = self._principal[0].square()
+        least = mean.square() @ (self.errors @ squares / squares.sum(0).square().clamp_min(1e-30))
+        return mean @ self._principal[1], (left.T @ self._in_columns).maximum(least[:, None])
 
     @property
     def noise(self) -> Tensor:

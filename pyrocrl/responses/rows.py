@@ -101,7 +101,7 @@ def _means(predictor: Predictor, applied: Applied, num_rows: int) -> tuple[Tenso
         drawn = torch.stack(
             [predictor.model_mean([*zip(codes, own[1 + len(parts) :], strict=True)]) for own in settings]
         )
-        # A gap between the model's control and the real one is closed only if sampling cannot explain it.
-        origin = origin if predictor.change(origin, usual).square().mean() > 4 * means.shared else usual
+        # A gap between the model's control and the real one is closed unless it is well within sampling error.
+        origin = origin if predictor.change(origin, usual).square().mean() > means.shared / 2 else usual
     pick = torch.from_numpy(which.ravel()) if len(settings) > 1 else slice(None)
     return drawn[pick], (origin + wanted)[pick]

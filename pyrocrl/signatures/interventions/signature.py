@@ -97,7 +97,8 @@ class Interventions(Signature):
     experiments_
         A table of the above by label, with the ``main_target``, its ``move`` at full effect, its false discovery
         rate ``fdr`` against labels drawn from the control, and any dose curve's
-        ``half_dose`` and ``hill_slope``, from the ``lowest_dose`` to the ``highest_dose``.
+        ``half_dose`` and ``hill_slope``, from the ``lowest_dose`` to the ``highest_dose``, where it has
+        ``reached`` a share of its full effect. A half dose outside that range is NaN, and ``half_dose_note`` says why.
     hits_, similarity_
         Each label's ``fdr``, the ``size`` of its response in standard deviations, and the columns in which it most
         ``rises`` and ``falls``. And the cosine between the responses of every two labels.
@@ -246,7 +247,7 @@ class Interventions(Signature):
         curves = [("Each experiment's dose curve, dotted beyond the doses tried.", "dose_response", {"model": table})]
         return [
             ("How far each experiment moves each factor. Its targets are outlined.", "environment_shifts", shifts),
-            *(curves if "half_dose" in table and table["half_dose"].notna().any() else []),
+            *(curves if "reached" in table and table["reached"].notna().any() else []),
         ]
 
     def draw(self, prior: Any, num_rows: int, held: Mapping[int, float]) -> Tensor:

@@ -92,9 +92,14 @@ class Summary:
         columns["move"] = moves[1:].double().numpy()
         if curves is not None:
             graded = curves.graded & self.prior.kinds.any(1) & ~self._codes[:, 1:].any(1)
-            for name, values in (("half_dose", curves.log_half), ("hill_slope", curves.log_slope)):
-                columns[name] = values.detach().exp().where(graded, torch.nan)[1:].double().numpy()
-            columns["lowest_dose"], columns["highest_dose"] = curves.tried[1:].double().numpy().T
+            half, slope = (
+                values.detach().exp().where(graded, torch.nan)[1:].double().numpy()
+                for values in (curves.log_half, curves.log_slope)
+            )
+            low, high = curves.tried[1:].double().numpy().T
+            notes = np.select([half > high, half < low], ["not reached", "below the lowest dose"], "")
+            columns |= {"half_dose": np.where(notes == "", half, np.nan), "half_dose_note": notes, "hill_slope": slope}
+            columns |= {"lowest_dose": low, "highest_dose": high, "reached": 1 / (1 + (half / high) ** slope)}
         return pd.DataFrame(columns, self._index)
 
     @property
