@@ -69,11 +69,14 @@ LABELS = np.repeat(NAMES, 30)
 GRAPH = nx.DiGraph([(*NAMES[:2], {"strength": 1.0}), (*NAMES[1:], {"strength": 0.5})])
 WITH_NAMES = {
     "domain_ranges": (TABLE, LABELS),
+    "embedding": (TABLE, LABELS),
     "environment_shifts": (TABLE, LABELS),
     "graph": (GRAPH,),
     "recovery": (TABLE, TABLE),
     "regime_graphs": (SimpleNamespace(graphs_=[GRAPH]),),
+    "similarity": (TABLE.corr(),),
     "support_pairs": (TABLE,),
+    "variance_explained": (TABLE.mean(),),
 }
 
 

@@ -171,8 +171,10 @@ def test_no_half_dose_lies_outside_the_doses_tried():
         noise=0.05,
         random_state=0,
     )
-    kept = (data.env != "env0") | (data.dose < data.rerun.treatments["env0"].half / 2)
-    model = crl.Interventional(2, degree=1, **QUICK).fit(data.X[kept], data.env[kept], dose=data.dose[kept])
+    curve = data.rerun.treatments["env0"]
+    linear = 1 / (1 + (curve.half / data.dose.clip(1e-9)) ** curve.slope)  # in these units the response never levels off
+    model = crl.Interventional(2, degree=1, **QUICK)
+    model.fit(data.X, data.env, dose=np.where(data.env == "env0", linear, data.dose))
     table = model.experiments_
     assert table["half_dose_note"].tolist() == ["not reached", ""]
     assert table["half_dose"].isna().tolist() == [True, False]
