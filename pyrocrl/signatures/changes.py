@@ -20,12 +20,21 @@ _BY_SPARSITY = Claim(
 )
 
 
-class Changes(Signature):
-    r"""The signature of ``Interventional(relative=True)``. Such rows show no spread within a condition, so no SCM.
+def varimax(loadings: Tensor, weight: float) -> Callable[[], None]:
+    r"""A program whose frame is the rotation of ``(columns, factors)`` that maximises :math:`\sum_k \text{var}_j L_{jk}^2`.
 
-    The frame maximises :math:`\sum_k \operatorname{var}_j L_{jk}^2` over rotations, for the covariances :math:`L`,
-    ``(columns, factors)``, of the columns with white factors (varimax: Kaiser, 1958).
+    That is the criterion of Kaiser (1958).
     """
+
+    def program() -> None:
+        squares = (loadings @ orthonormal(sample_frame(loadings.shape[1]))).square()
+        pyro.factor("sparse loadings", weight * (squares - squares.mean(0)).square().sum())
+
+    return program
+
+
+class Changes(Signature):
+    """The signature of ``Interventional(relative=True)``. Such rows show no spread within a condition, so no SCM."""
 
     reads_dose = True
 
@@ -33,13 +42,7 @@ class Changes(Signature):
         self.control, self.separator = control, separator
 
     def evidence(self, codes: Tensor, rows: Rows) -> Callable[[], None]:
-        loadings = read(rows.x).nan_to_num().T @ codes / len(codes)
-
-        def program() -> None:
-            squares = (loadings @ orthonormal(sample_frame(codes.shape[1]))).square()
-            pyro.factor("sparse loadings", len(codes) * (squares - squares.mean(0)).square().sum())
-
-        return program
+        return varimax(read(rows.x).nan_to_num().T @ codes / len(codes), len(codes))
 
     def assess(self, factors: Factors) -> Assessment:
         return Assessment([_BY_SPARSITY] * len(factors.names))

@@ -96,6 +96,7 @@ def describe(
         found = with_features(found, rows, forced=evidence["mechanisms_"] == "neural") or found
     neural = declared == "neural" or found.program.rows is not None
     movable = is_kind(kinds, Kind.HARD, Kind.PERFECT, Kind.SHIFT, Kind.SOFT).any(0) & ~helped & (not guessed)
+    movable &= not evidence.get("sparse", False)  # the experiments cannot improve on a frame that they leave free
     found = found.ordered() if guessed else found.climbed(movable)
     chance = found.program.edge_odds(found.program.parents).sigmoid()
     edges = chance > 0.5

@@ -36,6 +36,7 @@ from pyrocrl.signatures.interventions.identifiability import Identifiability, id
 from pyrocrl.signatures.interventions.imperfect import with_supports
 from pyrocrl.signatures.interventions.non_responders import responses
 from pyrocrl.signatures.interventions.pools import is_screen, large_labels
+from pyrocrl.signatures.interventions.programmes import with_sparse_loadings
 from pyrocrl.signatures.interventions.solve import Solved, solve
 from pyrocrl.signatures.interventions.subspace_search import codes_from_experiments
 from pyrocrl.signatures.interventions.summary import Summary, findings, unsettled_blocks
@@ -174,6 +175,9 @@ class Interventions(Signature):
         known, responders = self._known, self._responders(codes, rows)
         program = self._program(responders, fixed.evidence.get("error", torch.zeros(2 * [codes.shape[1]])))
         found = solve(program, responders, None if self.mechanisms == "auto" else self.mechanisms == "neural")
+        mixing, sparse = self.setting.mixing, False
+        if mixing.affine and mixing.degree == 1:
+            found, sparse = with_sparse_loadings(found, codes, rows, mixing.spec.scaling.counts)
         if known.declared_names:
             targets = known.mask(known.names)[:, known.places(found.program.kinds).argsort()]
             found = Solved(found.frame, replace(found.program, said=program.said._replace(targets=targets))).climbed()
@@ -182,6 +186,7 @@ class Interventions(Signature):
         turn, kinds = with_supports(z, responders.env, program.kinds, parents, program.said.kinds)
         order = known.places(kinds := kinds * ~program.said.idle[:, None])
         found_here = self._identification((found.frame @ turn)[:, order], kinds[:, order], rows.env)
+        found_here = found_here.having(sparse=sparse)
         return found_here.having(parents=parents[order][:, order], confounded=program.confounded[order][:, order])
 
     def guess(self, codes: Tensor, rows: Rows) -> Identification:
