@@ -84,7 +84,9 @@ class _Fit:
         path.write_bytes(buffer.getbuffer())
 
     def write_loadings(self, path: Path) -> None:
-        write_csv(self.model.loadings_.T.rename_axis(index="column", columns=None).reset_index(allow_duplicates=True), path)
+        write_csv(
+            self.model.loadings_.T.rename_axis(index="column", columns=None).reset_index(allow_duplicates=True), path
+        )
 
     def write_segments(self, path: Path) -> None:
         write_csv(self.given.segments(self.model), path)

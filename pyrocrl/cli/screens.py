@@ -14,8 +14,6 @@ from pyrocrl.responses.annotate import as_text
 from pyrocrl.responses.tables import Interval
 
 
-
-
 def write_hits(fit: Any, path: Path) -> None:
     write_csv(as_text(fit.model.hits_).reset_index(), path)
 

@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-
-
 def embedding(Z: Any, env: Any, *, top: int = 9, ax: "Axes | None" = None) -> "Axes":
     """Rows on the first two principal components of their factors. The ``top`` labels that lie furthest out are coloured."""
     values = as_matrix(Z, "Z")

@@ -172,7 +172,9 @@ def test_no_half_dose_lies_outside_the_doses_tried():
         random_state=0,
     )
     curve = data.rerun.treatments["env0"]
-    linear = 1 / (1 + (curve.half / data.dose.clip(1e-9)) ** curve.slope)  # in these units the response never levels off
+    linear = 1 / (
+        1 + (curve.half / data.dose.clip(1e-9)) ** curve.slope
+    )  # in these units the response never levels off
     model = crl.Interventional(2, degree=1, **QUICK)
     model.fit(data.X, data.env, dose=np.where(data.env == "env0", linear, data.dose))
     table = model.experiments_
@@ -182,7 +184,7 @@ def test_no_half_dose_lies_outside_the_doses_tried():
 
 def test_the_command_fits_changes_and_predicts_named_conditions(table, tmp_path):
     table.to_csv(tmp_path / "ratios.csv", index=False)
-    flags = "--method interventions --env drug --dose dose --separator + --relative --max-steps 0 --quiet".split()
+    flags = ["--method", "interventions", "--env", "drug", "--dose", "dose", "--separator", "+", "--relative", "--max-steps", "0", "--quiet"]
     assert main(["fit", str(tmp_path / "ratios.csv"), *flags, "--out", str(tmp_path)]) == 0
     assert len(pd.read_csv(tmp_path / "responses.csv")) == len(table)
     assert set(pd.read_csv(tmp_path / "hits.csv")["experiment"]) == set(table["drug"])

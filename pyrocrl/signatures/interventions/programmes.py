@@ -42,7 +42,9 @@ class SparseLoadings(Evidence):
         frame = normalize(sample_frame(self.white.shape[1], dtype=torch.float64), dim=0)
         # The weight keeps the volume in balance with the prior's pull at every scale.
         weight = 2 * len(self.white) / (1 + temperature) ** 2
-        pyro.factor("sparse", weight * frame.slogdet().logabsdet - (self.white @ frame / temperature).square().log1p().sum())
+        pyro.factor(
+            "sparse", weight * frame.slogdet().logabsdet - (self.white @ frame / temperature).square().log1p().sum()
+        )
 
 
 def with_sparse_loadings(found: Solved, codes: Tensor, rows: Rows, counts: bool) -> tuple[Solved, bool]:
