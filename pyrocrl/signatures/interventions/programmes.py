@@ -71,11 +71,9 @@ def with_sparse_loadings(found: Solved, codes: Tensor, rows: Rows, counts: bool)
         loadings = (slopes @ covariance)[:, unhit] @ whitener
         rotation = orthonormal(find_mode(varimax(loadings.float(), len(codes))).frame).double()
         turn[unhit.outer(unhit)], loadings = (whitener @ rotation).flatten(), loadings @ rotation
-    print("KURT", shifts, (loadings.pow(4).mean(0) / loadings.square().mean(0).square()).median())
     if (loadings.pow(4).mean(0) / loadings.square().mean(0).square()).median() < _LEAST_KURTOSIS:
         return found, False
     turned = found.turned(turn).ordered().climbed(torch.zeros(dim, dtype=torch.bool))
-    print("SPARSE", shifts, int(unhit.sum()), (turned.value() - found.value()) / float(program.moments.counts.sum()))
     free = found.value() - turned.value() < _MAX_LOSS * program.moments.counts.sum()
     return (turned, shifts) if free else (found, False)
 
