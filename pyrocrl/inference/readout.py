@@ -9,6 +9,11 @@ from pyrocrl.inference.backbones import Backbone
 NUM_KERNELS, NUM_WAVES = 8, 256
 
 
+def tamed(x: Tensor, mean: Tensor, spread: Tensor) -> Tensor:
+    """Each column, nearly as it is within three standard deviations of its mean, and logarithmic beyond."""
+    return 3 * spread * ((x - mean) / (3 * spread)).asinh()
+
+
 class Readout(Backbone):
     """Appends, to each row, a smooth function of its ``dim`` principal components for each of ``count`` quantities.
 
@@ -16,6 +21,8 @@ class Readout(Backbone):
     no training row. ``bandwidths`` scale the components for each quantity and kernel.
     """
 
+    mean: Tensor
+    spread: Tensor
     centre: Tensor
     projection: Tensor
     waves: Tensor
@@ -27,6 +34,8 @@ class Readout(Backbone):
     def __init__(self, num_columns: int, dim: int, count: int) -> None:
         super().__init__()
         self.width = num_columns + count
+        self.register_buffer("mean", torch.zeros(num_columns))
+        self.register_buffer("spread", torch.ones(num_columns))
         self.register_buffer("centre", torch.zeros(num_columns))
         self.register_buffer("projection", torch.zeros(num_columns, dim))
         self.register_buffer("waves", torch.randn(NUM_KERNELS, dim, NUM_WAVES))
@@ -39,7 +48,7 @@ class Readout(Backbone):
         return torch.cat([x, torch.cat([self.read(part) for part in self.components(x).split(512)])], 1)
 
     def components(self, x: Tensor) -> Tensor:
-        return (x - self.centre) @ self.projection
+        return (tamed(x, self.mean, self.spread) - self.centre) @ self.projection
 
     def read(self, components: Tensor) -> Tensor:
         each = zip(self.bandwidths, self.amplitudes, strict=True)

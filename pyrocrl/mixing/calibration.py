@@ -19,7 +19,7 @@ from pyrocrl.geometry.components import principal_components
 from pyrocrl.geometry.linear import group_means
 from pyrocrl.inference.crossfit import cross_fit
 from pyrocrl.inference.dependence import with_units
-from pyrocrl.inference.readout import NUM_KERNELS, Readout
+from pyrocrl.inference.readout import NUM_KERNELS, Readout, tamed
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.side import MIN_ROWS
 
@@ -34,10 +34,14 @@ _MAX_COMPONENTS, _GRID_ROWS, _MAX_ROWS = 128, 150, 800
 
 
 class Calibration(NamedTuple):
-    """A fitted ``readout``, and each row's reading by one that did not see its unit, or NaN if it was not measured."""
+    """A fitted ``readout``, and each row's reading by one that did not see its unit, or NaN if it was not measured.
+
+    It ``transfers`` if some domain had no measured rows.
+    """
 
     readout: Readout
     unseen: Tensor
+    transfers: bool
 
 
 class Validation(NamedTuple):
@@ -68,27 +72,29 @@ def correlation(first: Tensor, second: Tensor) -> float:
 
 
 @torch.no_grad()
-def calibrate(x: Tensor, rows: Rows, blind: Tensor | None = None) -> Calibration:
+def calibrate(x: Tensor, rows: Rows, domain: Tensor | None = None) -> Calibration:
     """Regress the ``rows``' measured values on the complete table ``x``.
 
-    The reading ignores the directions ``blind``, which are orthonormal columns.
+    The reading ignores the directions in which a ``domain`` without measured rows differs from the others.
     """
     measured = rows.get("measured")
     known = ~measured.isnan().all(1)
-    blind = x.new_zeros(x.shape[1], 0) if blind is None else blind
-    some = x[:: 1 + len(x) // FEW_ROWS]
+    values = tamed(x, mean := x.mean(0), spread := x.std(0).clamp_min(1e-6))
+    blind = x.new_zeros(x.shape[1], 0) if domain is None else _sensor_directions(values, domain, measured)
+    some = values[:: 1 + len(x) // FEW_ROWS]
     centre, axes, scale, _ = principal_components(some - some @ blind @ blind.T, _MAX_COMPONENTS)
     blank = Readout(x.shape[1], len(scale), measured.shape[1])
-    blank.centre.copy_(centre)
+    blank.mean, blank.spread, blank.centre = mean, spread, centre
     blank.projection.copy_((axes - blind @ (blind.T @ axes)) / scale)
     components, values = blank.components(x[known]), measured[known]
 
     def predict(seen: Tensor) -> Tensor:
         return _regress(blank, components[seen], scale, values[seen]).read(components[~seen])
 
-    folded = measured_units(rows, (x - centre) @ axes[:, :5])
+    folded = measured_units(rows, (x - mean) @ axes[:, :5])
     unseen = measured.index_put((known,), cross_fit(predict, folded, 10 if len(values) <= _GRID_ROWS else 3))
-    return Calibration(_regress(blank, components, scale, values), unseen.masked_fill(measured.isnan(), torch.nan))
+    readout = _regress(blank, components, scale, values)
+    return Calibration(readout, unseen.masked_fill(measured.isnan(), torch.nan), bool(blind.shape[1]))
 
 
 def measured_units(rows: Rows, codes: Tensor) -> Rows:
@@ -108,7 +114,7 @@ def _specimens(rows: Rows) -> Tensor:
     return alike if alike.max() >= min(len(alike) / 2, 12) else torch.arange(len(alike))
 
 
-def sensor_directions(x: Tensor, domain: Tensor, measured: Tensor) -> Tensor:
+def _sensor_directions(x: Tensor, domain: Tensor, measured: Tensor) -> Tensor:
     """The main differences of unmeasured domains' means from the others', which may all be their sensors'."""
     domain, known = domain.unique(return_inverse=True)[1], ~measured.isnan().all(1)
     lacking = domain.bincount(known.double()) < MIN_ROWS

@@ -18,14 +18,14 @@ _AS_GOOD = 1.1
 
 
 def with_readings(
-    values: Tensor, rows: Rows, directions: Tensor, found: int, dim: int, grows: bool, blind: Tensor | None
+    values: Tensor, rows: Rows, directions: Tensor, found: int, dim: int, grows: bool, domain: Tensor | None
 ) -> dict[str, Any]:
     """The fields of a mixing whose factors are the measured quantities, the ``found`` directions, and then the rest.
 
     A found direction takes the place of a reading if it predicts the measured rows about as well, since all rows
     shaped it. Otherwise one that is nearly a reading gives way to it.
     """
-    (readout, unseen), measured = calibrate(values, rows, blind), rows.get("measured")
+    (readout, unseen, transfers), measured = calibrate(values, rows, domain), rows.get("measured")
     features, count = readout(values), measured.shape[1]
     own, directions = torch.eye(features.shape[1])[:, -count:], pad(directions, (0, 0, 0, count))
     z, taken = features @ directions[:, :found], list[int]()
@@ -55,5 +55,5 @@ def with_readings(
         "readout_dim": readout.projection.shape[1],
         "measured_directions": own,
         "validation": validation(unseen, readings, rows),
-        "transfers": blind is not None and bool(blind.shape[1]),
+        "transfers": transfers,
     }

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrocrl.budgets import SOLVER_ROWS
+from pyrocrl.budgets import FEW_ROWS, SOLVER_ROWS
 from pyrocrl.diagnostics.tolerances import EXPLAINED, MAX_LEFT, MIN_DEGREE_GAIN
 from pyrocrl.geometry.components import principal_components, signal_rank
 from pyrocrl.geometry.linear import affine_regression, least_squares, whiten
@@ -19,7 +19,7 @@ from pyrocrl.io.options import is_auto
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.affine import log_residual
 from pyrocrl.mixing.base import Mixing, start_rows
-from pyrocrl.mixing.calibration import calibrate, sensor_directions
+from pyrocrl.mixing.calibration import calibrate
 from pyrocrl.mixing.codes import affine_codes
 from pyrocrl.mixing.polynomial import PolynomialMixing
 from pyrocrl.mixing.readings import with_readings
@@ -72,8 +72,8 @@ def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search
             return narrow
         more: dict[str, Any] = {"directions": weight @ wide.leading(directions, dim), "num_found": found}
         if reads:
-            blind = sensor_directions(values, rows.get(domain), rows.get("measured")) if domain else None
-            more = with_readings(values, rows, weight @ wide.leading(directions, width), found, dim, auto_dim, blind)
+            labels = rows.get(domain) if domain else None
+            more = with_readings(values, rows, weight @ wide.leading(directions, width), found, dim, auto_dim, labels)
         features = more["readout"](values) if reads else values
         z, values = (each[ordinary] for each in (features @ more["directions"], values))
         (degree, residuals), dim = _degree(whiten(z.double()).float(), values, options["degree"]), z.shape[1]
@@ -101,18 +101,24 @@ def _may_widen(narrow: Mixing, options: Mapping[str, Any]) -> bool:
 
 
 def _outgrows_regression(narrow: Mixing, x: Tensor, rows: Rows) -> bool:
-    """Whether the narrow code misses part of the rows, has too many directions for a line, or bends the quantities."""
-    if _explains(narrow, EXPLAINED) is False:
+    """Whether the narrow code misses part of the rows, has too many directions for a line, or bends the quantities.
+
+    A line on a linear code is the simpler reading, and wins a tie. One on a polynomial code must earn its place.
+    """
+    if (explains := _explains(narrow, EXPLAINED)) is not True:
+        return explains is False
+    measured, dim, degree = rows.get("measured"), narrow.latent_dim, narrow.degree
+    if degree == 1 and (~measured.isnan()).sum(0).min() < 5 * dim:
         return True
-    measured = rows.get("measured")
-    if narrow.degree > 1 or narrow.evidence is None or (~measured.isnan()).sum(0).min() < 5 * narrow.latent_dim:
-        return narrow.degree == 1 and narrow.evidence is not None
-    codes, curved = x @ principal_components(x, narrow.latent_dim).axes, (calibrate(x, rows).unseen - measured).square()
-    gains = []
-    for column, errors in zip(measured.T, curved.T, strict=True):
+    known = ~measured.isnan().all(1)
+    x, rows = x[kept := known | (torch.arange(len(x)) % (1 + len(x) // FEW_ROWS) == 0)], rows[kept]
+    codes = affine_codes(x, torch.ones(len(x), dtype=torch.bool), dim, degree).values
+    curved, gains = (calibrate(x, rows).unseen - measured[kept]).square(), []
+    for column, errors in zip(measured[kept].T, curved.T, strict=True):
         weight, bias = affine_regression(codes[seen := ~column.isnan()], column[seen, None])
-        gains.append(((codes[seen] @ weight + bias - column[seen, None]).var() / errors[seen].mean()).log() / 2)
-    return bool(torch.stack(gains).mean() > MIN_DEGREE_GAIN)
+        straight = (codes[seen] @ weight + bias - column[seen, None]).var()
+        gains.append((straight / errors[seen].mean()).log() / 2)
+    return bool(torch.stack(gains).mean() > (MIN_DEGREE_GAIN if degree == 1 else -MIN_DEGREE_GAIN))
 
 
 def _explains(narrow: Mixing, tolerance: float) -> bool | None:

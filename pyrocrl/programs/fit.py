@@ -78,7 +78,7 @@ class ProgramFit(Fit):
     @property
     def weights(self) -> nn.ModuleDict:
         own = {"guide": self.encoder} if isinstance(self.encoder, AutoEncoder) else {}
-        return nn.ModuleDict({"values": self.values, **own})
+        return nn.ModuleDict({"program": self.values, **own})
 
     def arrays(self, rows: Rows) -> dict[str, Tensor]:
         """The rows' arrays under the model's names."""

@@ -195,7 +195,7 @@ class Measured(Signature):
         return unnamed + failed + [_TRANSFER] * self.setting.mixing.transfers
 
     def curved_values(self, wide: Wide, rows: Rows) -> Tensor:
-        readout, unseen = calibrate(x := wide.codes * wide.scale, rows)
+        readout, unseen, _ = calibrate(x := wide.codes * wide.scale, rows)
         values = readout(x)[:, x.shape[1] :]
         self.found = self.found.having(validation=list(validation(unseen, values, rows)))
         return values

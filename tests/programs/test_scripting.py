@@ -236,7 +236,7 @@ def test_a_model_that_cannot_be_served_names_the_site(fault, message):
 
 
 def test_a_built_in_model_answers_to_do_by_a_factors_name():
-    data = crl.datasets.make_interventions(300, 2, degree=1, num_columns=8, edge_probability=1, random_state=0)
+    data = crl.datasets.make_interventions(300, 2, degree=1, num_columns=8, random_state=0)
     model = crl.Interventional(2, degree=1, max_steps=0, **QUIET).fit(data.X, data.env)
     ((cause, _),) = model.graph_.edges
     drawn = pyro.do(model.model_, {cause: torch.tensor(2.0)})(num_rows=4000).mean(0)
