@@ -51,14 +51,15 @@ def sampling(method: str, num_draws: int | None, num_rows: int, width: int, work
     """How many draws of ``width`` numbers for each row to keep. Scoring one takes as long as ``work`` cells."""
     check_choice("method", method, METHODS)
     usual = int(np.clip(min(_BUDGET / (4 * width), _MAX_WORK / work) / num_rows, _MIN_DRAWS, DEFAULT_DRAWS))
-    chains = _NUTS_CHAINS if method == "nuts" else 1
+    nuts = method == "nuts"
+    chains = _NUTS_CHAINS if nuts else 2  # R-hat needs several, even of independent draws
     if num_draws is None:
-        num_draws = int(np.clip(_BUDGET / (4 * width * num_rows), _MIN_DRAWS, _NUTS_DRAWS)) if chains > 1 else usual
+        num_draws = int(np.clip(_BUDGET / (4 * width * num_rows), _MIN_DRAWS, _NUTS_DRAWS)) if nuts else usual // chains
     check_count("num_draws", num_draws)
     what = f"to_arviz with {chains * num_draws:,} draws of {num_rows:,} rows"
     size = 8 * chains * num_draws * num_rows * (width + 1) + 2 * _BUDGET
     check_memory(size, what, "Lower num_draws, or pass fewer rows.")
-    return Sampling(method, chains, num_draws, min(usual, chains * num_draws) if chains > 1 else num_draws)
+    return Sampling(method, chains, num_draws, min(usual, chains * num_draws) if nuts else chains * num_draws)
 
 
 def predictive_plan(num_draws: int, num_rows: int, num_columns: int) -> tuple[int, np.ndarray]:

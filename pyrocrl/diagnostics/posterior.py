@@ -38,9 +38,17 @@ class Parameters(NamedTuple):
 
 
 def row_groups(
-    fit: Fit, data: Examined, factors: Sequence[str], plan: export.Sampling, optimism: Tensor
+    fit: Fit,
+    data: Examined,
+    factors: Sequence[str],
+    plan: export.Sampling,
+    optimism: Tensor,
+    shared: dict[str, Tensor] | None = None,
 ) -> export.Groups:
-    """The factors are in the fitted frame. Each row's log-likelihood is lowered by its ``optimism``."""
+    """The factors are in the fitted frame. Each row's log-likelihood is lowered by its ``optimism``.
+
+    ``shared`` holds the draws of any global latents.
+    """
     rows, dim, spec, scaling = data.rows, len(factors), fit.spec, fit.spec.scaling
     count, kept = export.predictive_plan(plan.num_scored, len(rows), spec.num_columns)
     z, densities = np.empty((plan.total, len(rows), dim), np.float32), dict[str, np.ndarray]()
@@ -48,7 +56,7 @@ def row_groups(
     shape = scaling.image_shape or (spec.num_columns,)
     prior_z = np.empty((min(count, export.PRIOR_DRAWS), len(kept), dim), np.float32)
     after, before = (np.empty((size, len(kept), *shape), np.float32) for size in (len(predicted), len(prior_z)))
-    shared = fit.draw_globals(plan.num_scored)
+    shared = shared or {}
     shares = torch.distributions.Dirichlet(torch.ones(plan.num_scored).double()).sample((plan.total,))
     for draws in fit.draw_chunks(rows, plan.num_scored, shared):
         span = slice(start, start := start + draws.z.shape[1])
@@ -69,8 +77,6 @@ def row_groups(
     every = {"row": export.storable(data.names), "factor": np.array(factors, object)}
     thinned = {**every, **columns, "row": every["row"][kept]}
     posterior: dict[str, export.Variable] = {"z": (["draw", "row", "factor"], z)}
-    for name, values in shared.items():
-        posterior[name] = (["draw", *(f"{name}_dim_{axis}" for axis in range(values.dim() - 1))], values.numpy())
     groups: export.Groups = {
         "posterior": (posterior, every),
         "log_likelihood": ({name: (["draw", "row"], density) for name, density in densities.items()}, every),

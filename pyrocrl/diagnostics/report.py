@@ -142,8 +142,8 @@ class Report:
         if len(shapes):
             share = (shapes <= self.max_k).mean()
             notes.append(
-                f"The guide is close to the posterior in {share:.0%} of rows (Pareto k up to {self.max_k:.2f})."
-                + ("" if share >= 0.8 else " Read its intervals with care.")
+                f"The guide is close to the posterior in {share:.0%} of rows (Pareto k under {self.max_k:.2f}; the "
+                f"largest is {shapes.max():.2f})." + ("" if share >= 0.8 else " Read its intervals with care.")
             )
         if len(self.predictive):
             flagged = self.predictive["flagged"]

@@ -24,6 +24,7 @@ from pyrocrl.diagnostics.tolerances import (
     MIN_SUBJECT_OVERLAP,
     SIGNIFICANCE,
 )
+from pyrocrl.dynamics.own import OwnTransitions
 from pyrocrl.dynamics.residuals import Residuals, explained
 from pyrocrl.dynamics.steps import Steps, positions
 from pyrocrl.geometry.linear import covariance, inverse_root, least_squares
@@ -196,10 +197,11 @@ def split_checks(weights: Tensor, steps: Steps, names: Sequence[str], lasting: b
 
 def beyond_theorem(prior: MarkovSwitching) -> list[str]:
     """A caveat, if the model has more than the first-order chain with Gaussian transitions that is guaranteed."""
+    is_own = isinstance(prior.transitions, OwnTransitions)
     extensions = {
         "several lags": prior.transitions.lags > 1,
         "explicit durations": max(prior.stage_counts) > 1,
-        "Student noise": prior.transitions.df is not None,
+        "a law of your own" if is_own else "Student noise": is_own or prior.transitions.df is not None,
     }
     used = " and ".join(name for name, present in extensions.items() if present)
     guarantee = "The guarantee covers first-order chains with Gaussian transitions."

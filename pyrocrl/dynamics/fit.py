@@ -13,6 +13,7 @@ from pyrocrl.dynamics.em import Priors
 from pyrocrl.dynamics.fitting import STUDENT_DF, Plan
 from pyrocrl.dynamics.gaps import GapFiller
 from pyrocrl.dynamics.options import least_lags
+from pyrocrl.dynamics.own import OwnTransitions, own_options
 from pyrocrl.dynamics.steps import Steps
 from pyrocrl.dynamics.subjects import Population
 from pyrocrl.inference.encoders import Flow
@@ -217,7 +218,10 @@ class SequenceFit:
         """With untrained weights. Formats 1 and 2 hold the options' own form, and only the column ``sequence``."""
         layout = Layout(**state["layout"]) if "layout" in state else Layout(state["sequence"])
         options = {**options, "latent_dim": state.get("latent_dim", options["latent_dim"])}
-        fit = cls(DataSpec.from_state(state["spec"]), options, layout)
+        spec = DataSpec.from_state(state["spec"])
+        if options["model"] is not None:
+            options = own_options(options, spec.num_columns, len(layout.covariates))
+        fit = cls(spec, options, layout)
         fit.record, fit.regimes = Record(**state["record"]), Regimes(**state["regimes"])
         fit.population = Population(**state["population"]) if state.get("population") else None
         if fit.latent_dim:
@@ -230,6 +234,8 @@ class SequenceFit:
                 programs.append(WindowSwitching(Transitions(fit.regimes.count, dim, **fields), size, num_features))
             else:
                 programs.append(MarkovSwitching(Transitions(fit.regimes.count, fit.plan.dim, **fields), form["stages"]))
+        if options["model"] is not None:
+            programs[0].transitions = OwnTransitions(programs[0].transitions, options["model"])
         fit.assemble(*programs or [fit.plan.untrained(fit.regimes.count)])
         return fit
 

@@ -103,9 +103,7 @@ def top_columns(fit: SequenceFit, states: Steps, top: int) -> pd.DataFrame:
 def ahead(fit: SequenceFit, states: Steps, path: Tensor, rows: np.ndarray) -> Tensor:
     """Draw some steps anew from their real past, in the regimes of ``path``. A step without a past stays."""
     transitions, regime = fit.prior.transitions, path[rows]
-    drawn = (transitions(states.past(transitions.lags)[rows]) + transitions.noise(len(rows)))[
-        regime, torch.arange(len(rows))
-    ]
+    drawn = transitions.draw(states.past(transitions.lags)[rows])[regime, torch.arange(len(rows))]
     drawn = torch.where((positions(states.lengths)[rows] >= transitions.lags)[:, None], drawn, states.values[rows])
     return states.as_read(drawn, rows)
 

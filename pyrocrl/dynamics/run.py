@@ -20,6 +20,7 @@ from pyrocrl.dynamics.fitting import SEARCH_STEPS, WINDOW, fit_regimes, per_step
 from pyrocrl.dynamics.flows import fit_flow
 from pyrocrl.dynamics.graphs import edge_strengths
 from pyrocrl.dynamics.options import check_known, check_switching_data, check_switching_options, least_lags
+from pyrocrl.dynamics.own import OwnTransitions, fit_own, own_options
 from pyrocrl.dynamics.steps import Steps, split_windows
 from pyrocrl.fitting.run import fit_rows
 from pyrocrl.fitting.session import Outcome, run_fit
@@ -50,6 +51,8 @@ def fit_sequences(title: str, options: Mapping[str, Any], sequences: Any, **colu
     kind = options["likelihood"]
     spec = DataSpec.of(title, table.values, table.columns, kind == "bernoulli", kind in COUNTS)
     sized = {**options, "latent_dim": _latent_dim(spec, options, table.values)}
+    if options["model"] is not None:
+        sized = own_options(sized, spec.num_columns, len(layout.covariates))
     fit = SequenceFit(spec, sized, layout)
     fit.regimes.names = names or []
     data = fit.standardize(given)
@@ -57,6 +60,7 @@ def fit_sequences(title: str, options: Mapping[str, Any], sequences: Any, **colu
     fit.record.fingerprint = Rows(x=data.x).fingerprint()
     # Labels and the like change a fit, so a checkpoint of the same steps without them must not be resumed.
     known = torch.cat([part.reshape(len(part), -1).float() for part in data.known.values()], 1)
+    options = {**options, "model": type(options["model"]).__name__}
     return run_fit(options, fit.record.fingerprint + Rows(x=known).fingerprint(), partial(_fit, fit, data, sized))
 
 
@@ -83,6 +87,8 @@ def _fit(fit: SequenceFit, data: Loaded, options: Mapping[str, Any]) -> Outcome:
         run.status = "interrupted"
     elif fit.latent_dim and run.status != "interrupted":
         run = _train_jointly(fit, data, states, _step_options(fit, options))
+    if options["model"] is not None:
+        fit_own(fit.prior, options["model"], fit.states(data), may_renumber=not regimes.names)
     history = pd.DataFrame(run.history)
     fit.record.history = history.assign(restart=0, kept=history.index == history["loss"].idxmin())
     _record_subjects(fit, states := fit.states(data), data)
@@ -149,6 +155,7 @@ def _train_jointly(fit: SequenceFit, data: Loaded, states: Steps, options: FitOp
 def _describe(fit: SequenceFit, states: Steps, run: Run) -> list[str]:
     """Order the unnamed regimes by use, and find the durations and graphs. Return what the user should be warned of."""
     weights, named = states.posterior(fit.finder).smoothed, len(fit.regimes.names)
+    named = fit.regimes.count if isinstance(fit.prior.transitions, OwnTransitions) else named
     order = torch.cat([torch.arange(named), named + weights.sum(0)[named:].argsort(descending=True, stable=True)])
     use, seen = weights.sum(0)[order], replace(states, labels=None)
     fit.prior.reorder(order)

@@ -30,6 +30,7 @@ from pyrocrl.inference.laplace import NO_SAMPLE
 from pyrocrl.io.arrays import as_matrix, as_tensor
 from pyrocrl.io.options import as_seed, check_count, check_level
 from pyrocrl.programs import queries as own
+from pyrocrl.programs.export import as_program
 from pyrocrl.programs.export import to_arviz as export_program
 from pyrocrl.programs.guide import AutoEncoder
 from pyrocrl.programs.representation import ProgramRepresentation, adopt, fit_program, needs_program
@@ -240,7 +241,8 @@ class CausalRepresentation(TransformerMixin, Estimator, ScreenQueries):
     def transform(self, X: Any, env: Any = None, *, data: Any = None, domain: Any = None) -> Any:
         """Return the posterior mean of each row's factors, shape ``(rows, latent_dim)``.
 
-        Only a model or guide of your own can need ``env`` or ``data``. Where the batches of experiments have sensors, ``domain`` names each
+        Only a model or guide of your own can need ``env`` or ``data``. Where the batches of experiments
+        have sensors, ``domain`` names each
         row's batch, which may be new. Without it, or the column that `fit` read, rows are recognised by their cells.
         """
         examined = self._fitted.examine(X, env if self._is_program() else None, data=data, domain=domain)
@@ -340,16 +342,18 @@ class CausalRepresentation(TransformerMixin, Estimator, ScreenQueries):
         Parameters
         ----------
         method
-            ``"laplace"`` gives one chain of independent draws, and ``"nuts"`` four chains.
+            ``"laplace"`` gives two chains of independent draws, and ``"nuts"`` four chains. For your own model, NUTS
+            draws the global latents given these rows alone, with their factors held at one draw.
         num_draws
-            Those of each chain: by default 200, or 750 under NUTS, and down to 10 for large data.
+            Those of each chain: by default 100, or up to 750 under NUTS, and fewer for large data.
         side
             As in `fit`. The variables of ``X_other`` end in ``_other``.
         """
         data = self._fitted.examine(X, env, **side)
-        if self._is_program():
+        if self._fitted_options.get("model") is not None:
             with isolated(as_seed(random_state)):
-                return export_program(self._fitted.fit, data, method, num_draws)
+                fit = self._fitted.fit if self._is_program() else as_program(self._fitted.own, data.rows)
+                return export_program(fit, data, list(self.get_feature_names_out()), method, num_draws)
         return to_arviz(self._fitted, data, method, num_draws, as_seed(random_state))
 
     def pointwise(

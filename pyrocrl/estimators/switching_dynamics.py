@@ -1,7 +1,7 @@
 """Regimes, their graphs and latent states, from sequences."""
 
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Self
 
 import networkx as nx
@@ -54,6 +54,9 @@ class SwitchingDynamics(Estimator):
     latent_dim
         ``None`` if the columns themselves follow the regimes, or the size of a hidden state that a decoder shows,
         which may be ``"auto"``.
+    model
+        A Pyro program of your own for one step, ``model(x, past)``. In a plate over steps it draws a Categorical site
+        ``"regime"``, whose law the chain replaces, and observes ``"x"``. ``past`` is ``(steps, lags, columns)``.
     covariance
         The noise: ``"full"`` or ``"diagonal"`` in each regime, or one full covariance ``"shared"`` by all.
     expected_duration
@@ -121,6 +124,7 @@ class SwitchingDynamics(Estimator):
         dynamics: str = "neural",
         latent_dim: int | str | None = None,
         *,
+        model: Callable[..., Any] | None = None,
         covariance: str = "full",
         expected_duration: float | None = None,
         covariates: Any = None,

@@ -25,12 +25,7 @@ from pyrocrl.progress import stage
 def to_arviz(representation: Representation, data: Examined, method: str, num_draws: int | None, seed: int) -> Any:
     fit, names, rows = representation.fit, representation.signatures.names, data.rows
     plan = export.sampling(method, num_draws, len(rows), len(names), fit.spec.decoding_work)
-    if method == "nuts" and representation.own is not None:
-        raise ValueError(
-            "method='nuts' is for the built-in model's parameters. Your own model's come from its guide: leave method "
-            "out, or run Pyro's NUTS on model_."
-        )
-    uncertainty = representation.uncertainty(method == "nuts") if representation.own is None else None
+    uncertainty = representation.uncertainty(method == "nuts")
     with isolated(seed):
         groups = row_groups if len(rows.x.shape) == 2 else pair_groups
         found = groups(fit, data, names, plan, _optimism(representation, rows))
@@ -46,7 +41,7 @@ def to_arviz(representation: Representation, data: Examined, method: str, num_dr
 def _widen(representation: Representation, z: np.ndarray) -> None:
     """Add a polynomial decoder's own error to draws, and the noise that it absorbed, as in a prediction interval."""
     mixing, summary = representation.signatures.mixing, representation.builtin.record.summary
-    if mixing.decoder != "polynomial" or representation.own is not None or summary is None:
+    if mixing.decoder != "polynomial" or summary is None:
         return
     absorbed = min(
         0.5, (num_monomials(mixing.latent_dim, mixing.degree) + mixing.nuisance_dim) / int(summary["num_rows"])
@@ -56,7 +51,7 @@ def _widen(representation: Representation, z: np.ndarray) -> None:
 
 def _read_with_error(representation: Representation, rows: Rows, z: np.ndarray) -> None:
     """A factor that a regression reads is as uncertain as that regression's predictions are."""
-    if representation.signatures.mixing.readout_dim and representation.own is None:
+    if representation.signatures.mixing.readout_dim:
         values, errors, freedom, _ = read_rows(representation, rows)
         drawn, names = values + errors * StudentT(freedom).sample(z.shape[:2]), representation.signatures.names
         for k, name in enumerate(representation.fit.spec.measured):
@@ -71,7 +66,7 @@ def _optimism(representation: Representation, rows: Rows) -> Tensor:
     """
     fit, mixing, record = representation.fit, representation.signatures.mixing, representation.builtin.record
     trained = torch.full((len(rows),), record.fingerprint == fingerprint(fit.plain(rows)))
-    if not trained.any() or mixing.decoder != "polynomial" or representation.own is not None:
+    if not trained.any() or mixing.decoder != "polynomial":
         return torch.zeros(len(rows))
     trained[record.held_out] = trained[record.outliers] = False
     features = monomials(whiten(fit.transform(rows.first_view()).double()), mixing.degree)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
+from copy import copy
 from typing import Any
 
 import pyro
@@ -103,7 +104,7 @@ class GlobalGuide(nn.Module):
             self.sites.items(), torch.cat(parts, -1).split(self.sizes, -1), strict=True
         ):
             # Particles lie on an axis to the left of the plates, and the site's own shape takes the plates' axes.
-            onto, plate_axes = biject_to(support), max([0, *(-dim for *_, dim in stack)])
+            onto, plate_axes = biject_to(_on_device_of(part, support)), max([0, *(-dim for *_, dim in stack)])
             free = part.reshape((*part.shape[: max(0, part.dim() - 1 - plate_axes)], *shape))
             value = onto(free)
             volume = onto.log_abs_det_jacobian(free, value)
@@ -115,6 +116,15 @@ class GlobalGuide(nn.Module):
 
     def _draw(self, name: str, law: Any) -> Tensor:
         return pyro.sample(f"_{name}_globals", law, infer={"is_auxiliary": True})
+
+
+def _on_device_of(value: Tensor, support: Any) -> Any:
+    """A support with its bounds, which are no part of a module's state, beside the ``value``."""
+    moved = copy(support)
+    for name, each in vars(support).items():
+        if isinstance(each, Tensor | constraints.Constraint):
+            setattr(moved, name, each.to(value.device) if isinstance(each, Tensor) else _on_device_of(value, each))
+    return moved
 
 
 class OwnGuide(nn.Module):

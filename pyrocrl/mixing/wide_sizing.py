@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyrocrl.budgets import FEW_ROWS, SOLVER_ROWS
 from pyrocrl.diagnostics.tolerances import EXPLAINED, MAX_LEFT, MIN_DEGREE_GAIN
-from pyrocrl.geometry.components import principal_components, signal_rank
+from pyrocrl.geometry.components import signal_rank
 from pyrocrl.geometry.linear import affine_regression, least_squares, whiten
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.inference.choose import choose

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import pyro
@@ -86,6 +87,7 @@ class OwnProgram(nn.Module):
         labels = {"env": env} if env is not None and self.takes_env else {}
         # A `PyroModule` takes its values from any store that has its names, so each call gets an empty one.
         with (
+            torch.device(x.device) if x.device.type != "cpu" else nullcontext(),
             pyro.get_param_store().scope(),
             poutine.block(hide_types=["param"]),
             _Adapter(self.module, self.loose) as seen,

@@ -188,7 +188,7 @@ class MarkovSwitching(nn.Module):
         for now in given.expand(len(past), -1, -1).unbind(1):
             tilt = (now @ self.switch_weight).clamp(-_MAX_TILT, _MAX_TILT).exp()[:, owner] if now.shape[1] else 1
             regime = owner[stage := torch.multinomial(moves[rows, stage] * tilt, 1)[:, 0]]
-            state = transitions(torch.cat([past, now], 1)) + transitions.noise(len(past))
+            state = transitions.draw(torch.cat([past, now], 1))
             state = state[regime, rows].nan_to_num().clamp(-_LIMIT, _LIMIT)
             past = torch.cat([state, past], 1)[:, : past.shape[1]]
             states.append(state)

@@ -167,6 +167,10 @@ class Transitions(nn.Module):
         ]
         return result.index_put((partial,), torch.cat(parts).to(result))
 
+    def draw(self, past: Tensor) -> Tensor:
+        """Draw the step after each ``past`` in each regime, ``(regimes, rows, dim)``."""
+        return self(past) + self.noise(len(past))
+
     def noise(self, num_rows: int) -> Tensor:
         """Draw the noise of each regime, ``(regimes, rows, dim)``."""
         white = torch.randn(num_rows, self.dim).to(self.unit)

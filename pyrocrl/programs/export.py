@@ -4,31 +4,32 @@ from typing import Any
 
 import numpy as np
 import torch
+from pyro.infer import MCMC, NUTS
 from torch import Tensor
 
 from pyrocrl.diagnostics import export
 from pyrocrl.diagnostics.posterior import row_groups
+from pyrocrl.inference.own_fit import OwnFit
+from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import Examined
 from pyrocrl.programs.fit import ProgramFit
+from pyrocrl.programs.frame import Globals
+from pyrocrl.programs.program import Arrays, Program
 
-# Independent draws are dealt into so many chains, since R-hat needs several.
-_NUM_CHAINS = 2
+# A budget: the steps in which each chain of NUTS adapts.
+_WARM_UP = 100
 
 
-def to_arviz(fit: ProgramFit, data: Examined, method: str, num_draws: int | None) -> Any:
-    if method == "nuts":
-        raise ValueError("method='nuts' is for the built-in model. Leave method out, or run Pyro's NUTS on model_.")
+def to_arviz(fit: ProgramFit, data: Examined, names: list[str], method: str, num_draws: int | None) -> Any:
     rows, program = data.rows, fit.program
-    usual = export.sampling(method, num_draws, len(rows), fit.latent_dim, fit.spec.decoding_work).num_draws
-    each = num_draws or usual // _NUM_CHAINS
-    plan = export.Sampling(method, _NUM_CHAINS, each, _NUM_CHAINS * each)
-    groups = row_groups(fit, data, program.factors.names, plan, torch.zeros(len(rows)))
+    plan = export.sampling(method, num_draws, len(rows), fit.latent_dim, fit.spec.decoding_work)
+    plan = plan._replace(num_draws=num_draws or min(plan.num_draws, export.DEFAULT_DRAWS))
+    plan = plan._replace(num_scored=plan.total)
+    shared = _nuts(fit, rows, plan) if method == "nuts" and program.shared else fit.draw_globals(plan.total)
+    groups = row_groups(fit, data, names, plan, torch.zeros(len(rows)), shared)
     count, kept = export.predictive_plan(plan.num_scored, len(rows), fit.spec.num_columns)
     posterior, some = groups["posterior"][0], rows[torch.from_numpy(kept)]
-    z, shared = (
-        torch.from_numpy(posterior["z"][1]),
-        {name: torch.from_numpy(posterior[name][1]) for name in program.shared},
-    )
+    z = torch.from_numpy(posterior["z"][1])
     given = [
         {name: draws[k] for name, draws in shared.items()} | program.factors.values(z[k]) for k in range(plan.total)
     ]
@@ -65,7 +66,40 @@ def to_arviz(fit: ProgramFit, data: Examined, method: str, num_draws: int | None
             seen = program.read(arrays, {}, lambda run: {name: run[name]["value"] for name in ("x", *outcomes)})
     for name in outcomes:
         groups["observed_data"][0][name] = (_dims(fit, name, seen[name].dim()), seen[name].numpy())
-    return export.container(groups, _NUM_CHAINS)
+    return export.container(groups, plan.num_chains)
+
+
+def _nuts(fit: ProgramFit, rows: Rows, plan: export.Sampling) -> dict[str, Tensor]:
+    """The global latents given these rows, and one draw of their factors. The guide's draws set the coordinates."""
+    program, arrays, maps = fit.program, fit.arrays(rows), Globals(fit.program).maps
+    guided = {name: maps[name].inv(each) for name, each in fit.draw_globals(50).items()}
+    with fit.active(), torch.no_grad():
+        local = fit.draw_rows(arrays)[0]
+
+    def raw(white: Arrays) -> dict[str, Tensor]:
+        return {name: each.mean(0) + each.std(0) * white[name] for name, each in guided.items()}
+
+    def potential(white: Arrays) -> Tensor:
+        free = raw(white)
+        values = {name: maps[name](each) for name, each in free.items()}
+        found = program.density(arrays, local | values, program.statements)
+        volume = sum(maps[name].log_abs_det_jacobian(free[name], each).sum() for name, each in values.items())
+        return -(sum(found.observed.values(), found.latent).sum() + found.batch + found.shared + volume)
+
+    chains = []
+    with fit.active(), torch.enable_grad():
+        for _ in range(plan.num_chains):
+            start = {name: torch.randn_like(each[0]) for name, each in guided.items()}
+            chain = MCMC(NUTS(None, potential, max_tree_depth=6), plan.num_draws, _WARM_UP, start, disable_progbar=True)
+            chain.run()
+            chains.append(raw(chain.get_samples()))
+    return {name: maps[name](torch.cat([each[name] for each in chains])).detach() for name in guided}
+
+
+def as_program(own: OwnFit, rows: Rows) -> ProgramFit:
+    """A module that was fitted from the built-in model's factors, with its guide."""
+    program = Program(own.model.without_penalties(), rows[:50].read(), None)
+    return ProgramFit(own.spec, program, own.guide, "env", is_copy=True)
 
 
 def _dims(fit: ProgramFit, name: str, count: int) -> list[str]:

@@ -1,10 +1,8 @@
 """The `Fit` of a program and its guide. It keeps its own values of their parameters, apart from Pyro's store."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import pyro
 import torch
 from pyro import poutine
 from torch import Tensor, nn
@@ -17,6 +15,7 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import read
 from pyrocrl.programs.guide import AutoEncoder
+from pyrocrl.programs.parameters import KeptParameters
 from pyrocrl.programs.program import Arrays, Program, mean_of, recorded_parameters
 
 
@@ -52,24 +51,11 @@ class ProgramFit(Fit):
         if not isinstance(guide, AutoEncoder):
             with recorded_parameters(guide) as (guided, _):
                 program.run(next(program.parts(program.arrays, {}))[1], program=guide)
-        self._live = list({id(each): each for each in (*program.tensors, *guided)}.values())
-        self._store = pyro.get_param_store().get_state()
-        self.values = nn.ParameterList(nn.Parameter(each.data if is_copy else each.data.clone()) for each in self._live)
+        self.values = KeptParameters(list({id(each): each for each in (*program.tensors, *guided)}.values()), is_copy)
+        self.active = self.values.active
         self.forms = {
             name: (tuple(each.shape[1:]), not each.is_floating_point()) for name, each in program.arrays.items()
         }
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        theirs = [each.data for each in self._live]
-        for live, own in zip(self._live, self.values, strict=True):
-            live.data = own.data
-        try:
-            with pyro.get_param_store().scope(self._store):
-                yield
-        finally:
-            for live, data in zip(self._live, theirs, strict=True):
-                live.data = data
 
     @property
     def latent_dim(self) -> int:

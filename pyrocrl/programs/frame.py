@@ -105,7 +105,7 @@ class PriorFrame:
         return weight.detach() @ root, centre + bias.detach() @ root
 
     def place(self, movable: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """For codes that are the factors already: the order of those ``movable``, and each one's sign, shift and scale."""
+        """For codes that are the factors: the order of those ``movable``, and each one's sign, shift and scale."""
         (centre, root), order = self._prior_moments(), torch.eye(self.codes.shape[1])
         spread, moves = root.norm(dim=0), [(j, j) for j in range(len(order))] + list(combinations(movable, 2))
         with torch.no_grad():
@@ -147,7 +147,7 @@ class PriorFrame:
 
     @torch.no_grad()
     def _prior_moments(self) -> tuple[Tensor, Tensor]:
-        """The centre of the prior's draws, and the upper Cholesky factor of their covariance, with the tails drawn in."""
+        """The centre of the prior's clipped draws, and the upper Cholesky factor of their covariance."""
         layout = self.program.factors
         drawn = self.program.read(
             self.arrays, self.shared.values(), lambda sites: {name: sites[name]["value"] for name in layout.shapes}

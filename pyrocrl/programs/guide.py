@@ -159,7 +159,7 @@ class AutoEncoder(nn.Module):
 
 @torch.no_grad()
 def _design_levels(program: Program) -> dict[str, int]:
-    """The arrays on which the mean of ``x`` depends when all latents are held, with their numbers of values if whole."""
+    """The arrays that move the mean of ``x`` when all latents are held, with their numbers of values if whole."""
     _, arrays, _ = next(program.parts(program.arrays, {}))
     saved, levels = [each.clone() for each in program.tensors], {}
     for each in program.tensors:  # an effect that starts at zero would not show

@@ -49,7 +49,7 @@ class Layout:
         return torch.cat([values[name].reshape(len(values[name]), -1)[:, :size] for name, size in parts], 1)
 
     def inside(self, free: Tensor, margin: Tensor | float) -> tuple[dict[str, Tensor], Tensor]:
-        """The nearest values that keep a ``margin`` from the support's ends, and each row's squared distance to them."""
+        """The nearest values that keep a ``margin`` from the support's ends, and the squared distances to them."""
         values, gaps = {}, free.new_zeros(len(free))
         for (name, shape), part in zip(self.shapes.items(), free.split(self.sizes, 1), strict=True):
             part = torch.cat([part, 1 - part.sum(1, True)], 1) if self.simplex[name] else part

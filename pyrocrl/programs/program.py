@@ -99,7 +99,7 @@ class Program:
         self._find_plate(len(x))
         latents = {name: site for name, site in self.sites.items() if not site["is_observed"]}
         local = {name: site for name, site in latents.items() if self.has_rows(site)}
-        names = [factors] if isinstance(factors, str) else list(factors or ["z"])
+        names = [factors] if isinstance(factors, str) else list(["z"] if factors is None else factors)
         _check_latents(latents, local, names)
         self.shared = [name for name in latents if name not in local]
         self.discrete = {name: _values_of(name, site) for name, site in local.items() if site["fn"].support.is_discrete}
@@ -153,7 +153,7 @@ class Program:
         return {name: torch.cat([each[name][:count] for count, each in found]) for name in found[0][1]}
 
     def density(self, arrays: Arrays, values: Arrays, without: Sequence[str] = ()) -> Density:
-        """With the discrete latents summed out. The sites ``without``, and outcomes that are not given, are left out."""
+        """With discrete latents summed out. The sites ``without``, and outcomes that are not given, are left out."""
         rows, shared, batch = list[Arrays](), torch.zeros(()), torch.zeros(())
         for count, part, given in self.parts(arrays, values):
             runs = [self.run(part, {**given, **each}) for each in self.configurations(len(part["x"]))]

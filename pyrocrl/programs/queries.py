@@ -23,7 +23,7 @@ _NUM_DRAWS = 30
 
 
 class _Changed(Messenger):
-    """Holds the columns of the factors that are not NaN in ``held``, and rebuilds each site that has ``noise`` from it."""
+    """Holds the factors that are not NaN in ``held``, and rebuilds each site that has ``noise`` from it."""
 
     def __init__(self, layout: Layout, held: Tensor, noise: Arrays | None = None) -> None:
         super().__init__()

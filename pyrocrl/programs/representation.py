@@ -118,6 +118,13 @@ def fit_program(
         raise ValueError(f"model must be a function or a torch module, got {options['model']!r:.80}.")
     if unread := [name for name in ("domain", "X_other", "measured", "dose") if side[name] is not None]:
         raise ValueError(f"A model that shapes its own start does not read {unread[0]}. Pass it in data={{...}}.")
+    if options["factors"] is not None and not len(options["factors"]):
+        raise ValueError("factors is empty. Name at least one site, or leave it out for the site 'z'.")
+    if torch.device(options["device"]).type != "cpu":
+        raise ValueError(
+            f"device={options['device']!r} needs a module with the site 'z', and signatures. A model that shapes its "
+            "own start is fitted on the CPU: leave device out."
+        )
     spec, rows = read_input(title, options, X, env, env is not None, side)
     model = _copies(options["model"], None)[0]
     names = inspect.signature(getattr(model, "forward", model)).parameters

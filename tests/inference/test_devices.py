@@ -1,6 +1,8 @@
 """Training on a simulated accelerator: its tensors lie in ordinary memory, but refuse to meet those of the CPU."""
 
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -133,6 +135,32 @@ def test_the_programs_run_where_the_default_type_is_float64(case):
         assert case != "interventions" or model.scm_(5).shape == (5, 2)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+class WithOutcome(torch.nn.Module):
+    """It makes its constants as users do, with no device."""
+
+    def __init__(self):
+        super().__init__()
+        self.decoder = torch.nn.Linear(2, 8)
+
+    def forward(self, x, y=None):
+        weight = pyro.sample("weight", dist.Normal(torch.zeros(2), 2.0).to_event(1))
+        scale = pyro.sample("scale", dist.Uniform(torch.full((8,), 0.01), torch.ones(8)).to_event(1))
+        with pyro.plate("rows", len(x)):
+            z = pyro.sample("z", dist.StudentT(4.0, torch.zeros(2), 1.0).to_event(1))
+            pyro.sample("x", dist.Normal(self.decoder(z), scale).to_event(1), obs=x)
+            pyro.sample("y", dist.Bernoulli(logits=z @ weight), obs=y)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_users_model_trains_on_a_device():
+    options = {"model": WithOutcome(), "degree": 1, "max_steps": 2, "device": "cuda", "progress": False}
+    with Accelerator() as accelerator:
+        model = crl.CausalRepresentation([crl.signatures.Support()], 2, **options).fit(ROWS, data={"y": ROWS[:, 0] > 0})
+        assert accelerator.calls > 100
+        assert not any(map(on_device, model.model_.state_dict().values()))
+    assert np.isfinite(model.transform(ROWS)).all()
 
 
 def test_the_simulation_refuses_what_hardware_does():

@@ -8,6 +8,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from scipy.stats import kurtosis
 from torch import nn
 
 import pyrocrl as crl
@@ -244,3 +245,50 @@ def test_a_built_in_model_answers_to_do_by_a_factors_name():
     torch.testing.assert_close(drawn, expected, atol=0.1, rtol=0)
     with pytest.raises(ValueError, match="Cannot intervene on 'heat'"):
         pyro.do(model.model_, {"heat": torch.tensor(2.0)})(num_rows=2)
+
+
+def test_a_switching_model_of_ones_own_has_its_regimes_summed_out(tmp_path):
+    rng, slopes, x = np.random.default_rng(0), np.array([0.9, -0.6]), np.zeros((2400, 2))
+    regimes = np.cumsum(rng.random(2400) < 0.02) % 2
+    for t in range(1, 2400):
+        x[t] = slopes[regimes[t]] * x[t - 1] + rng.standard_t(3, 2)
+
+    def step(x, past):
+        df = pyro.sample("df", dist.LogNormal(2.0, 1.0))
+        slope = pyro.param("slope", torch.tensor([-0.1, 0.1]))
+        scale = pyro.param("scale", torch.ones(2), constraint=dist.constraints.positive)
+        with pyro.plate("steps", len(x)):
+            k = pyro.sample("regime", dist.Categorical(torch.ones(2)))
+            pyro.sample("x", dist.StudentT(df, slope[k, None] * past[:, 0], scale).to_event(1), obs=x)
+
+    model = crl.SwitchingDynamics(model=step, **QUIET).fit(x[:1600])
+    assert (model.predict(x[1600:])[0] == 1 - regimes[1600:]).mean() > 0.95  # in the model's own numbering
+    assert model.model_.prior.transitions.shared.values()["df"].item() == pytest.approx(3, rel=0.25)
+    normal = crl.SwitchingDynamics(2, 1, "linear", **QUIET).fit(x[:1600])
+    assert model.score(x[1600:]) > normal.score(x[1600:]) + 0.1
+    assert kurtosis(np.diff(model.sample(300, random_state=0), axis=0)).min() > 1
+    assert "a law of your own" in " ".join(model.diagnose(x[:1600]).caveats)
+    model.save(tmp_path / "model.pt")
+    assert crl.load(tmp_path / "model.pt", model=step).score(x) == pytest.approx(model.score(x))
+    with pytest.raises(ValueError, match="num_regimes=3, but site 'regime' has 2"):
+        crl.SwitchingDynamics(3, model=step).fit(x)
+
+
+def test_nuts_draws_the_global_latents_of_a_module_beside_signatures():
+    class Level(Prior):
+        def forward(self, x, y=None):
+            level = pyro.sample("level", dist.Normal(0.0, 0.1))
+            with pyro.plate("rows", len(x)):
+                observe(self.decoder(pyro.sample("z", self.law)), x)
+                pyro.sample("y", dist.Normal(level, 1.0), obs=y)
+
+    rng, law = np.random.default_rng(0), dist.Normal(torch.zeros(2), 1.0).to_event(1)
+    X, data = mixed(rng.uniform(size=(200, 2)), rng), {"y": rng.normal(1, 1, 200)}
+    model = crl.CausalRepresentation([crl.signatures.Support()], model=Level(law), degree=1, max_steps=0, **QUIET)
+    draws = model.fit(X, data=data).to_arviz(X, data=data, method="nuts", num_draws=50)
+    summary = az.summary(draws, var_names=["level"]).loc["level"]
+    assert summary["mean"] == pytest.approx(data["y"].sum() / 300, abs=0.02)
+    assert summary["sd"] == pytest.approx(300**-0.5, rel=0.25)
+    assert summary["r_hat"] < 1.1
+    assert {"x", "y"} == set(draws["posterior_predictive"].data_vars)
+    assert np.isfinite(az.loo_pit(draws, y="y")).all()
