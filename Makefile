@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(notdir $(PYTHON))
 PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo test lint pytest test-lowest docs studies
+.PHONY: install demo test test-quick lint pytest test-lowest docs studies
 
 install: $(INSTALLED)
 
@@ -21,13 +21,17 @@ demo: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/python docs/build.py
 
-# Takes minutes, and needs the studies' data. The pages that it writes are committed.
+# Takes minutes, and downloads the studies' data. The pages that it writes are committed.
 studies: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[studies]"
 	$(BIN)/python studies/render.py
 
 test: $(INSTALLED)
 	$(MAKE) --jobs 2 pytest lint docs
+
+# Oracles and contracts, which fit nothing large.
+test-quick: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) tests/geometry tests/models tests/test_metrics.py tests/io/test_released_files.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

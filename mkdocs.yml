@@ -39,11 +39,12 @@ plugins:
 nav:
   - Home: index.md
   - Worked studies:
-      - studies/rig.md
-      - studies/screen.md
-      - studies/images.md
-      - studies/recording.md
+      - studies/calibration.md
+      - studies/drug_pairs.md
+      - studies/doses.md
+      - studies/gestures.md
       - studies/own_model.md
+      - studies/images.md
   - Basics: [methods.md, mathematics.md, estimators.md, own-data.md, command-line.md, diagnostics.md, posteriors.md]
   - Without labels: [independent-support.md, unlabelled.md, real-measurements.md, curved.md]
   - With labels: [interventions.md, queries.md, batches.md, domains.md, images.md]

@@ -1,4 +1,4 @@
-"""Download the real data of a study from its makers, into the folder PYROCRL_DATA, or else ./data."""
+"""Download two more real data sets from their makers, into the folder PYROCRL_DATA, or else ./data."""
 
 import argparse
 import io

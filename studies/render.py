@@ -1,6 +1,5 @@
 """Run studies at full size, and write their pages, with output and pictures, to docs/studies."""
 
-import os
 import shutil
 import sys
 import tempfile
@@ -13,7 +12,7 @@ from nbformat.v4 import new_code_cell
 
 HERE = Path(__file__).resolve().parent
 PAGES = HERE.parent / "docs" / "studies"
-NAMES = ("rig", "screen", "images", "recording", "own_model")
+NAMES = ("calibration", "drug_pairs", "doses", "gestures", "own_model", "images")
 SETUP = """
 %matplotlib inline
 import warnings
@@ -47,6 +46,5 @@ def render(name: str) -> None:
 
 
 if __name__ == "__main__":
-    os.environ["PYROCRL_DATA"] = str(Path(os.getenv("PYROCRL_DATA", "data")).resolve())
     for name in sys.argv[1:] or NAMES:
         render(name)

@@ -74,6 +74,26 @@ def test_own_signature(run):
     assert len((ROOT / "models" / "own_signature.py").read_text().splitlines()) <= 60
 
 
+def test_own_scm(run):
+    output = run("models/own_scm.py")
+    assert figure("MCC", output) > 0.98
+    assert figure(r"do\(heat=1\)", output) == pytest.approx(1.93, rel=0.1)
+
+
+def test_stable_block(run):
+    assert figure("stable block", run("models/stable_block.py")) > 0.95
+
+
+def test_fractions(run):
+    assert figure("MCC", run("models/fractions_model.py")) > 0.98
+
+
+def test_hierarchy(run):
+    output = run("models/hierarchy.py")
+    assert figure("MCC", output) > 0.98
+    assert figure("noise", output) == pytest.approx(0.05, rel=0.2)
+
+
 def test_stock_svi(run):
     output = run("inference/stock_svi.py", "--steps", 200)
     assert figure("after: held-out MCC", output) > 0.98 > figure("before: held-out MCC", output)

@@ -20,11 +20,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.fixture
 def run(monkeypatch, capsys, tmp_path):
-    def run(name, size):
+    def run(name, size=None):
         monkeypatch.chdir(tmp_path)
         source = (ROOT / "studies" / f"{name}.py").read_text("utf-8")
         source, count = re.subn(r"^(ROWS|STEPS) = \S+", rf"\1 = {size}", source, flags=re.MULTILINE)
-        assert count == 1
+        assert count == (size is not None)
         Path("study.py").write_text(source, "utf-8")
         runpy.run_path("study.py")
         assert plt.get_fignums()
@@ -39,31 +39,31 @@ def figure(label, output):
     return float(re.search(rf"{label}\s+(\d+\.\d+)", output)[1])
 
 
-def test_rig(run, data_folder):
-    output = run("rig", 2000)
-    assert figure("pol_1", output) > 0.98
+def test_calibration(run, originals):
+    assert figure("Mean R²", run("calibration")) > 0.6
 
 
-def test_screen(run):
-    output = run("screen", 400)
-    assert figure("pyrocrl: error", output) < figure("adding effects: error", output)
-    assert re.search(r"E +none", output)
+def test_drug_pairs(run, originals):
+    output = run("drug_pairs")
+    assert figure("pyrocrl: RMSE", output) < 0.8 * figure("adding: RMSE", output)
 
 
-def test_images(run, monkeypatch):
-    monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 900)
-    ours, pca = re.findall(r"accuracy (\S+); R² of the ink (\S+),", run("images", 0))
-    assert float(ours[0]) > 0.7
-    assert float(ours[1]) < 0.2 < float(pca[1])
+def test_doses(run, originals):
+    output = run("doses")
+    assert figure("pyrocrl: RMSE", output) < figure("adjacent doses: RMSE", output)
 
 
-def test_recording(run, data_folder):
-    output = run("recording", 2900)
-    assert figure("default: accuracy", output) > 0.85
+def test_gestures(run, originals):
+    assert figure("pyrocrl: accuracy", run("gestures", 2000)) > 0.7
 
 
-def test_own_model(run):
-    assert figure("Under the intervention", run("own_model", 1500)) == pytest.approx(0.119, abs=0.04)
+def test_own_model(run, originals):
+    assert figure("our model: RMSE", run("own_model", 40)) < 0.3
+
+
+def test_images(run):
+    output = run("images", 0)
+    assert figure("pyrocrl: MCC", output) > 0.95 > figure("PCA: MCC", output)
 
 
 @pytest.mark.parametrize("name", NAMES)

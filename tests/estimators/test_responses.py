@@ -184,7 +184,20 @@ def test_no_half_dose_lies_outside_the_doses_tried():
 
 def test_the_command_fits_changes_and_predicts_named_conditions(table, tmp_path):
     table.to_csv(tmp_path / "ratios.csv", index=False)
-    flags = ["--method", "interventions", "--env", "drug", "--dose", "dose", "--separator", "+", "--relative", "--max-steps", "0", "--quiet"]
+    flags = [
+        "--method",
+        "interventions",
+        "--env",
+        "drug",
+        "--dose",
+        "dose",
+        "--separator",
+        "+",
+        "--relative",
+        "--max-steps",
+        "0",
+        "--quiet",
+    ]
     assert main(["fit", str(tmp_path / "ratios.csv"), *flags, "--out", str(tmp_path)]) == 0
     assert len(pd.read_csv(tmp_path / "responses.csv")) == len(table)
     assert set(pd.read_csv(tmp_path / "hits.csv")["experiment"]) == set(table["drug"])
