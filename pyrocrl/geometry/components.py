@@ -13,6 +13,8 @@ from pyrocrl.geometry.linear import covariance
 # With more rows and columns than this, a few leading components are found by a randomised SVD.
 _MAX_EXACT = 800
 _ENOUGH_COLUMNS = 5000
+# A budget: the columns whose own noises `signal_rank` measures.
+RANK_COLUMNS = 600
 # The variance that rounding and the likelihood's floor leave in a standardised column.
 MIN_NOISE = 1e-6
 
@@ -161,7 +163,7 @@ def signal_rank(x: Tensor, least: float = 1.0) -> int:
     A column's noise is what the other columns cannot predict, so columns need not be equally noisy.
     """
     x = x[:, x.std(0) > 0]
-    x = some_columns(x, min(600, max(2, len(x) // 3))).double()
+    x = some_columns(x, min(RANK_COLUMNS, max(2, len(x) // 3))).double()
     found = subspace(covariance(x), len(x))
     return min(found.rank, int((found.variances > least).sum()))
 

@@ -28,7 +28,7 @@ from pyrocrl.mixing.codes import Codes, affine_codes
 from pyrocrl.mixing.factor_checks import each_factor
 from pyrocrl.mixing.networks import make_backbone, make_decoder
 from pyrocrl.mixing.pretraining import PretrainingLoss
-from pyrocrl.mixing.sizing import span
+from pyrocrl.mixing.sizing import misfit_limit, span
 from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.mixing.working import Working, start_preparation, working_values
 from pyrocrl.models.latent import Frame, LatentModel
@@ -119,6 +119,15 @@ class Mixing:
     # Whether the codes are a chart of a curved surface.
     unrolled: ClassVar[bool] = False
     max_examined: ClassVar[int] = 20_000
+
+    @property
+    def exact(self) -> bool:
+        """Whether the choice of sizes showed that the factors and noise alone explain the rows."""
+        if self.width or self.evidence is None:
+            return False
+        return not (
+            self.evidence["unexplained"][self.evidence["chosen"]] > misfit_limit(self.spec.scaling.counts)
+        ).any()
 
     @property
     def start_degree(self) -> int:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyrocrl.diagnostics.tolerances import EXPLAINED
 from pyrocrl.geometry.components import principal_components, some_columns
 from pyrocrl.geometry.polynomial import num_monomials
 from pyrocrl.inference.isolation import isolated
@@ -73,8 +72,7 @@ def select_size(spec: DataSpec, options: Mapping[str, Any], rows: Rows, pooled: 
         with isolated(), torch.enable_grad():
             sample = rows[rows.some(min(4000, start_rows(rows)))].flat()
             values = working_values(sample, counts, 60 if counts else 100).values
-            # Log-rates are only approximate.
-            size = choose_size(values, dim, degree, (15 if counts else 1) * EXPLAINED, _most_factors(rows, pooled))
+            size = choose_size(values, dim, degree, counts, _most_factors(rows, pooled))
         mixing = replace(mixing, latent_dim=size.latent_dim, degree=size.degree, evidence=size.evidence)
         check_suited(mixing, rows.x)
     if dim := surface_dim(mixing, options, rows):

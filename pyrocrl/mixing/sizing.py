@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 from pyrocrl.diagnostics.tolerances import EXPLAINED
-from pyrocrl.geometry.components import has_floor, principal_components, signal_rank, some_columns
+from pyrocrl.geometry.components import (
+    RANK_COLUMNS,
+    has_floor,
+    noise_edge,
+    principal_components,
+    signal_rank,
+    some_columns,
+)
 from pyrocrl.geometry.linear import least_squares
 from pyrocrl.geometry.outliers import typical_rows
 from pyrocrl.geometry.polynomial import monomials, num_monomials
@@ -36,6 +43,11 @@ class Size(NamedTuple):
 
 def span(latent_dim: int, degree: int) -> int:
     return num_monomials(latent_dim, degree) - 1
+
+
+def misfit_limit(counts: bool) -> float:
+    """The share of the signal that a fitting size may leave `unexplained`. Log-rates are only approximate."""
+    return (15 if counts else 1) * EXPLAINED
 
 
 def unexplained(x: Tensor, latent_dim: int, degree: int) -> float:
@@ -66,13 +78,20 @@ def directions_seen(x: Tensor) -> int:
     return max(1, rank if has_floor(rank, width, len(x)) else width)
 
 
+def _rank_in_even_noise(x: Tensor) -> int:
+    """A faint factor may show only in all columns together, of which `signal_rank` takes a sample."""
+    found = principal_components(x, MAX_AUTO_DIM)
+    return int((found.scale.square() > found.noise * noise_edge(*x.shape)).sum())
+
+
 def choose_size(
-    x: Tensor, latent_dim: int | None, degree: int | None, tolerance: float = EXPLAINED, max_dim: int = MAX_AUTO_DIM
+    x: Tensor, latent_dim: int | None, degree: int | None, counts: bool = False, max_dim: int = MAX_AUTO_DIM
 ) -> Size:
-    """Decide whichever of the two is ``None``, from standardised rows ``x``."""
+    """Decide whichever of the two is ``None``, from standardised rows ``x`` or the working values of ``counts``."""
+    least, tolerance = _rank_in_even_noise(x) if counts and x.shape[1] > RANK_COLUMNS else 0, misfit_limit(counts)
     x = usual_rows(x)
     width = int((x.std(0) > 0).sum())
-    rank = signal_rank(x) if width > 1 else width
+    rank = max(least, signal_rank(x)) if width > 1 else width
     clear = has_floor(rank, width, len(x))
     shares: dict[tuple[int, int], float] = {}
 

@@ -73,7 +73,7 @@ def test_a_very_wide_table_is_sized_and_solved():
 def test_an_abundant_gene_is_no_factor():
     design = {"kind": "perfect", "degree": 1, "num_columns": 400, "random_state": 1}
     x = torch.tensor(crl.datasets.make_interventions(600, 4, **design).as_counts(random_state=1).X).float()
-    assert choose_size(working_values(crl.inference.Rows(x=x), True, 60).values, None, 1, 0.045).latent_dim == 4
+    assert choose_size(working_values(crl.inference.Rows(x=x), True, 60).values, None, 1, counts=True).latent_dim == 4
 
 
 @pytest.mark.parametrize("index", [slice(3, 9), np.array([8, 2, 2, 5]), np.array([4, 3, 5]), np.array([], int)])

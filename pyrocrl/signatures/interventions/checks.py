@@ -41,6 +41,12 @@ CAVEAT = (
     "hidden common cause of two factors can look like an edge."
 )
 IF_PERFECT = "If you know that the experiment cuts it from its causes, say kind='perfect'."
+PROGRAMME = Claim(
+    UNIDENTIFIED,
+    "It is a programme: most experiments move several factors at once, so the factors were turned to load on few "
+    "columns. That rests on a prior, and leaves every edge undetermined.",
+    "For causal factors, add experiments that are more specific, or give targets, kind or measured rows.",
+)
 TO_SETTLE = (
     "Measure it on a few dozen rows (measured=), add an experiment that pins it, or say with forbidden= that "
     "it has no cause."

@@ -36,7 +36,7 @@ _UNDETERMINED = 1 / 3
 
 
 def program_of(
-    rows: Rows, error: Tensor, known: Knowledge, pinning: bool = False, floor: Tensor | float = 0.0
+    rows: Rows, error: Tensor, known: Knowledge, pinning: bool = False, floor: Tensor | float = 0.0, fixed: bool = False
 ) -> tuple[Experiments, Tensor]:
     """The evidence of weighted ``rows``, with the kinds that were declared, and each label's false discovery rate.
 
@@ -48,7 +48,7 @@ def program_of(
     idle = known.idle | (rates > FALSE_DISCOVERY_RATE) & known.single & ~known.mask(known.names).any(1)
     said = Said.nothing(len(known.labels), len(error))._replace(kinds=known.said(pinning), idle=idle, tails=tails)
     moments = Moments.of(rows.get("x"), rows.env, rows.get("weight"), len(known.labels))
-    return Experiments.of(moments, error, said).with_dependence(rows), rates
+    return Experiments.of(moments, error, said).with_dependence(rows, fixed), rates
 
 
 def describe(
@@ -143,6 +143,41 @@ def describe(
         "edge_probability": chance.numpy(),
         "shear_precision": precision.numpy(),
         "required": required,
+        "forbidden": forbidden,
+        "partial": prior.efficacy is not None,
+        "shared": prior.parts,
+    }
+
+
+def describe_programmes(
+    factors: Factors, known: Knowledge, prior: InterventionalPrior, final: bool, searched: bool
+) -> tuple[InterventionalPrior, dict[str, Any]]:
+    """As `describe`, for a frame that rests on sparse loadings. There is no graph: the factors only correlate.
+
+    Each label is compared with the control alone, since treated rows tend to vary more in every direction.
+    """
+    factors, dim = _standardized(factors, flip=not final), len(factors.names)
+    seen = responses(factors.z, factors.env, factors.rows.conditions.get("dose"), len(known.labels))
+    rows = seen.rows(factors.z).having(unit=factors.rows.tensors.get("unit"))
+    free = (Kind.PERFECT * (torch.arange(len(known.labels)) > 0))[:, None].expand(-1, dim)
+    floor = _unsearched_rates(factors, rows, free, searched)
+    program, rates = program_of(rows, factors.error, known, floor=floor, fixed=True)
+    program = replace(program, kinds=free)
+    found = program.with_best_kinds(program.identity)
+    kinds = found.kinds.masked_fill(is_kind(found.kinds, Kind.HARD, Kind.PERFECT), Kind.SOFT)
+    prior.kinds.copy_(kinds)
+    trusted = (known.single & kinds.any(1)).index_fill(0, torch.tensor(0), True)
+    sample = Rows(x=factors.z, env=seen.env, **factors.rows.conditions)
+    fit_prior(prior, sample, seen, (seen.chance > torch.rand(len(sample))) & trusted[seen.env], known.parts, False)
+    forbidden = known.edges(factors.names, main_targets(kinds))[1]
+    return prior, {
+        "kinds": kinds,
+        "parents": program.parents,
+        "false_discovery_rate": rates.numpy(),
+        "target_probability": replace(program, log_prior=found.log_prior).target_probabilities().float().numpy(),
+        "edge_probability": (_UNDETERMINED * (1 - program.identity) * ~forbidden).numpy(),
+        "shear_precision": torch.full((dim, dim), _SETTLED_PRECISION).double().numpy(),
+        "required": program.parents,
         "forbidden": forbidden,
         "partial": prior.efficacy is not None,
         "shared": prior.parts,

@@ -178,16 +178,21 @@ class Experiments(Evidence):
         """The program in which rows count for no more than they are worth."""
         return replace(self, moments=self.moments._replace(counts=self.moments.counts / self.overcount), overcount=1.0)
 
-    def with_dependence(self, rows: Rows) -> "Experiments":
-        """Temper the likelihood of the ``rows`` behind the moments by their design effects."""
-        counts, dim = self.moments.counts, len(self.error)
-        means, spreads = label_effects(rows.get("x") @ slow_axes(rows.get("x"), rows), rows, len(counts))
-        worth = (counts / spreads).maximum(counts.clamp_max(3))
+    def with_dependence(self, rows: Rows, fixed: bool = False) -> "Experiments":
+        """Temper the likelihood of the ``rows`` behind the moments by their design effects.
+
+        If the frame is ``fixed``, only means are in question, and each factor has its own effect. Otherwise any factor
+        may turn into the slowest direction.
+        """
+        counts, dim, x = self.moments.counts, len(self.error), rows.get("x")
+        means, spreads = label_effects(x if fixed else x @ slow_axes(x, rows), rows, len(counts))
+        means, sizes = means if fixed else means.amax(1, keepdim=True), counts[:, None]
+        worth = counts if fixed else (counts / spreads).maximum(counts.clamp_max(3))
         used = worth.maximum(counts.clamp_max(10 * dim))
-        error = means.amax(1) / (counts - means.amax(1) + 1).maximum(counts / 10).clamp_min(1)
-        spread = (LABEL_SPREAD**2 + (error - 1 / used.clamp_min(1)).clamp_min(0)).sqrt()
+        error = means / (sizes - means + 1).maximum(sizes / 10).clamp_min(1)
+        spread = (LABEL_SPREAD**2 + (error - 1 / used.clamp_min(1)[:, None]).clamp_min(0)).sqrt()
         moments, overcount = self.moments._replace(counts=used), (used / worth).nan_to_num(1)
-        return replace(self, moments=moments, label_spread=spread[:, None], overcount=overcount)
+        return replace(self, moments=moments, label_spread=spread, overcount=overcount)
 
     def value(self) -> float:
         """The log density of the factors as they stand."""

@@ -78,7 +78,7 @@ def support_blocks(rows: Tensor, control: Tensor) -> tuple[Tensor, Tensor] | Non
     in the faces. Returns ``None`` if there is no such split.
     """
     # Mardia's kurtosis needs no frame. Rows with tails heavier than a normal's fill no box, and are spared the search.
-    if whiten(rows).square().sum(1).square().mean() > (rows.shape[1] + 1) ** 2:
+    if any(whiten(each).square().sum(1).square().mean() > (rows.shape[1] + 1) ** 2 for each in (rows, control)):
         return None
     frame = smallest_box(rows.float()).double()
     faces, before = rows @ frame, control @ frame

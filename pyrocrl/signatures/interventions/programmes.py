@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from pyrocrl import budgets
-from pyrocrl.geometry.linear import affine_regression, inverse_root
+from pyrocrl.diagnostics.tolerances import MIN_SINGLE_TARGETS
+from pyrocrl.geometry.linear import affine_regression, covariance, inverse_root
 from pyrocrl.geometry.subspaces import orthonormal
 from pyrocrl.inference.frame import find_mode
 from pyrocrl.io.rows import Rows
@@ -21,6 +22,8 @@ from pyrocrl.signatures.interventions.solve import Solved
 
 # The columns for each factor that can show its loadings to be sparse, and their least kurtosis then: a Laplace law's.
 _COLUMNS_EACH, _LEAST_KURTOSIS = 20, 6.0
+# With fewer labels than this for each factor, experiments were designed for the factors, and are no screen.
+_LABELS_EACH = 2
 # What the experiments' evidence may lose, in nats a row, for the frame to count as free.
 _MAX_LOSS = 0.05
 
@@ -47,35 +50,64 @@ class SparseLoadings(Evidence):
         )
 
 
-def with_sparse_loadings(found: Solved, codes: Tensor, rows: Rows, counts: bool) -> tuple[Solved, bool]:
-    """Turn all factors if experiments mostly shift, or else those that none hits. Also return whether it was all.
+def is_diffuse(guess: Solved) -> bool:
+    """Whether a screen has several labels for each factor, most of which move more than one of the best axes."""
+    program = guess.program
+    hits = program.with_best_kinds(program.identity).kinds.count_nonzero(1)
+    many = program.moments.counts[1:].count_nonzero() > _LABELS_EACH * len(guess.frame)
+    return bool(many and (hits == 1).sum() < MIN_SINGLE_TARGETS * hits.count_nonzero())
 
-    Nothing is turned unless the loadings turn out sparse, and the experiments do not object.
-    """
-    program, dim = found.program, codes.shape[1]
-    if rows.x.shape[-1] < _COLUMNS_EACH * dim or program.rows is not None or dim < 2:
-        return found, False
-    kinds, said, unhit = program.kinds[program.kinds > 0], program.said.kinds, ~program.kinds.any(0)
-    shifts = bool((kinds == Kind.SHIFT).double().mean() > 0.5 and (said[said > 0] == Kind.SHIFT).all())
-    if not shifts and unhit.sum() < 2:
-        return found, False
-    slopes, covariance = _slopes(codes @ found.frame.float(), rows, counts), program.moments.covariances[0]
-    if shifts:
-        whitener = inverse_root(slopes.T @ slopes / len(slopes))
-        unmixing = whitener @ normalize(find_mode(SparseLoadings(slopes @ whitener)).frame, dim=0)
-        turn, loadings = program.moments.unit(unmixing.inverse().T), slopes @ unmixing
-        # A factor holds its own noise and its ancestors', so only the right matching has no zero.
-        turn = turn[:, linear_sum_assignment((turn.abs() + 0.02).log().numpy(), maximize=True)[1]]
-    else:
-        turn, whitener = program.identity.clone(), inverse_root(covariance[unhit][:, unhit])
-        loadings = (slopes @ covariance)[:, unhit] @ whitener
-        rotation = orthonormal(find_mode(varimax(loadings.float(), len(codes))).frame).double()
-        turn[unhit.outer(unhit)], loadings = (whitener @ rotation).flatten(), loadings @ rotation
+
+def programme_frame(codes: Tensor, rows: Rows, counts: bool) -> Tensor:
+    """The uncorrelated factors that load on the fewest columns."""
+    whitener = inverse_root(covariance(codes))
+    return whitener @ _varimax_rotation(_slopes(codes @ whitener, rows, counts), len(codes)).float()
+
+
+def sparse_shifted(guess: Solved, codes: Tensor, rows: Rows, counts: bool) -> Solved | None:
+    """Shifts show each factor's own noise, and not its share of its causes. Sparse loadings show that, if they exist."""
+    program = guess.program.with_best_kinds(guess.program.identity)
+    kinds, said = program.kinds[program.kinds > 0], program.said.kinds
+    shifts = (kinds == Kind.SHIFT).double().mean() > 0.5 and (said[said > 0] == Kind.SHIFT).all()
+    if not shifts or not _has_room(rows, len(guess.frame)):
+        return None
+    slopes = _slopes(codes @ guess.frame.float(), rows, counts)
+    whitener = inverse_root(slopes.T @ slopes / len(slopes))
+    unmixing = whitener @ normalize(find_mode(SparseLoadings(slopes @ whitener)).frame, dim=0)
+    turn = program.moments.unit(unmixing.inverse().T)
+    # A factor holds its own noise and its ancestors', so only the right matching has no zero.
+    turn = turn[:, linear_sum_assignment((turn.abs() + 0.02).log().numpy(), maximize=True)[1]]
+    return _if_sparse_and_free(Solved(guess.frame, program).ordered(), turn, slopes @ unmixing)
+
+
+def sparse_unhit(found: Solved, codes: Tensor, rows: Rows, counts: bool) -> Solved:
+    """Turn the factors that no experiment hits among themselves."""
+    program, unhit = found.program, ~found.program.kinds.any(0)
+    if unhit.sum() < 2 or program.rows is not None or not _has_room(rows, len(unhit)):
+        return found
+    control = program.moments.covariances[0]
+    whitener = inverse_root(control[unhit][:, unhit])
+    loadings = (_slopes(codes @ found.frame.float(), rows, counts) @ control)[:, unhit] @ whitener
+    rotation = _varimax_rotation(loadings, len(codes))
+    turn = program.identity.masked_scatter(unhit.outer(unhit), whitener @ rotation)
+    return _if_sparse_and_free(found, turn, loadings @ rotation) or found
+
+
+def _has_room(rows: Rows, dim: int) -> bool:
+    return dim > 1 and rows.x.shape[-1] >= _COLUMNS_EACH * dim
+
+
+def _if_sparse_and_free(found: Solved, turn: Tensor, loadings: Tensor) -> Solved | None:
+    """The turned factors, if their ``loadings`` are sparse and the experiments do not object."""
     if (loadings.pow(4).mean(0) / loadings.square().mean(0).square()).median() < _LEAST_KURTOSIS:
-        return found, False
-    turned = found.turned(turn).ordered().climbed(torch.zeros(dim, dtype=torch.bool))
-    free = found.value() - turned.value() < _MAX_LOSS * program.moments.counts.sum()
-    return (turned, shifts) if free else (found, False)
+        return None
+    turned = found.turned(turn).ordered().climbed(torch.zeros(len(turn), dtype=torch.bool))
+    return turned if found.value() - turned.value() < _MAX_LOSS * found.program.moments.counts.sum() else None
+
+
+def _varimax_rotation(loadings: Tensor, num_rows: int) -> Tensor:
+    loadings = loadings / loadings.square().sum(1).mean().sqrt()
+    return orthonormal(find_mode(varimax(loadings.float(), num_rows / len(loadings))).frame).double()
 
 
 def _slopes(z: Tensor, rows: Rows, counts: bool) -> Tensor:

@@ -27,17 +27,17 @@ from pyrocrl.models.latent import Frame
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.models.scm import LatentSCM
 from pyrocrl.signatures.base import Factors, Identification, Signature
-from pyrocrl.signatures.interventions.checks import assess_experiments, spared_factors
+from pyrocrl.signatures.interventions.checks import PROGRAMME, assess_experiments, spared_factors
 from pyrocrl.signatures.interventions.declared import Knowledge
-from pyrocrl.signatures.interventions.describe import describe, program_of
+from pyrocrl.signatures.interventions.describe import describe, describe_programmes, program_of
 from pyrocrl.signatures.interventions.directions import experiment_directions
 from pyrocrl.signatures.interventions.evidence import Experiments
 from pyrocrl.signatures.interventions.identifiability import Identifiability, identifiability, separable
 from pyrocrl.signatures.interventions.imperfect import with_supports
 from pyrocrl.signatures.interventions.non_responders import responses
 from pyrocrl.signatures.interventions.pools import is_screen, large_labels
-from pyrocrl.signatures.interventions.programmes import with_sparse_loadings
-from pyrocrl.signatures.interventions.solve import Solved, solve
+from pyrocrl.signatures.interventions.programmes import is_diffuse, programme_frame, sparse_shifted, sparse_unhit
+from pyrocrl.signatures.interventions.solve import Solved, first_guess, solve
 from pyrocrl.signatures.interventions.subspace_search import codes_from_experiments
 from pyrocrl.signatures.interventions.summary import Summary, findings, unsettled_blocks
 from pyrocrl.signatures.interventions.units import hold_values, units_of
@@ -54,7 +54,8 @@ class Interventions(Signature):
     Assumes that the rows are an injective polynomial of the factors. A factor that some experiment pins, or is known
     by ``kind`` to cut from its parents, is identified up to shift and scale, and any other that is hit up to its
     ancestors. Rows may escape their experiment, and get it at a ``dose``. Factors have mean 0 and standard deviation 1
-    in the control, unless ``values`` gives them units. The penalties are at the sites ``"do"`` and ``"ioss"``. The
+    in the control, unless ``values`` gives them units. Where most labels of a screen move several factors at once, the
+    factors are programmes instead: they load on few columns, and have no graph. The penalties are at the sites ``"do"`` and ``"ioss"``. The
     estimator gains ``response``, ``interactions``, ``counterfactual``, ``effect`` and ``responded``.
 
     Parameters
@@ -172,12 +173,17 @@ class Interventions(Signature):
         return self._program(self._responders(codes, rows), torch.zeros(codes.shape[1], codes.shape[1]))
 
     def identify(self, codes: Tensor, rows: Rows, fixed: Identification) -> Identification:
-        known, responders = self._known, self._responders(codes, rows)
+        if self.found.evidence.get("programmes"):  # a refit, which needs no labels
+            return replace(self.found, directions=programme_frame(codes, rows, self.setting.mixing.spec.scaling.counts))
+        known, mixing, responders = self._known, self.setting.mixing, self._responders(codes, rows)
         program = self._program(responders, fixed.evidence.get("error", torch.zeros(2 * [codes.shape[1]])))
-        found = solve(program, responders, None if self.mechanisms == "auto" else self.mechanisms == "neural")
-        mixing, sparse = self.setting.mixing, False
-        if mixing.affine and mixing.degree == 1:
-            found, sparse = with_sparse_loadings(found, codes, rows, mixing.spec.scaling.counts)
+        guess, linear, counts = first_guess(program), mixing.affine and mixing.degree == 1, mixing.spec.scaling.counts
+        if linear and not mixing.exact and self._unguided and is_diffuse(guess):
+            return self._programmes(codes, rows)
+        sparse = sparse_shifted(guess, codes, rows, counts) if linear and self.mechanisms != "neural" else None
+        nonlinear = None if self.mechanisms == "auto" else self.mechanisms == "neural"
+        found = sparse or solve(program, guess, responders, nonlinear)
+        found = sparse_unhit(found, codes, rows, counts) if linear and not sparse else found
         if known.declared_names:
             targets = known.mask(known.names)[:, known.places(found.program.kinds).argsort()]
             found = Solved(found.frame, replace(found.program, said=program.said._replace(targets=targets))).climbed()
@@ -186,7 +192,7 @@ class Interventions(Signature):
         turn, kinds = with_supports(z, responders.env, program.kinds, parents, program.said.kinds)
         order = known.places(kinds := kinds * ~program.said.idle[:, None])
         found_here = self._identification((found.frame @ turn)[:, order], kinds[:, order], rows.env)
-        found_here = found_here.having(sparse=sparse)
+        found_here = found_here.having(sparse=sparse is not None)
         return found_here.having(parents=parents[order][:, order], confounded=program.confounded[order][:, order])
 
     def guess(self, codes: Tensor, rows: Rows) -> Identification:
@@ -227,6 +233,8 @@ class Interventions(Signature):
 
     def assess(self, factors: Factors) -> Assessment:
         z, env, prior, evidence = factors.z, factors.env, factors.prior, self.found.evidence
+        if evidence.get("programmes"):
+            return Assessment([PROGRAMME] * len(factors.names))
         presumed = evidence.get("presumed", self._ancestral & False)
         standing = Identifiability(*map(torch.as_tensor, (evidence["identified"], self._ancestral, presumed)))
         sample = Rows(x=z, env=env, **factors.rows.conditions)
@@ -286,6 +294,17 @@ class Interventions(Signature):
         return Knowledge(vars(self), self.setting.mixing.spec, self.setting.latent_dim)
 
     @property
+    def _unguided(self) -> bool:
+        """Whether the user said nothing of the causal model, and the fit is not a refit of one."""
+        told = self.targets or self.values or self.required or self.setting.mixing.spec.measured
+        return (
+            not told
+            and self.kind in ("auto", "shift")
+            and self.mechanisms != "neural"
+            and "kinds" not in self.found.evidence
+        )
+
+    @property
     def _settled(self) -> np.ndarray:
         """Masks the factors that are identified singly, by the experiments or with other signatures' help."""
         evidence = self.found.evidence
@@ -313,6 +332,12 @@ class Interventions(Signature):
         rows = rows[torch.randperm(len(rows))]  # the rows' order bears on what is claimed, and never on the frame
         return program_of(rows, error + bent * _NETWORK_ERROR**2 * torch.eye(len(error)), self._known, bent)[0]
 
+    def _programmes(self, codes: Tensor, rows: Rows) -> Identification:
+        frame = programme_frame(codes, rows, self.setting.mixing.spec.scaling.counts)
+        kinds = torch.zeros(len(self.setting.labels), len(frame), dtype=torch.long)
+        found = self._identification(frame, kinds, rows.env).having(programmes=True)
+        return replace(found, blocks=[[j] for j in range(len(frame))])
+
     def _identification(self, frame: Tensor, kinds: Tensor, env: Tensor) -> Identification:
         known, counts = self._known, env.bincount(minlength=len(kinds))
         large, screen = large_labels(env, known.labels, len(frame)), is_screen(counts[known.single], len(frame))
@@ -336,7 +361,10 @@ class Interventions(Signature):
         searched = bool(self.setting.mixing.width)
         if not self.setting.mixing.affine:
             factors = replace(factors, error=factors.error + _NETWORK_ERROR**2 * covariance(factors.z))
-        prior, evidence = describe(factors, known, self.found.evidence, self._prior, final, guessed, searched)
+        if self.found.evidence.get("programmes"):
+            prior, evidence = describe_programmes(factors, known, self._prior("linear"), final, searched)
+        else:
+            prior, evidence = describe(factors, known, self.found.evidence, self._prior, final, guessed, searched)
         self.found = self.found.having(**evidence)
         hold_values(prior, known)
         return prior

@@ -57,14 +57,18 @@ class Solved(NamedTuple):
         return hidden if torch.equal(hidden.program.confounded, program.confounded) else hidden.climbed(movable)
 
 
-def solve(program: Experiments, rows: Rows, nonlinear: bool | None) -> Solved:
-    """Find the frame, order and kinds from the codes' ``program`` and weighted ``rows``.
+def first_guess(program: Experiments) -> Solved:
+    start = from_noise_axes(program.moments)
+    return Solved(program.identity, program).turned(start.frame, kinds=start.kinds).ordered()
+
+
+def solve(program: Experiments, guess: Solved, rows: Rows, nonlinear: bool | None) -> Solved:
+    """Find the frame, order and kinds from the codes' ``program``, its `first_guess` and weighted ``rows``.
 
     The linear SCM comes first. If a label that cuts its target loose still breaks other equations, hidden causes are
     tried, and then, unless ``nonlinear`` rules them out, curved mechanisms.
     """
-    given, start = Solved(program.identity, program), from_noise_axes(program.moments)
-    best = given.turned(start.frame, kinds=start.kinds).ordered().climbed()
+    given, best = Solved(program.identity, program), guess.climbed()
     whitener, kinds = inverse_root(program.moments.covariances[0]), best.program.kinds
     white, stochastic = program.moments.turned(whitener), is_kind(kinds, Kind.PERFECT, Kind.SOFT).any(1)
     # The other starts need each label's own covariance, and a pinned factor needs no model of the others.

@@ -15,7 +15,7 @@ from pyrocrl.io.labels import needed_rows
 from pyrocrl.models.equations import Kind, main_targets, prevailing
 from pyrocrl.models.interventions import InterventionalPrior
 from pyrocrl.models.scm import LatentSCM
-from pyrocrl.signatures.interventions.checks import IF_PERFECT, TO_SETTLE
+from pyrocrl.signatures.interventions.checks import IF_PERFECT, PROGRAMME, TO_SETTLE
 from pyrocrl.signatures.interventions.declared import Knowledge
 
 
@@ -117,6 +117,8 @@ class Summary:
 
     @property
     def blocks_(self) -> list[list[str]]:
+        if self.evidence.get("programmes"):
+            return [[name for name, settled in zip(self.scm_.names, self.identified, strict=True) if not settled]]
         return [[self.scm_.names[j] for j in block] for block in unsettled_blocks(self.prior.kinds, self.identified)]
 
     @property
@@ -160,7 +162,11 @@ def _unseen(summary: Summary, known: Knowledge) -> list[str]:
 
 
 def _open(summary: Summary) -> list[str]:
+    if summary.evidence.get("programmes"):
+        return [f"{PROGRAMME.reason.replace('It is a programme', 'The factors are programmes')} {PROGRAMME.advice}"]
     ancestral, result = [summary.scm_.names[j] for j in np.flatnonzero(summary.ancestral)], []
+    if summary.evidence.get("sparse"):
+        result.append("Shifts leave the factors' rotation free, so it rests on a prior: each loads on few columns.")
     presumed = [summary.scm_.names[j] for j in np.flatnonzero(summary.evidence["presumed"] & summary.ancestral)]
     if presumed:
         result.append(
