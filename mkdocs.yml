@@ -47,7 +47,7 @@ nav:
       - studies/images.md
   - Basics: [methods.md, mathematics.md, estimators.md, own-data.md, command-line.md, diagnostics.md, posteriors.md]
   - Without labels: [independent-support.md, unlabelled.md, real-measurements.md, curved.md]
-  - With labels: [interventions.md, queries.md, batches.md, domains.md, images.md]
+  - With labels: [interventions.md, screens.md, queries.md, batches.md, domains.md, images.md]
   - Sequences: [switching.md, recordings.md]
   - Going further: [scale.md, pyro.md, signatures.md]
   - API reference:

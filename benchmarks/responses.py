@@ -112,12 +112,12 @@ def simulated_pairs(seed: int, kind: str, degree: int) -> dict:
 
 
 def mean_precision(codes: np.ndarray, keys: pd.DataFrame) -> float:
-    """Rank the other compounds' treatments by cosine. The mean average precision for those of the same mechanism."""
+    """Rank the other compounds' mean profiles by cosine. The mean average precision for those of the same mechanism."""
     control = (keys["compound"] == "DMSO").to_numpy()
-    treated = keys[~control].fillna({"moa": keys["compound"]})
-    profiles = pd.DataFrame(codes - codes[control].mean(0))[~control].groupby([treated[c] for c in keys]).median()
-    compound, mechanism = (profiles.index.get_level_values(name).to_numpy() for name in ("compound", "moa"))
-    rows = zip(mechanism == mechanism[:, None], compound != compound[:, None], cosine_similarity(profiles), strict=True)
+    compound, mechanism = keys["compound"][~control], keys["moa"].fillna(keys["compound"])[~control]
+    profiles = pd.DataFrame(codes - codes[control].mean(0))[~control].groupby([compound, mechanism]).mean()
+    mechanism, others = profiles.index.get_level_values("moa").to_numpy(), ~np.eye(len(profiles), dtype=bool)
+    rows = zip(mechanism == mechanism[:, None], others, cosine_similarity(profiles), strict=True)
     return np.mean([average_precision_score(same[rest], near[rest]) for same, rest, near in rows if same[rest].any()])
 
 
@@ -174,7 +174,7 @@ SECTIONS = {
     "korkut": Section(drug_pairs, grid(share_seen=[0, 0.5]), 3),
     "lincs": Section(left_out_dose, grid(dose=LINCS_DOSES), 1),
     "pairs": Section(simulated_pairs, grid(kind=["shift", "perfect", "hard"], degree=[1, 2]), 2),
-    "retrieval": Section(retrieval, grid(name=["lincs", "bbbc021"]), 2),
+    "retrieval": Section(retrieval, grid(name=["lincs", "bbbc021"]), 1),
     "programmes": Section(programmes, num_seeds=1),
     "random_labels": Section(random_labels, grid(name=["papalexi", "bbbc021", "lincs"]), 20),
 }

@@ -121,13 +121,11 @@ class Mixing:
     max_examined: ClassVar[int] = 20_000
 
     @property
-    def exact(self) -> bool:
-        """Whether the choice of sizes showed that the factors and noise alone explain the rows."""
+    def misfits(self) -> bool:
+        """Whether the choice of sizes showed that the rows hold more than the factors and noise."""
         if self.width or self.evidence is None:
-            return False
-        return not (
-            self.evidence["unexplained"][self.evidence["chosen"]] > misfit_limit(self.spec.scaling.counts)
-        ).any()
+            return bool(self.width)
+        return self.evidence["unexplained"][self.evidence["chosen"]].max() > misfit_limit(self.spec.scaling.counts)
 
     @property
     def start_degree(self) -> int:

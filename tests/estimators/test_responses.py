@@ -242,24 +242,25 @@ def test_real_drug_pairs_are_predicted_better_than_by_adding(data_folder):
 
 
 def sparse_screen(moves, seed):
-    """Four factors, each on its own 25 of 100 columns. Each label adds a row of ``moves``, and rows keep their spread."""
+    """Four factors, each on its own 20 of 160 columns. Each label adds a row of ``moves``, and rows keep their spread."""
     rng = np.random.default_rng(seed)
     codes = np.concatenate([np.zeros(600, int), np.arange(1, len(moves) + 1).repeat(100)])
     Z = rng.normal(size=(len(codes), 4)) + np.vstack([np.zeros(4), moves])[codes]
-    loadings = np.kron(np.eye(4), np.ones(25)) * rng.normal(size=100)
+    loadings = np.kron(np.eye(4, 8), np.ones(20)) * rng.normal(size=160)
     return Z, loadings, np.where(codes, np.char.add("guide", codes.astype(str)), "ctrl"), rng
 
 
 def test_a_screen_whose_labels_move_everything_gets_programmes_and_no_graph():
-    moves = np.vstack([np.random.default_rng(0).normal(size=(12, 4)), np.zeros((3, 4))])
+    moves = np.vstack([np.random.default_rng(0).normal(size=(20, 4)), np.zeros((3, 4))])
     Z, loadings, env, rng = sparse_screen(moves, 0)
-    X = Z @ loadings + 0.5 * rng.normal(size=(len(Z), 100))
-    model = crl.Interventional(4, degree=1, nuisance_dim=0, **QUICK).fit(X, env)
+    nuisance = rng.normal(size=(len(Z), 3)) @ rng.normal(0, 0.2, (3, 160))
+    X = Z @ loadings + nuisance + 0.5 * rng.normal(size=(len(Z), 160))
+    model = crl.Interventional(4, degree=1, nuisance_dim=3, **QUICK).fit(X, env)
     assert crl.metrics.mcc(Z, model.transform(X)) > 0.95
     assert model.stability_.min() > 0.95
     assert not model.graph_.edges
     assert (model.edges_["probability"] < 0.5).all()
-    assert [bool(model.targets_[f"guide{k}"]) for k in range(1, 16)] == [True] * 12 + [False] * 3
+    assert [bool(model.targets_[f"guide{k}"]) for k in range(1, 24)] == [True] * 20 + [False] * 3
     assert model.diagnose(X, env).factors["reason"].str.contains("rests on a prior").all()
     assert 0.9 < np.median(model.sample(3000, env="ctrl", random_state=0).std(0) / X[env == "ctrl"].std(0)) < 1.1
 
@@ -267,7 +268,7 @@ def test_a_screen_whose_labels_move_everything_gets_programmes_and_no_graph():
 def test_sparse_loadings_tell_a_shifted_factor_from_its_own_noise():
     Z, loadings, env, rng = sparse_screen(2 * np.tile(np.eye(4), (2, 1)), 1)
     Z = Z @ np.triu(np.ones((4, 4)))  # a chain, whose noises the labels shift
-    X = Z @ loadings + 0.1 * rng.normal(size=(len(Z), 100))
+    X = Z @ loadings + 0.1 * rng.normal(size=(len(Z), 160))
     with pytest.warns(UserWarning, match="rests on a prior"):
         model = crl.Interventional(4, degree=1, nuisance_dim=0, **QUICK).fit(X, env)
     assert crl.metrics.mcc(Z, model.transform(X)) > 0.99

@@ -20,7 +20,8 @@ from pyrocrl.signatures import Measured
 from pyrocrl.signatures.domains.stable import Invariance
 from pyrocrl.signatures.interventions.evidence import Experiments
 from pyrocrl.signatures.interventions.moments import Moments
-from pyrocrl.signatures.interventions.solve import first_guess, solve
+from pyrocrl.signatures.interventions.solve import solve
+from pyrocrl.signatures.interventions.starts import from_noise_axes
 from pyrocrl.signatures.interventions.structure import Said
 from pyrocrl.signatures.mixture.signature import Clusters
 from pyrocrl.signatures.modulation import Modulation
@@ -121,7 +122,11 @@ def test_experiments_decide_the_frame_and_shuffled_labels_do_not(kind):
     for labels in (env, env[torch.randperm(len(env))]):
         rows = Rows(x=codes, env=labels, weight=torch.ones(len(env)))
         program = program_of(codes, labels)
-        found.append(crl.metrics.mcc(data.Z, (codes @ solve(program, first_guess(program), rows, False).frame).numpy()))
+        found.append(
+            crl.metrics.mcc(
+                data.Z, (codes @ solve(program, from_noise_axes(program.moments), rows, False).frame).numpy()
+            )
+        )
     assert found[0] > 0.98 > 0.9 > found[1]
 
 

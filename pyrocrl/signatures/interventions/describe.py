@@ -73,7 +73,8 @@ def describe(
     own, open_, solved = (torch.as_tensor(evidence[key]) for key in ("own", "ancestral", "solved"))
     # What only these experiments fixed is not settled if they turn out to be soft.
     helped = torch.isin(torch.arange(len(own)), torch.tensor(evidence.get("settled", []))) & (~own | (measured > 0))
-    precision = helped * measured.where(measured > 0, _SETTLED_PRECISION) / _inflation(factors.z)[:, None]
+    sparse = evidence.get("sparse", False)  # the loadings fix the frame, which the experiments leave free
+    precision = (helped | sparse) * measured.where(measured > 0, _SETTLED_PRECISION) / _inflation(factors.z)[:, None]
 
     program, rates = program_of(rows, factors.error, known, floor=_unsearched_rates(factors, rows, kinds, searched))
     kinds = kinds if guessed else kinds * ~program.said.idle[:, None]
@@ -95,8 +96,9 @@ def describe(
     if declared != "linear" and (guessed or not final or evidence["mechanisms_"] == "neural"):
         found = with_features(found, rows, forced=evidence["mechanisms_"] == "neural") or found
     neural = declared == "neural" or found.program.rows is not None
-    movable = is_kind(kinds, Kind.HARD, Kind.PERFECT, Kind.SHIFT, Kind.SOFT).any(0) & ~helped & (not guessed)
-    movable &= not evidence.get("sparse", False)  # the experiments cannot improve on a frame that they leave free
+    movable = (
+        is_kind(kinds, Kind.HARD, Kind.PERFECT, Kind.SHIFT, Kind.SOFT).any(0) & ~helped & (not guessed and not sparse)
+    )
     found = found.ordered() if guessed else found.climbed(movable)
     chance = found.program.edge_odds(found.program.parents).sigmoid()
     edges = chance > 0.5

@@ -133,7 +133,9 @@ def _shifted(wide: Wide, env: Tensor, taken: Tensor) -> Tensor:
         return taken[:, :0]
     means = group_means(codes, env)
     residuals = (codes - means[env]) * (counts / (counts - 1).clamp_min(1)).sqrt()[env, None]
-    whitener = inverse_root(covariance(residuals[counts[env] > 1]) + imagined_noise(wide))
+    # The rows are shared out among as many directions as the labels can span, so each needs that much more ridge.
+    ridge = min(len(counts) - 1, width) * imagined_noise(wide)
+    whitener = inverse_root(covariance(residuals[counts[env] > 1]) + ridge)
     weights = 1 / (((means - means[0]) @ whitener).square().sum(1) + width / counts)
     known = orthonormal(whitener.inverse() @ taken.double())
     basis = whitener @ complement(known)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from pyrocrl import budgets
-from pyrocrl.diagnostics.tolerances import MIN_SINGLE_TARGETS
+from pyrocrl.diagnostics.tolerances import MAX_PINNED
 from pyrocrl.geometry.linear import affine_regression, covariance, inverse_root
 from pyrocrl.geometry.subspaces import orthonormal
 from pyrocrl.inference.frame import find_mode
@@ -18,12 +18,16 @@ from pyrocrl.io.stored import read
 from pyrocrl.models.equations import Kind
 from pyrocrl.models.evidence import Evidence, sample_frame
 from pyrocrl.signatures.changes import varimax
+from pyrocrl.signatures.interventions.evidence import Experiments
 from pyrocrl.signatures.interventions.solve import Solved
+from pyrocrl.signatures.interventions.starts import Start
 
 # The columns for each factor that can show its loadings to be sparse, and their least kurtosis then: a Laplace law's.
 _COLUMNS_EACH, _LEAST_KURTOSIS = 20, 6.0
 # With fewer labels than this for each factor, experiments were designed for the factors, and are no screen.
 _LABELS_EACH = 2
+# A least effect: the share of the average label's squared move that lies off its best axis, beyond chance.
+_MAX_OFF_AXIS = 0.1
 # What the experiments' evidence may lose, in nats a row, for the frame to count as free.
 _MAX_LOSS = 0.05
 
@@ -50,12 +54,17 @@ class SparseLoadings(Evidence):
         )
 
 
-def is_diffuse(guess: Solved) -> bool:
-    """Whether a screen has several labels for each factor, most of which move more than one of the best axes."""
-    program = guess.program
-    hits = program.with_best_kinds(program.identity).kinds.count_nonzero(1)
-    many = program.moments.counts[1:].count_nonzero() > _LABELS_EACH * len(guess.frame)
-    return bool(many and (hits == 1).sum() < MIN_SINGLE_TARGETS * hits.count_nonzero())
+def is_diffuse(program: Experiments, start: Start) -> bool:
+    """Whether a screen's labels mostly pin nothing, and move their means off even the best axes for the factors' noises."""
+    moments, dim = program.moments.turned(start.noises), len(start.noises)
+    acting = (moments.counts > 0) & ~program.said.idle
+    spreads = torch.linalg.eigvalsh(moments.covariances + start.noises.T @ program.error @ start.noises)
+    pins = acting & (moments.counts >= 10 * dim) & (spreads[:, 0] < MAX_PINNED)
+    if moments.counts[1:].count_nonzero() <= _LABELS_EACH * dim or 2 * pins.sum() > acting.sum():
+        return False
+    squares, total = moments.means.square(), moments.means.square().sum(1)
+    off_axis = (total - squares.amax(1) - (dim - 1) * moments.errors) / total
+    return bool(off_axis[(total > 3 * dim * moments.errors) & acting].mean() > _MAX_OFF_AXIS)
 
 
 def programme_frame(codes: Tensor, rows: Rows, counts: bool) -> Tensor:

@@ -38,6 +38,7 @@ from pyrocrl.signatures.interventions.non_responders import responses
 from pyrocrl.signatures.interventions.pools import is_screen, large_labels
 from pyrocrl.signatures.interventions.programmes import is_diffuse, programme_frame, sparse_shifted, sparse_unhit
 from pyrocrl.signatures.interventions.solve import Solved, first_guess, solve
+from pyrocrl.signatures.interventions.starts import from_noise_axes
 from pyrocrl.signatures.interventions.subspace_search import codes_from_experiments
 from pyrocrl.signatures.interventions.summary import Summary, findings, unsettled_blocks
 from pyrocrl.signatures.interventions.units import hold_values, units_of
@@ -177,12 +178,16 @@ class Interventions(Signature):
             return replace(self.found, directions=programme_frame(codes, rows, self.setting.mixing.spec.scaling.counts))
         known, mixing, responders = self._known, self.setting.mixing, self._responders(codes, rows)
         program = self._program(responders, fixed.evidence.get("error", torch.zeros(2 * [codes.shape[1]])))
-        guess, linear, counts = first_guess(program), mixing.affine and mixing.degree == 1, mixing.spec.scaling.counts
-        if linear and not mixing.exact and self._unguided and is_diffuse(guess):
+        start = from_noise_axes(program.moments)
+        linear, counts = (
+            mixing.affine and mixing.degree == 1 and self.mechanisms != "neural",
+            mixing.spec.scaling.counts,
+        )
+        if linear and mixing.misfits and self._unguided and is_diffuse(program, start):
             return self._programmes(codes, rows)
-        sparse = sparse_shifted(guess, codes, rows, counts) if linear and self.mechanisms != "neural" else None
+        sparse = sparse_shifted(first_guess(program, start), codes, rows, counts) if linear else None
         nonlinear = None if self.mechanisms == "auto" else self.mechanisms == "neural"
-        found = sparse or solve(program, guess, responders, nonlinear)
+        found = sparse or solve(program, start, responders, nonlinear)
         found = sparse_unhit(found, codes, rows, counts) if linear and not sparse else found
         if known.declared_names:
             targets = known.mask(known.names)[:, known.places(found.program.kinds).argsort()]
@@ -297,12 +302,7 @@ class Interventions(Signature):
     def _unguided(self) -> bool:
         """Whether the user said nothing of the causal model, and the fit is not a refit of one."""
         told = self.targets or self.values or self.required or self.setting.mixing.spec.measured
-        return (
-            not told
-            and self.kind in ("auto", "shift")
-            and self.mechanisms != "neural"
-            and "kinds" not in self.found.evidence
-        )
+        return not told and self.kind in ("auto", "shift") and "kinds" not in self.found.evidence
 
     @property
     def _settled(self) -> np.ndarray:

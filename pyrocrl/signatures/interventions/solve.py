@@ -14,7 +14,7 @@ from pyrocrl.models.equations import Kind, is_kind
 from pyrocrl.signatures.interventions import deflation
 from pyrocrl.signatures.interventions.evidence import Experiments
 from pyrocrl.signatures.interventions.moments import feature_inputs
-from pyrocrl.signatures.interventions.starts import from_noise_axes
+from pyrocrl.signatures.interventions.starts import Start, from_noise_axes
 from pyrocrl.signatures.interventions.structure import ancestors, causal_order
 
 # What curved mechanisms must gain, in nats a row, beyond their cost in parameters.
@@ -57,18 +57,17 @@ class Solved(NamedTuple):
         return hidden if torch.equal(hidden.program.confounded, program.confounded) else hidden.climbed(movable)
 
 
-def first_guess(program: Experiments) -> Solved:
-    start = from_noise_axes(program.moments)
+def first_guess(program: Experiments, start: Start) -> Solved:
     return Solved(program.identity, program).turned(start.frame, kinds=start.kinds).ordered()
 
 
-def solve(program: Experiments, guess: Solved, rows: Rows, nonlinear: bool | None) -> Solved:
-    """Find the frame, order and kinds from the codes' ``program``, its `first_guess` and weighted ``rows``.
+def solve(program: Experiments, start: Start, rows: Rows, nonlinear: bool | None) -> Solved:
+    """Find the frame, order and kinds from the codes' ``program``, a ``start`` and weighted ``rows``.
 
     The linear SCM comes first. If a label that cuts its target loose still breaks other equations, hidden causes are
     tried, and then, unless ``nonlinear`` rules them out, curved mechanisms.
     """
-    given, best = Solved(program.identity, program), guess.climbed()
+    given, best = Solved(program.identity, program), first_guess(program, start).climbed()
     whitener, kinds = inverse_root(program.moments.covariances[0]), best.program.kinds
     white, stochastic = program.moments.turned(whitener), is_kind(kinds, Kind.PERFECT, Kind.SOFT).any(1)
     # The other starts need each label's own covariance, and a pinned factor needs no model of the others.
