@@ -156,15 +156,17 @@ def programmes(seed: int) -> dict:
 
 
 def random_labels(seed: int, name: str) -> dict:
-    """Half of the real controls stay the control. The others get labels at random, which therefore do nothing."""
+    """Half of the real controls, or the 18 that a fit needs, stay the control. The others get labels at random."""
     if name == "papalexi":
         cells = read_cells()
         X, options, num_labels = cells[cells.obs["target"] == COUNTS["control"]].X.toarray(), COUNTS, 10
     else:
         X, keys = read_profiles(name)
-        X, options, num_labels = X[keys["compound"] == "DMSO"], {"control": "DMSO"}, 10 if name == "bbbc021" else 3
+        X, options, num_labels = X[keys["compound"] == "DMSO"], {"control": "DMSO"}, 10 if name == "bbbc021" else 2
     places = np.random.default_rng(seed).permutation(len(X))
-    env = np.where(places < len(X) // 2, options["control"], np.char.add("label", (places % num_labels).astype(str)))
+    env = np.where(
+        places < max(18, len(X) // 2), options["control"], np.char.add("label", (places % num_labels).astype(str))
+    )
     model, cost = fitted(crl.Interventional(**options), seed, X, env)
     hit = [bool(model.targets_[f"label{k}"]) for k in range(num_labels)]
     return {"labels_with_target": np.mean(hit), "has_edge": len(model.graph_.edges) > 0, **cost}

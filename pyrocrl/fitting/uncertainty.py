@@ -119,6 +119,8 @@ class Uncertainty:
         cause, effect = np.nonzero(~np.eye(len(names), dtype=bool))
         pairs = {"cause": np.array(names, object)[cause], "effect": np.array(names, object)[effect]}
         summary = _summary(self._causal_variables(self.drawn)["edge_weight"][1][:, cause, effect], "weight")
+        if self.evidence.get("programmes"):
+            summary = {name: np.full(len(cause), np.nan) for name in summary}
         return pd.DataFrame({**pairs, "probability": chance[cause, effect], **summary})
 
     @cached_property

@@ -137,7 +137,7 @@ def _posterior_parts(representation: Representation, found: Assessment) -> tuple
         ),
         ("How far each experiment moves its targets, with 90% intervals.", "shifts", {"model": shifts}),
     ]
-    shown = [True, bool((edges["low"] < edges["high"]).any()), bool(shifts["target"].any())]
+    shown = [not summary.evidence.get("programmes"), (edges["low"] < edges["high"]).any(), shifts["target"].any()]
     return {"edges": edges, "experiments": summary.experiments_}, list(compress(pictures, shown))
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import Check
+from pyrocrl.diagnostics.tolerances import EXPLAINED
 from pyrocrl.geometry.outliers import clustered_rows
 from pyrocrl.inference import ranks
 from pyrocrl.inference.backbones import Backbone

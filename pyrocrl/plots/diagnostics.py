@@ -29,7 +29,7 @@ def top_columns(table: pd.DataFrame, *, top: int = 8, ax: "Axes | None" = None) 
     for index, (factor, group) in enumerate(groups):
         left, bottom = (index % across + 0.33) / across, 1 - (index // across + 0.78) / down
         panel = ax.inset_axes((left, bottom, 0.63 / across, 0.66 / down))
-        names = [name if len(name) <= 16 else f"{name[:15]}…" for name in map(str, group["column"])]
+        names = [name if len(name) <= 16 else f"{name[:5]}…{name[-10:]}" for name in map(str, group["column"])]
         intervals(
             panel, names, group["slope"], group[ends[0]], group[ends[1]], group["slope"].abs() > group["effect"] / 2
         )

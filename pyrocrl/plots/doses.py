@@ -55,6 +55,8 @@ def dose_response(
             ax.errorbar(points["dose"], points["mean"], 2 * points["sem"], fmt="o", color=line.get_color(), ms=4)
     ax.axhline(0, color="#999999", linewidth=0.8)
     ax.set(xscale="log", xlabel="dose", ylabel="move of the target's mean")
+    ax.xaxis.set_major_formatter("{x:g}")  # the report draws text as it is, so powers of ten would show their source
+    ax.tick_params(which="minor", labelbottom=False)
     # Given no handles, a legend would drop the labels that begin with an underscore.
     for text in ax.legend(lines, [*lines.values()], loc="center left", bbox_to_anchor=(1, 0.5), frameon=False).texts:
         text.set(**PLAIN)

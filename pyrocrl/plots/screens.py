@@ -23,7 +23,9 @@ def embedding(Z: Any, env: Any, *, top: int = 9, ax: "Axes | None" = None) -> "A
     style: dict[str, Any] = {"markersize": 3 if len(points) > 1000 else 7, "alpha": 0.7, "markeredgewidth": 0}
     lines = ax.plot(*points[~np.isin(codes, chosen)].T, "o", color="#c8cdd2", **style)
     for place, code in enumerate(chosen):  # the eighth colour is grey
-        lines += ax.plot(*points[codes.numpy() == code].T, "o", color=f"C{place + (place > 6)}", **style)
+        lines += ax.plot(
+            *points[codes.numpy() == code].T, "o", color=f"C{place + (place > 6)}", zorder=3 + top - place, **style
+        )
     others = [str(label) for code, label in enumerate(labels) if code not in chosen]
     names = [others[0] if len(others) == 1 else "others", *(str(labels[code]) for code in chosen)]
     for text in ax.legend(lines, names, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False).texts:

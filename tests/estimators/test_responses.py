@@ -260,6 +260,7 @@ def test_a_screen_whose_labels_move_everything_gets_programmes_and_no_graph():
     assert model.stability_.min() > 0.95
     assert not model.graph_.edges
     assert (model.edges_["probability"] < 0.5).all()
+    assert model.edges_["weight"].isna().all()
     assert [bool(model.targets_[f"guide{k}"]) for k in range(1, 24)] == [True] * 20 + [False] * 3
     assert model.diagnose(X, env).factors["reason"].str.contains("rests on a prior").all()
     assert 0.9 < np.median(model.sample(3000, env="ctrl", random_state=0).std(0) / X[env == "ctrl"].std(0)) < 1.1

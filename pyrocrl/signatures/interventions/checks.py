@@ -41,10 +41,13 @@ CAVEAT = (
     "hidden common cause of two factors can look like an edge."
 )
 IF_PERFECT = "If you know that the experiment cuts it from its causes, say kind='perfect'."
+PROGRAMMES = (
+    "The experiments do not single the factors out, so these are programmes, turned to load on few columns. That "
+    "rests on a prior, and leaves every edge undetermined."
+)
 PROGRAMME = Claim(
     UNIDENTIFIED,
-    "It is a programme: most experiments move several factors at once, so the factors were turned to load on few "
-    "columns. That rests on a prior, and leaves every edge undetermined.",
+    "It is a programme, whose direction rests on a prior.",
     "For causal factors, add experiments that are more specific, or give targets, kind or measured rows.",
 )
 TO_SETTLE = (

@@ -96,7 +96,7 @@ class ExperimentPosterior(ParameterModel):
             label_spread=(offsets / summary["counts"].clamp_min(1)[:, None]).sqrt(),
             parents=scm.mechanisms.adjacency,
             confounded=(scm.noise.correlation != 0) & others,
-            free=others & ~evidence["forbidden"] & ~ancestors(sure).T,
+            free=others & ~evidence["forbidden"] & ~ancestors(sure).T & (not evidence.get("programmes")),
         )
 
     def __call__(self) -> None:

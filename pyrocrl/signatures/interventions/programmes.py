@@ -55,9 +55,11 @@ class SparseLoadings(Evidence):
 
 
 def is_diffuse(program: Experiments, start: Start) -> bool:
-    """Whether a screen's labels mostly pin nothing, and move their means off even the best axes for the factors' noises."""
+    """Whether no label acts, or a screen's mostly pin nothing and move their means off even the best noise axes."""
     moments, dim = program.moments.turned(start.noises), len(start.noises)
     acting = (moments.counts > 0) & ~program.said.idle
+    if not acting[1:].any():
+        return True
     spreads = torch.linalg.eigvalsh(moments.covariances + start.noises.T @ program.error @ start.noises)
     pins = acting & (moments.counts >= 10 * dim) & (spreads[:, 0] < MAX_PINNED)
     if moments.counts[1:].count_nonzero() <= _LABELS_EACH * dim or 2 * pins.sum() > acting.sum():

@@ -27,7 +27,7 @@ from pyrocrl.models.latent import Frame
 from pyrocrl.models.penalties import Penalty
 from pyrocrl.models.scm import LatentSCM
 from pyrocrl.signatures.base import Factors, Identification, Signature
-from pyrocrl.signatures.interventions.checks import PROGRAMME, assess_experiments, spared_factors
+from pyrocrl.signatures.interventions.checks import PROGRAMME, PROGRAMMES, assess_experiments, spared_factors
 from pyrocrl.signatures.interventions.declared import Knowledge
 from pyrocrl.signatures.interventions.describe import describe, describe_programmes, program_of
 from pyrocrl.signatures.interventions.directions import experiment_directions
@@ -239,7 +239,7 @@ class Interventions(Signature):
     def assess(self, factors: Factors) -> Assessment:
         z, env, prior, evidence = factors.z, factors.env, factors.prior, self.found.evidence
         if evidence.get("programmes"):
-            return Assessment([PROGRAMME] * len(factors.names))
+            return Assessment([PROGRAMME] * len(factors.names), caveats=[PROGRAMMES])
         presumed = evidence.get("presumed", self._ancestral & False)
         standing = Identifiability(*map(torch.as_tensor, (evidence["identified"], self._ancestral, presumed)))
         sample = Rows(x=z, env=env, **factors.rows.conditions)

@@ -15,7 +15,7 @@ from pyrocrl.io.labels import needed_rows
 from pyrocrl.models.equations import Kind, main_targets, prevailing
 from pyrocrl.models.interventions import InterventionalPrior
 from pyrocrl.models.scm import LatentSCM
-from pyrocrl.signatures.interventions.checks import IF_PERFECT, PROGRAMME, TO_SETTLE
+from pyrocrl.signatures.interventions.checks import IF_PERFECT, PROGRAMME, PROGRAMMES, TO_SETTLE
 from pyrocrl.signatures.interventions.declared import Knowledge
 
 
@@ -163,7 +163,7 @@ def _unseen(summary: Summary, known: Knowledge) -> list[str]:
 
 def _open(summary: Summary) -> list[str]:
     if summary.evidence.get("programmes"):
-        return [f"{PROGRAMME.reason.replace('It is a programme', 'The factors are programmes')} {PROGRAMME.advice}"]
+        return [f"{PROGRAMMES} {PROGRAMME.advice}"]
     ancestral, result = [summary.scm_.names[j] for j in np.flatnonzero(summary.ancestral)], []
     if summary.evidence.get("sparse"):
         result.append("Shifts leave the factors' rotation free, so it rests on a prior: each loads on few columns.")
