@@ -88,7 +88,7 @@ def left_out_dose(seed: int, dose: float) -> dict:
 
 
 def simulated_pairs(seed: int, kind: str, degree: int) -> dict:
-    """Every pair of four labels. Two interact if adding their true effects misses by more than a tenth of the change."""
+    """Every pair of four labels. Two interact if adding their true effects misses by over a tenth of the change."""
     data = crl.datasets.make_interventions(
         1000, 4, kind=kind, degree=degree, num_columns=40, noise=0.1, random_state=seed
     )

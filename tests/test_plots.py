@@ -71,12 +71,12 @@ WITH_NAMES = {
     "domain_ranges": (TABLE, LABELS),
     "embedding": (TABLE, LABELS),
     "environment_shifts": (TABLE, LABELS),
+    "explained_variance": (TABLE.mean(),),
     "graph": (GRAPH,),
     "recovery": (TABLE, TABLE),
     "regime_graphs": (SimpleNamespace(graphs_=[GRAPH]),),
     "similarity": (TABLE.corr(),),
     "support_pairs": (TABLE,),
-    "variance_explained": (TABLE.mean(),),
 }
 
 

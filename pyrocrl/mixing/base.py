@@ -29,7 +29,7 @@ from pyrocrl.mixing.codes import Codes, affine_codes
 from pyrocrl.mixing.factor_checks import each_factor
 from pyrocrl.mixing.networks import make_backbone, make_decoder
 from pyrocrl.mixing.pretraining import PretrainingLoss
-from pyrocrl.mixing.sizing import misfit_limit, span
+from pyrocrl.mixing.sizing import span
 from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.mixing.working import Working, start_preparation, working_values
 from pyrocrl.models.latent import Frame, LatentModel
@@ -126,7 +126,7 @@ class Mixing:
         """Whether the choice of sizes showed that the rows hold more than the factors and noise."""
         if self.width or self.evidence is None:
             return bool(self.width)
-        return self.evidence["unexplained"][self.evidence["chosen"]].max() > misfit_limit(self.spec.scaling.counts)
+        return self.evidence["unexplained"][self.evidence["chosen"]].max() > EXPLAINED
 
     @property
     def start_degree(self) -> int:

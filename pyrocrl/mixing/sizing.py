@@ -45,11 +45,6 @@ def span(latent_dim: int, degree: int) -> int:
     return num_monomials(latent_dim, degree) - 1
 
 
-def misfit_limit(counts: bool) -> float:
-    """The share of the signal that a fitting size may leave `unexplained`. Log-rates are only approximate."""
-    return (15 if counts else 1) * EXPLAINED
-
-
 def unexplained(x: Tensor, latent_dim: int, degree: int) -> float:
     """Fit a polynomial to rows ``x``, and return the structure in its residuals as a share of the signal."""
     x = x[: max(1500, 5 * span(latent_dim, degree))]
@@ -88,7 +83,8 @@ def choose_size(
     x: Tensor, latent_dim: int | None, degree: int | None, counts: bool = False, max_dim: int = MAX_AUTO_DIM
 ) -> Size:
     """Decide whichever of the two is ``None``, from standardised rows ``x`` or the working values of ``counts``."""
-    least, tolerance = _rank_in_even_noise(x) if counts and x.shape[1] > RANK_COLUMNS else 0, misfit_limit(counts)
+    tolerance = (15 if counts else 1) * EXPLAINED  # log-rates are only approximate
+    least = _rank_in_even_noise(x) if counts and x.shape[1] > RANK_COLUMNS else 0
     x = usual_rows(x)
     width = int((x.std(0) > 0).sum())
     rank = max(least, signal_rank(x)) if width > 1 else width

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def embedding(Z: Any, env: Any, *, top: int = 9, ax: "Axes | None" = None) -> "Axes":
-    """Rows on the first two principal components of their factors. The ``top`` labels that lie furthest out are coloured."""
+    """Rows on the first two principal components of their factors. The ``top`` furthest labels are coloured."""
     values = as_matrix(Z, "Z")
     values = np.pad(values - values.mean(0), [(0, 0), (0, 1)])
     points, (codes, labels) = values @ np.linalg.svd(values, False)[2][:2].T, read_labels(env, len(values))

@@ -110,7 +110,7 @@ class Predictor:
         if key not in self._decoded:
             codes, doses = zip(*key or [(0, math.inf)], strict=True)
             natural, normal, chances = self._noise
-            dose = torch.tensor([doses]).nan_to_num(posinf=torch.nan).expand(len(normal), -1)
+            dose = torch.tensor([doses]).float().nan_to_num(posinf=torch.nan).expand(len(normal), -1)
             table = torch.tensor([codes]).expand(len(normal), -1)
             with torch.no_grad():
                 table, strength = prior.acting(table[:, 0], dose, table[:, 1:])

@@ -21,9 +21,9 @@ _BY_SPARSITY = Claim(
 
 
 def varimax(loadings: Tensor, weight: float) -> Callable[[], None]:
-    r"""A program whose frame is the rotation of ``(columns, factors)`` that maximises :math:`\sum_k \text{var}_j L_{jk}^2`.
+    r"""A program whose frame turns ``loadings``, ``(columns, factors)``, by the criterion of Kaiser (1958).
 
-    That is the criterion of Kaiser (1958).
+    It maximises :math:`\sum_k \text{var}_j L_{jk}^2` over rotations.
     """
 
     def program() -> None:

@@ -242,7 +242,7 @@ def test_real_drug_pairs_are_predicted_better_than_by_adding(data_folder):
 
 
 def sparse_screen(moves, seed):
-    """Four factors, each on its own 20 of 160 columns. Each label adds a row of ``moves``, and rows keep their spread."""
+    """Four factors, each on its own 20 of 160 columns. Each label adds a row of ``moves``."""
     rng = np.random.default_rng(seed)
     codes = np.concatenate([np.zeros(600, int), np.arange(1, len(moves) + 1).repeat(100)])
     Z = rng.normal(size=(len(codes), 4)) + np.vstack([np.zeros(4), moves])[codes]

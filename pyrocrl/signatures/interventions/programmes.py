@@ -76,7 +76,7 @@ def programme_frame(codes: Tensor, rows: Rows, counts: bool) -> Tensor:
 
 
 def sparse_shifted(guess: Solved, codes: Tensor, rows: Rows, counts: bool) -> Solved | None:
-    """Shifts show each factor's own noise, and not its share of its causes. Sparse loadings show that, if they exist."""
+    """Shifts show each factor's own noise, and not its share of its causes. Loadings do, if they are sparse."""
     program = guess.program.with_best_kinds(guess.program.identity)
     kinds, said = program.kinds[program.kinds > 0], program.said.kinds
     shifts = (kinds == Kind.SHIFT).double().mean() > 0.5 and (said[said > 0] == Kind.SHIFT).all()

@@ -56,8 +56,9 @@ class Interventions(Signature):
     by ``kind`` to cut from its parents, is identified up to shift and scale, and any other that is hit up to its
     ancestors. Rows may escape their experiment, and get it at a ``dose``. Factors have mean 0 and standard deviation 1
     in the control, unless ``values`` gives them units. Where most labels of a screen move several factors at once, the
-    factors are programmes instead: they load on few columns, and have no graph. The penalties are at the sites ``"do"`` and ``"ioss"``. The
-    estimator gains ``response``, ``interactions``, ``counterfactual``, ``effect`` and ``responded``.
+    factors are programmes instead: they load on few columns, and have no graph. The penalties are at the sites ``"do"``
+    and ``"ioss"``. The estimator gains ``response``, ``interactions``, ``counterfactual``, ``effect`` and
+    ``responded``.
 
     Parameters
     ----------
