@@ -1,8 +1,8 @@
 # %% [markdown]
 # # A Pyro model of your own
 #
-# Three instruments scanned the same 80 specimens of corn. We write down what we believe: a few factors make
-# the spectrum, each instrument adds an offset, and moisture depends on the factors. How far can such a model be trusted?
+# Three instruments scanned the same 80 specimens of corn. We write down what we believe: a few factors make the
+# spectrum, each instrument adds an offset, and moisture depends on the factors. How far can that model be trusted?
 #
 # The data are Cargill's, published by Eigenvector Research.
 

@@ -17,7 +17,7 @@ from pyrocrl import cli
 from pyrocrl.cli.commands import DERIVED
 from pyrocrl.cli.outputs import Outputs
 
-RESULTS = ["factors.csv", "model.pt", "posterior.nc", "report.html"]
+RESULTS = ["factors.csv", "loadings.csv", "model.pt", "posterior.nc", "report.html"]
 QUICK = ["--latent-dim", 2, "--degree", 1, "--max-steps", 0, "--seed", 0]
 FEATURES = list("abcd")
 
@@ -231,7 +231,13 @@ def test_a_failure_after_the_fit_keeps_the_model_and_nothing_stale(table, tmp_pa
         (tmp_path / name).write_text("old")
     flags = ["--force", "--quiet", "--posterior-rows"]
     assert run("fit", table, "--method", "support", "--out", tmp_path, *flags, *QUICK) == 1
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["factors.csv", "mine.txt", "model.pt", "report.html"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "factors.csv",
+        "loadings.csv",
+        "mine.txt",
+        "model.pt",
+        "report.html",
+    ]
     assert crl.load(tmp_path / "model.pt").n_features_in_ == 4
     said = capsys.readouterr()
     assert "z0" in said.out
@@ -345,7 +351,7 @@ def test_a_locked_result_loses_no_fit(table, tmp_path, monkeypatch, no_report, c
     monkeypatch.setattr(os, "unlink", locked)
     assert run("fit", table, "--method", "support", "--env", "env", "--out", tmp_path, "--force", *QUICK) == 0
     (folder,) = tmp_path.glob("pyrocrl-*")
-    assert sorted(path.name for path in folder.iterdir()) == ["factors.csv", "model.pt"]
+    assert sorted(path.name for path in folder.iterdir()) == ["factors.csv", "loadings.csv", "model.pt"]
     (tmp_path / "usual").mkdir()
     assert folder.stat().st_mode == (tmp_path / "usual").stat().st_mode
     assert "another program has it open" in capsys.readouterr().err

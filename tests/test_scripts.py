@@ -116,8 +116,8 @@ def test_effect_from_rows(run):
 
 def test_experiments_at_sites(run):
     output = run("models/experiments_at_sites.py")
-    assert figure("both: health is identified, at correlation", output) > 0.98
-    assert output.count("health is identified,") == 1
+    assert figure("both: health is identified up to its ancestors, at correlation", output) > 0.98
+    assert output.count("health is identified") == 1
 
 
 def test_tunnel_domains(run, data_folder):

@@ -164,10 +164,11 @@ class Report:
         return Path(path)
 
     def __repr__(self) -> str:
-        lines = [f"{self.estimator}: level {self.level!r}", self.headline, ""]
+        lines = [""]
         for (verdict, reason, advice), group in self.factors.groupby(["verdict", "reason", "advice"], sort=False):
             lines.append(f"{', '.join(group.index)}: {verdict}. {reason}" + (f" Next: {advice}" if advice else ""))
         if (self.factors["verdict"] != IDENTIFIED).any() and self.factors["strength"].nunique() > 1:
             lines.append(f"The weakest is {self.weakest}.")
         lines += ["", *self.notes, self.basis, *(f"No test can see this: {caveat}" for caveat in self.caveats)]
-        return "\n".join(textwrap.fill(line, 110, subsequent_indent="    ") for line in lines)
+        wrapped = (textwrap.fill(line, 110, subsequent_indent="    ") for line in lines)
+        return "\n".join([f"{self.estimator}: level {self.level!r}", self.headline, *wrapped])

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn.base import TransformerMixin
+from sklearn.utils.metadata_routing import UNUSED
 from sklearn.utils.metaestimators import available_if
 from torch import Tensor, nn
 
@@ -158,6 +159,9 @@ class CausalRepresentation(TransformerMixin, Estimator, ScreenQueries):
     ((1000, 2), 'factors')
     """
 
+    # A pipeline's labels are for `fit`. Only a model of the user's reads them in `transform`.
+    __metadata_request__transform = {"env": UNUSED}
+
     _fitted: Any  # a Representation or, for a model that shapes its own start, a ProgramRepresentation
 
     def __init__(
@@ -241,9 +245,8 @@ class CausalRepresentation(TransformerMixin, Estimator, ScreenQueries):
     def transform(self, X: Any, env: Any = None, *, data: Any = None, domain: Any = None) -> Any:
         """Return the posterior mean of each row's factors, shape ``(rows, latent_dim)``.
 
-        Only a model or guide of your own can need ``env`` or ``data``. Where the batches of experiments
-        have sensors, ``domain`` names each
-        row's batch, which may be new. Without it, or the column that `fit` read, rows are recognised by their cells.
+        Only a model or guide of your own can need ``env`` or ``data``. Where batches have sensors, ``domain`` names
+        each row's batch, which may be new. Without it, or the column that `fit` read, its cells give it away.
         """
         examined = self._fitted.examine(X, env if self._is_program() else None, data=data, domain=domain)
         factors = self._fitted.fit.transform(examined.rows).double().numpy()

@@ -8,30 +8,40 @@ from torch import Tensor
 
 
 def minimize(
-    loss: Callable[[Tensor], Tensor], start: Tensor, max_iterations: int = 200, tolerance: float = 1e-4
+    loss: Callable[[Tensor], Tensor],
+    start: Tensor,
+    max_iterations: int = 200,
+    tolerance: float = 1e-4,
+    patience: int | None = None,
 ) -> tuple[Tensor, float]:
-    """Run L-BFGS until ten iterations gain less than ``tolerance``. Return the best point seen and its loss."""
+    """Run L-BFGS until ten iterations gain less than ``tolerance``. Return the best point seen and its loss.
+
+    A well-scaled problem may also stop once ``patience`` evaluations in a row gain less than a third of that.
+    """
     point = start.detach().clone(memory_format=torch.contiguous_format).requires_grad_()
     optimizer = torch.optim.LBFGS([point], max_iter=10, max_eval=25, history_size=20, line_search_fn="strong_wolfe")
-    best, best_loss = start.detach(), math.inf
+    best, lowest = start.detach(), [math.inf]
 
     def closure() -> Tensor:
-        nonlocal best, best_loss
+        nonlocal best
         optimizer.zero_grad()
         value = loss(point)
         if not value.isfinite():
             raise FloatingPointError
+        if value.item() < lowest[-1]:
+            best = point.detach().clone()
+        lowest.append(min(lowest[-1], value.item()))
+        if patience and len(lowest) > patience and lowest[-1 - patience] - lowest[-1] < tolerance / 3:
+            raise StopIteration
         value.backward()
-        if value.item() < best_loss:
-            best, best_loss = point.detach().clone(), value.item()
         return value.detach()
 
     for _ in range(math.ceil(max_iterations / 10)):
-        before = best_loss
+        before = lowest[-1]
         try:
             optimizer.step(closure)
-        except (FloatingPointError, torch.linalg.LinAlgError):
-            break  # the line search left the domain; the best point so far stands
-        if before - best_loss < tolerance:
+        except (FloatingPointError, torch.linalg.LinAlgError, StopIteration):
+            break  # if the line search left the domain, the best point so far stands
+        if before - lowest[-1] < tolerance:
             break
-    return best, best_loss
+    return best, lowest[-1]

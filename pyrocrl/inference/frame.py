@@ -1,8 +1,9 @@
 """The one optimiser of frames: the mode of a Pyro program, by annealed L-BFGS from several starts."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import pyro
@@ -20,6 +21,8 @@ _MAX_ITERATIONS = 100
 _MAX_MOVES = 6
 # Ten iterations that gain fewer nats than this end a descent.
 _TOLERANCE = 0.3
+# So do this many evaluations that gain a third of that.
+_PATIENCE = 5
 
 Program = Callable[..., Any]
 
@@ -94,20 +97,26 @@ def find_mode(*programs: Program, start: Mapping[str, Tensor] | None = None) -> 
     evidence = [each if isinstance(each, Evidence) else _Plain(each) for each in programs]
     with torch.enable_grad():
         trials = [
-            _climb(each, sites, each.temperatures[:-1] or each.temperatures)
+            _with_moves(mode, each.temperatures[:-1] or each.temperatures)
             for each in evidence
-            for sites in (each.starts() if start is None else [start])
+            for mode in _annealed(each, each.starts() if start is None else [start])
         ]
         best = min(trials, key=lambda mode: mode.potential)
         if len(temperatures := best.program.temperatures) > 1:
-            best = _climb(best.program, best.sites, temperatures[-1:])
+            best = _with_moves(_descend(best.program, best.sites, temperatures[-1]), temperatures)
     return best
 
 
-def _climb(program: Evidence, sites: Mapping[str, Tensor], temperatures: tuple[float, ...]) -> Mode:
-    for temperature in temperatures:
-        mode = _descend(program, sites, temperature)
-        sites = mode.sites
+def _annealed(program: Evidence, starts: Sequence[Mapping[str, Tensor]]) -> list[Mode]:
+    """Starts that reach the same potential have met, and only one of them goes on."""
+    for temperature in program.temperatures[:-1] or program.temperatures:
+        found = sorted((_descend(program, sites, temperature) for sites in starts), key=lambda mode: mode.potential)
+        modes = found[:1] + [mode for last, mode in pairwise(found) if mode.potential - last.potential > _TOLERANCE]
+        starts = [mode.sites for mode in modes]
+    return modes
+
+
+def _with_moves(mode: Mode, temperatures: tuple[float, ...]) -> Mode:
     for _ in range(_MAX_MOVES):
         if (moved := mode.program.best_move(mode.sites)) is None:
             break
@@ -118,7 +127,9 @@ def _climb(program: Evidence, sites: Mapping[str, Tensor], temperatures: tuple[f
 def _descend(program: Evidence, start: Mapping[str, Tensor], temperature: float) -> Mode:
     potential = Potential(partial(program, temperature), start)
     sizes = potential.flat(program.step_sizes())
-    step, value = minimize(
-        lambda step: potential(potential.start + sizes * step), torch.zeros_like(sizes), _MAX_ITERATIONS, _TOLERANCE
-    )
+
+    def loss(step: Tensor) -> Tensor:
+        return potential(potential.start + sizes * step)
+
+    step, value = minimize(loss, torch.zeros_like(sizes), _MAX_ITERATIONS, _TOLERANCE, _PATIENCE)
     return Mode(program, potential.sites(potential.start + sizes * step), value)

@@ -1,10 +1,11 @@
 """Keep the library's work from touching, or being touched by, global state."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import lru_cache
 from typing import TypeVar
 
 import joblib
@@ -65,13 +66,16 @@ def shielded() -> Iterator[None]:
         stacks[0][:], stacks[1][:] = outer  # type: ignore[assignment]
 
 
-_thread_pools = cache(ThreadpoolController)  # finding them takes longer than a small transform
+@lru_cache(maxsize=1)
+def _thread_pools(num_modules: int) -> ThreadpoolController:
+    """Finding them takes longer than a small transform, and only an import can add one."""
+    return ThreadpoolController()
 
 
 @contextmanager
 def one_thread() -> Iterator[None]:
     """For small arrays, on which threads gain nothing and, when the cores are busy, wait long for each other."""
-    threads, pools = torch.get_num_threads(), _thread_pools()
+    threads, pools = torch.get_num_threads(), _thread_pools(len(sys.modules))
     # What is already 1 is left alone, or else a call that overlaps another in a second thread would restore that 1.
     wide = pools.select(filepath=[pool["filepath"] for pool in pools.info() if pool["num_threads"] > 1])
     with wide.limit(limits=1), ExitStack() as stack:

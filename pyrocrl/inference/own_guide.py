@@ -80,7 +80,7 @@ class GlobalGuide(nn.Module):
         self.sites, starts = dict[str, Any](), []
         for name, site in sorted(sites.items(), key=lambda entry: entry[1]["value"].numel()):
             law, plates = site["fn"], [(p.name, p.size, p.dim) for p in site["cond_indep_stack"] if p.vectorized]
-            start = biject_to(law.support).inv(law.sample((15,))).nan_to_num().median(0).values.detach().clamp(-10, 10)
+            start = biject_to(law.support).inv(law.sample((201,))).nan_to_num().median(0).values.detach().clamp(-10, 10)
             self.sites[name] = (law.support, start.shape, law.event_dim, plates)
             starts.append(start.flatten())
         self.sizes = [len(start) for start in starts]

@@ -49,7 +49,7 @@ class Globals:
     def __init__(self, program: Program) -> None:
         laws = {name: program.sites[name]["fn"] for name in program.shared}
         self.maps = {name: biject_to(law.support) for name, law in laws.items()}
-        draws = {name: self.maps[name].inv(law.sample((15,))).nan_to_num() for name, law in laws.items()}
+        draws = {name: self.maps[name].inv(law.sample((201,))).nan_to_num() for name, law in laws.items()}
         self.raw = {name: each.median(0).values.clamp(-10, 10).requires_grad_() for name, each in draws.items()}
 
     def values(self) -> dict[str, Tensor]:

@@ -19,7 +19,8 @@ def diagnosed(missed=0.1, leak=0.0, shuffled=False):
     left[800:, 0] += leak
     X = np.hstack([Z, missed * left]) @ rng.normal(size=(6, 40)) + 0.1 * rng.normal(size=(1600, 40))
     env = rng.permutation(env) if shuffled else env
-    model = crl.Interventional(2, degree=1, nuisance_dim=0, max_steps=0, progress=False, random_state=0).fit(X, env)
+    options = {"kind": "perfect", "degree": 1, "nuisance_dim": 0, "max_steps": 0, "progress": False, "random_state": 0}
+    model = crl.Interventional(2, **options).fit(X, env)
     report = model.diagnose(X, env)
     passed = report.checks.groupby("assumption")["passed"].all()
     assert not passed["The decoder explains the data"]

@@ -36,7 +36,8 @@ def claimed(model, X, *labels, **side):
 def test_design_effects_are_those_of_theory():
     rng = np.random.default_rng(0)
     Z = torch.tensor(np.hstack([series(rng, memory, (20_000, 1)) for memory in (0.0, 0.5, 0.9)]))
-    np.testing.assert_allclose(design_effects(Z, Rows(x=Z)).effects[0], [1, 3, 19], rtol=0.2)
+    ratios = design_effects(Z, Rows(x=Z)).effects[0] / torch.tensor([1, 3, 19])
+    assert ((ratios > 0.95) & (ratios < 1.4)).all()  # the window is chosen to err on the safe side
     Z, well = map(torch.tensor, wells(rng, 300, 50))
     order = torch.randperm(len(Z))
     for rows in (Rows(x=Z), Rows(x=Z, unit=well)[order]):

@@ -64,7 +64,7 @@ def test_the_page_is_self_contained_and_escapes_the_users_text(tmp_path):
     assert "<script" not in page
     assert "<b>" not in page
     assert "&lt;script&gt;$x_$" in page
-    assert page.count("src=") == page.count('src="data:image/svg+xml') == 7
+    assert page.count("src=") == page.count('src="data:image/svg+xml') == len(report.pictures) + 3 >= 7
     assert page.index(report.headline) < page.index("<img")
     assert plt.get_fignums() == figures
 

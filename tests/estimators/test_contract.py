@@ -33,7 +33,7 @@ def support():
 
 def interventions():
     data = crl.datasets.make_interventions(200, 2, kind=["hard", "perfect"], **SMALL)
-    return crl.Interventional(2, targets={"env1": "heat"}, **QUICK), data.X, data.env
+    return crl.Interventional(2, targets={"env1": "heat"}, kind={"env1": "perfect"}, **QUICK), data.X, data.env
 
 
 def domains():
@@ -163,7 +163,7 @@ def test_arviz_groups_carry_the_users_names(case, tmp_path):
     gaps = np.abs(z.mean(["chain", "draw"]) - case.model.transform(X)).mean("row")
     assert (gaps < 2 * z.std(["chain", "draw"]).mean("row")).all()
     np.testing.assert_allclose(data["observed_data"]["x"].sel(column=list(X)), X, rtol=1e-4, atol=1e-3)
-    assert data["posterior_predictive"]["x"].shape == (1, 12, *X.shape)
+    assert data["posterior_predictive"]["x"].shape == (2, 12, *X.shape)
     assert data["prior"]["z"].std() > 10 * z.std("draw").mean()
 
 
@@ -173,7 +173,7 @@ def test_diagnose_gives_a_verdict_for_each_factor_and_disturbs_nothing(case, tmp
     assert report.level in ("factors", "blocks")
     assert list(report.factors.index) == list(case.model.get_feature_names_out())
     assert report.factors["reason"].str.len().min() > 20
-    assert "of the training data" in report.basis
+    assert f"of {len(case.X)} rows" in report.basis
     assert report.headline in report.to_html(tmp_path / "report.html").read_text()
     assert global_state() == before
     np.testing.assert_array_equal(case.model.transform(case.X), expected)

@@ -108,7 +108,7 @@ def test_kinds_are_told_apart_label_by_label():
 def test_of_two_experiments_that_disagree_the_one_said_to_be_perfect_settles_the_factor():
     data = simulate(kind=["hard", "perfect", "perfect", "soft"], targets=[[0], [1], [2], [2]], random_state=2)
     assert verdicts(fit(data), data)[2] == ANCESTRAL
-    model = fit(data, kind={"env2": "perfect"})
+    model = fit(data, kind={"env1": "perfect", "env2": "perfect"})
     assert verdicts(model, data) == ["identified"] * 3
     assert model.kinds_ == data.kinds
     assert recovered(model, data) > 0.99

@@ -33,18 +33,17 @@ model = crl.IndependentSupport(2, **{OPTIONS})
 """
 KILLED = """
 model.set_params(max_steps=0).fit(X).save("model.pt")
-write, save = crl.inference.checkpoints.Slot.write, torch.save
+write = crl.inference.checkpoints.Slot.write
 
-def die_while_saving(content, file):
-    file.write(b"half a file")
-    file.flush()
+def die_while_saving(descriptor):
+    os.ftruncate(descriptor, 100)
     os.kill(os.getpid(), signal.SIGKILL)
 
 def write_then_die(slot, state, tensors):
     write(slot, state, tensors)
     slot.next_write = 0
     if state["step"]:
-        torch.save = die_while_saving
+        os.fsync = die_while_saving
         model.save("model.pt")
 
 crl.inference.checkpoints.Slot.write = write_then_die

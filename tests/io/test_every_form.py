@@ -80,10 +80,16 @@ def model():
     return crl.IndependentSupport(2, **QUICK).fit(TABLE)
 
 
+@pytest.fixture(scope="module")
+def refitted():
+    """The forms that have been fitted, which takes far longer than reading them."""
+    return set()
+
+
 @pytest.mark.parametrize("form", [*FILES, *CONTAINERS])
 @settings(max_examples=3)
 @given(order=st.permutations(list(TABLE)))
-def test_shuffled_columns_give_the_same_factors(model, tmp_path_factory, form, order):
+def test_shuffled_columns_give_the_same_factors(model, refitted, tmp_path_factory, form, order):
     if form in FILES:
         with anndata.settings.override(allow_write_nullable_strings=True):
             FILES[form](TABLE[order], path := tmp_path_factory.mktemp("form") / f"table.{form}")
@@ -91,7 +97,8 @@ def test_shuffled_columns_give_the_same_factors(model, tmp_path_factory, form, o
     else:
         X = CONTAINERS[form](TABLE[order])
     np.testing.assert_allclose(model.transform(X), model.transform(TABLE), atol=1e-5)
-    if order[0] != "a":
+    if order[0] != "a" and form not in refitted:
+        refitted.add(form)
         assert crl.metrics.mcc(crl.IndependentSupport(2, **QUICK).fit_transform(X), model.transform(TABLE)) > 0.999
 
 

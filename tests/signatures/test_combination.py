@@ -77,7 +77,7 @@ def test_an_experiment_run_at_one_site_is_not_taken_for_a_difference_between_sit
     report = model.diagnose(table)
     correlations, verdicts = found(model, table, Z[keep], report)
     assert (correlations[:2] > 0.97).all()
-    assert list(verdicts == "identified") == [True, True, False]
+    assert list(verdicts) == ["identified", "identified up to its ancestors", "not identified"]
     assert report.to_html(tmp_path / "report.html").read_text().count("<img") > 4
 
 

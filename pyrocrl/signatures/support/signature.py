@@ -19,7 +19,6 @@ from pyrocrl.mixing.charts import Chart
 from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.models.penalties import Penalty, SupportPenalty
 from pyrocrl.signatures.base import Factors, Identification
-from pyrocrl.signatures.canonical import canonical_form
 from pyrocrl.signatures.subspace import Proposal
 from pyrocrl.signatures.support.charts import box_chart
 from pyrocrl.signatures.support.checks import assess_support
@@ -88,7 +87,7 @@ class Support(Unlabelled):
         ):
             # In a batch of images rare corners are always empty, so the penalty leans towards uncorrelated factors.
             box = smallest_box(factors.z)
-        weight, bias = canonical_form(factors.z @ box, factors.rows.x)
+        weight, bias = super().canonical(replace(factors, z=factors.z @ box))
         return box @ weight, bias
 
     def unusable_rows(self, codes: Tensor) -> Tensor:
