@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from pyrocrl import budgets
-from pyrocrl.diagnostics.tolerances import MAX_PINNED
+from pyrocrl.diagnostics.tolerances import MAX_PINNED, MIN_AGREEMENT
 from pyrocrl.geometry.linear import affine_regression, covariance, inverse_root
 from pyrocrl.geometry.subspaces import orthonormal
 from pyrocrl.inference.frame import find_mode
@@ -75,12 +75,18 @@ def programme_frame(codes: Tensor, rows: Rows, counts: bool) -> Tensor:
     return whitener @ _varimax_rotation(_slopes(codes @ whitener, rows, counts), len(codes)).float()
 
 
-def sparse_shifted(guess: Solved, codes: Tensor, rows: Rows, counts: bool) -> Solved | None:
-    """Shifts show each factor's own noise, and not its share of its causes. Loadings do, if they are sparse."""
+def sparse_frame(guess: Solved, codes: Tensor, rows: Rows, counts: bool) -> Solved | None:
+    """Take the frame from the loadings, if they are sparse and the experiments cannot do better.
+
+    Shifts show each factor's own noise, and not its share of its causes. Other kinds show that, but a large error in
+    the codes biases it. There the loadings must confirm most of the experiments' factors before they mend the rest.
+    """
     program = guess.program.with_best_kinds(guess.program.identity)
-    kinds, said = program.kinds[program.kinds > 0], program.said.kinds
+    kinds, said, control = program.kinds[program.kinds > 0], program.said.kinds, program.moments.covariances[0]
     shifts = (kinds == Kind.SHIFT).double().mean() > 0.5 and (said[said > 0] == Kind.SHIFT).all()
-    if not shifts or not _has_room(rows, len(guess.frame)):
+    white = inverse_root(control + program.error)
+    noisy = torch.linalg.eigvalsh(white @ program.error @ white)[-1] > MAX_PINNED
+    if not (shifts or noisy) or not _has_room(rows, len(guess.frame)):
         return None
     slopes = _slopes(codes @ guess.frame.float(), rows, counts)
     whitener = inverse_root(slopes.T @ slopes / len(slopes))
@@ -88,6 +94,8 @@ def sparse_shifted(guess: Solved, codes: Tensor, rows: Rows, counts: bool) -> So
     turn = program.moments.unit(unmixing.inverse().T)
     # A factor holds its own noise and its ancestors', so only the right matching has no zero.
     turn = turn[:, linear_sum_assignment((turn.abs() + 0.02).log().numpy(), maximize=True)[1]]
+    if not shifts and (control @ turn).diagonal().abs().median() < MIN_AGREEMENT:
+        return None
     return _if_sparse_and_free(Solved(guess.frame, program).ordered(), turn, slopes @ unmixing)
 
 
@@ -110,7 +118,8 @@ def _has_room(rows: Rows, dim: int) -> bool:
 
 def _if_sparse_and_free(found: Solved, turn: Tensor, loadings: Tensor) -> Solved | None:
     """The turned factors, if their ``loadings`` are sparse and the experiments do not object."""
-    if (loadings.pow(4).mean(0) / loadings.square().mean(0).square()).median() < _LEAST_KURTOSIS:
+    kurtosis = loadings.pow(4).mean(0) / loadings.square().mean(0).square()
+    if (kurtosis < _LEAST_KURTOSIS).sum() > 1:  # two dense factors could still be turned into each other
         return None
     turned = found.turned(turn).ordered().climbed(torch.zeros(len(turn), dtype=torch.bool))
     return turned if found.value() - turned.value() < _MAX_LOSS * found.program.moments.counts.sum() else None

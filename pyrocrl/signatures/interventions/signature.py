@@ -36,7 +36,7 @@ from pyrocrl.signatures.interventions.identifiability import Identifiability, id
 from pyrocrl.signatures.interventions.imperfect import with_supports
 from pyrocrl.signatures.interventions.non_responders import responses
 from pyrocrl.signatures.interventions.pools import is_screen, large_labels
-from pyrocrl.signatures.interventions.programmes import is_diffuse, programme_frame, sparse_shifted, sparse_unhit
+from pyrocrl.signatures.interventions.programmes import is_diffuse, programme_frame, sparse_frame, sparse_unhit
 from pyrocrl.signatures.interventions.solve import Solved, first_guess, solve
 from pyrocrl.signatures.interventions.starts import from_noise_axes
 from pyrocrl.signatures.interventions.subspace_search import codes_from_experiments
@@ -186,7 +186,7 @@ class Interventions(Signature):
         )
         if linear and mixing.misfits and self._unguided and is_diffuse(program, start):
             return self._programmes(codes, rows)
-        sparse = sparse_shifted(first_guess(program, start), codes, rows, counts) if linear else None
+        sparse = sparse_frame(first_guess(program, start), codes, rows, counts) if linear else None
         nonlinear = None if self.mechanisms == "auto" else self.mechanisms == "neural"
         found = sparse or solve(program, start, responders, nonlinear)
         found = sparse_unhit(found, codes, rows, counts) if linear and not sparse else found

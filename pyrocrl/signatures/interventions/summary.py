@@ -166,7 +166,7 @@ def _open(summary: Summary) -> list[str]:
         return [f"{PROGRAMMES} {PROGRAMME.advice}"]
     ancestral, result = [summary.scm_.names[j] for j in np.flatnonzero(summary.ancestral)], []
     if summary.evidence.get("sparse"):
-        result.append("Shifts leave the factors' rotation free, so it rests on a prior: each loads on few columns.")
+        result.append("The experiments leave the rotation in doubt, so it rests on a prior of sparse loadings.")
     presumed = [summary.scm_.names[j] for j in np.flatnonzero(summary.evidence["presumed"] & summary.ancestral)]
     if presumed:
         result.append(
