@@ -49,7 +49,7 @@ class _Solved(PenalizedELBO):
         self._plain = (PenalizedELBO(fit.model.without_penalties(), fit.guide),)  # a tuple keeps it out of the state
 
     def forward(self, x: Tensor, **context: Tensor) -> dict[str, Tensor]:
-        return (self._plain[0] if self.training else super()).forward(x=x, **context)
+        return self._plain[0].forward(x=x, **context) if self.training else super().forward(x=x, **context)
 
 
 def fit_rows(signatures: Combination, rows: Rows, options: FitOptions) -> Fitted:

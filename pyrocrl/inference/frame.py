@@ -22,7 +22,7 @@ _MAX_MOVES = 6
 # Ten iterations that gain fewer nats than this end a descent.
 _TOLERANCE = 0.3
 # So do this many evaluations that gain a third of that.
-_PATIENCE = 5
+_PATIENCE = 10
 
 Program = Callable[..., Any]
 

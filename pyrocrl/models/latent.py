@@ -230,8 +230,8 @@ class LatentModel(nn.Module):
         asked = {
             name: value
             for each in handlers
-            for name, value in vars(each).get("data", vars(each).get("actions")).items()
-        }  # type: ignore[union-attr]
+            for name, value in vars(each).get("data", vars(each).get("actions", {})).items()
+        }
         if not self.names or not (asked := {name: asked[name] for name in asked.keys() - {"z", "x", "nuisance"}}):
             return z
         if unknown := [name for name in asked if name not in self.names]:

@@ -57,9 +57,9 @@ def calibration(table: pd.DataFrame, *, ax: "Axes | None" = None) -> "Axes":
         panel = ax.inset_axes(
             ((index % across + 0.2) / across, 1 - (index // across + 0.84) / down, 0.76 / across, 0.72 / down)
         )
-        for column, style in (("ridge", {"marker": "x", "color": NEITHER}), ("reading", {"color": "C0"})):
+        for column, marker, colour in (("ridge", "x", NEITHER), ("reading", "o", "C0")):
             label = f"{column}, r = {rows[column].corr(rows['measured']):.2f}"
-            panel.scatter(rows["measured"], rows[column], 12, linewidths=0.7, label=label, **style)
+            panel.scatter(rows["measured"], rows[column], 12, linewidths=0.7, label=label, marker=marker, color=colour)
         panel.axline((rows["measured"].mean(),) * 2, slope=1, color="black", linewidth=0.6)
         panel.set_title(str(name), fontsize=10, **PLAIN)
         panel.set(xlabel="measured", ylabel="read without it" * (index % across == 0))

@@ -124,7 +124,7 @@ class ProgramFit(Fit):
         with self.active():
             return self.program.read(self.arrays(rows), values, reader, program)
 
-    def response(self, rows: Rows, z: Tensor) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    def response(self, rows: Rows) -> tuple[Callable[[Tensor], Tensor], Tensor]:
         return self.decode, read(rows.x).nan_to_num().std(0)
 
     def score(self, rows: Rows) -> float:
@@ -166,7 +166,7 @@ class ProgramFit(Fit):
         def reader(sites: Sites) -> Arrays:
             local = {name: site for name, site in sites.items() if program.has_rows(site)}
             names = (*program.factors.shapes, *program.others.shapes)
-            return {"": -sum(map(program.by_row, local.values())), **{name: local[name]["value"] for name in names}}  # type: ignore[dict-item]
+            return {"": -sum(map(program.by_row, local.values())), **{name: local[name]["value"] for name in names}}
 
         values = program.read(arrays, {}, reader, self.encoder)
         return values, values.pop("")
@@ -192,7 +192,7 @@ class _Unobserved(poutine.messenger.Messenger):
         super().__init__()
         self.model = model
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self:
             return self.model(*args, **kwargs)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 from typing import NamedTuple
 
@@ -91,12 +92,13 @@ class PriorFrame:
         tensors = [weight, bias, *self._free()]
         initial = [each.detach().clone() for each in tensors]
 
+        def density(temperature: float) -> Tensor:
+            return self.density(weight @ root, centre + bias @ root, temperature)
+
         def climb(state: list[Tensor], temperatures: Sequence[float], iterations: int) -> _Trial:
             _set(tensors, state)
             for each in temperatures:
-                value = maximize(
-                    lambda t=each: self.density(weight @ root, centre + bias @ root, t), tensors, iterations, 0.3
-                )  # type: ignore[misc]
+                value = maximize(partial(density, each), tensors, iterations, 0.3)
             return _Trial(value, [each.detach().clone() for each in tensors])
 
         cooler = _TEMPERATURES[1:] if self.program.factors.is_bounded else _TEMPERATURES[:1]
@@ -116,13 +118,12 @@ class PriorFrame:
                 if (value := self.density(trial * spread, centre, _TEMPERATURES[0])) > best + 1:
                     best, order = value, trial
         log_scale, shift = (torch.zeros(len(order), requires_grad=True) for _ in range(2))
+
+        def density(temperature: float) -> Tensor:
+            return self.density(order * spread * log_scale.exp(), centre + spread * shift, temperature)
+
         for each in _TEMPERATURES if self.program.factors.is_bounded else _TEMPERATURES[:1]:
-            maximize(
-                lambda t=each: self.density(order * spread * log_scale.exp(), centre + spread * shift, t),
-                [log_scale, shift, *self._free()],
-                40,
-                0.3,
-            )  # type: ignore[misc]
+            maximize(partial(density, each), [log_scale, shift, *self._free()], 40, 0.3)
         return (order * spread * log_scale.exp()).detach(), (centre + spread * shift).detach()
 
     def density(self, weight: Tensor, bias: Tensor, temperature: float) -> Tensor:

@@ -16,7 +16,7 @@ from pyrocrl.inference.isolation import shielded
 from pyrocrl.inference.own_guide import GlobalGuide
 from pyrocrl.models.decoders import perceptron
 from pyrocrl.models.priors import triangular
-from pyrocrl.programs.program import Arrays, Program, arguments, mean_of
+from pyrocrl.programs.program import Arrays, Program, arguments, mean_of, unconstrained
 
 
 class AutoEncoder(nn.Module):
@@ -112,7 +112,7 @@ class AutoEncoder(nn.Module):
         self.shared = GlobalGuide({name: program.sites[name] for name in program.shared})
         with poutine.trace(param_only=True) as traced:
             program.run(program.arrays)
-        known = {id(site["value"].unconstrained()) for site in traced.trace.nodes.values() if site["type"] == "param"}
+        known = set(map(id, unconstrained(traced.trace)))
         self._unregistered = [each for each in program.modules if any(id(p) not in known for p in each.parameters())]
         self.start.linear.bias.copy_(
             program.factors.free({name: each["value"] for name, each in program.sites.items()}).mean(0)
@@ -170,7 +170,7 @@ def _design_levels(program: Program) -> dict[str, int]:
         for name in (name for name in arrays if name != "x"):
             other = program.arrays[name][torch.randperm(len(program.arrays[name]))[: len(arrays[name])]]
             means = [mean_of(each["x"]["fn"]) for each in (sites, program.run({**arrays, name: other}, held))]
-            if not torch.allclose(*means, equal_nan=True):
+            if not torch.allclose(means[0], means[1], equal_nan=True):
                 whole = not other.is_floating_point() and other.dim() == 1
                 levels[name] = int(program.arrays[name].max()) + 1 if whole else 0
     finally:

@@ -149,7 +149,7 @@ class Program:
         self, arrays: Arrays, values: Arrays, reader: Callable[[Sites], Arrays], program: Any = None
     ) -> dict[str, Tensor]:
         """Join what ``reader`` makes of each part's sites: tensors with an entry for each row."""
-        found = [(count, reader(self.run(*part, program))) for count, *part in self.parts(arrays, values)]
+        found = [(count, reader(self.run(part, held, program))) for count, part, held in self.parts(arrays, values)]
         return {name: torch.cat([each[name][:count] for count, each in found]) for name in found[0][1]}
 
     def density(self, arrays: Arrays, values: Arrays, without: Sequence[str] = ()) -> Density:
@@ -200,7 +200,8 @@ class Program:
             return bool(site["infer"].get("sums_rows"))
         if name not in self._sums_rows and site["fn"].log_factor.any():
             latents = {
-                key: {**each, "is_observed": self.sites.get(key, each)["is_observed"]} for key, each in sites.items()
+                key: {**each, "is_observed": (self.sites.get(key) or each)["is_observed"]}
+                for key, each in sites.items()
             }
             call = lambda x, **others: self.model(x, **others, **self.constants)  # noqa: E731
             self._sums_rows[name] = sums_over_rows(name, call, latents, self._plates(sites), dict(arrays))
@@ -232,7 +233,7 @@ def recorded_parameters(*programs: Any) -> Iterator[tuple[list[Tensor], list[nn.
             yield tensors, modules
     finally:
         hook.remove()
-    loose = [site["value"].unconstrained() for site in traced.trace.nodes.values() if site["type"] == "param"]
+    loose = unconstrained(traced.trace)
     found = [*(parameter for module in modules for parameter in module.parameters()), *loose]
     tensors += {id(tensor): tensor for tensor in found}.values()
 
@@ -278,3 +279,8 @@ def _check_latents(latents: Sites, local: Sites, factors: Sequence[str]) -> None
             raise ValueError(f"Site {name!r} is a discrete latent that all rows share. Fit a model for each value.")
         if name in local and len(site["fn"].batch_shape) > 1:
             raise ValueError(f"Site {name!r} has several batch axes. Make all but the rows' events, with .to_event().")
+
+
+def unconstrained(trace: Any) -> list[Tensor]:
+    """The tensors that an optimiser moves for a trace's ``pyro.param`` statements."""
+    return [site["value"].unconstrained() for site in trace.nodes.values() if site["type"] == "param"]

@@ -75,11 +75,11 @@ class ProgramRepresentation:
         return rows.having(**self.fit.spec.conditions([env] * len(rows), len(rows)))
 
     def top_columns(self, rows: Rows, z: Tensor, top: int) -> pd.DataFrame:
-        return top_columns(*self.fit.response(rows, z), z, self.names, self.fit.spec.column_names, top, None)
+        return top_columns(*self.fit.response(rows), z, self.names, self.fit.spec.column_names, top, None)
 
     def get_state(self) -> dict[str, Any]:
         fit = self.fit
-        program = {"forms": fit.forms, "label": fit.label, "constants": fit.program.constants}
+        program: dict[str, Any] = {"forms": fit.forms, "label": fit.label, "constants": fit.program.constants}
         program |= {"size": fit.program.subsample_size, "levels": getattr(fit.encoder, "levels", None)}
         return {"spec": fit.spec.get_state(), "record": vars(fit.record), "program": program}
 
@@ -163,7 +163,7 @@ def adopt(
         (guide := AutoEncoder(model, factors)).build(program, levels)
         guide.load_state_dict(state)
     label = label_of(program)
-    labels = {} if label is None else {"env": list(range(int(given[label].max()) + 1))}
+    labels: dict[str, list[Any]] = {} if label is None else {"env": list(range(int(given[label].max()) + 1))}
     spec = DataSpec(title, Scaling(np.zeros(x.shape[1]), np.ones(x.shape[1])), x.shape[1], labels=labels)
     with pyro.get_param_store().scope(pyro.get_param_store().get_state()):
         fit = ProgramFit(spec, program, guide, label, is_copy=False)

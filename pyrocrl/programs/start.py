@@ -54,7 +54,7 @@ class Evidence(NamedTuple):
             if about["signature"] == "invariance" and 0 < len(columns) < free.shape[1]:
                 stable, own = columns, Domains(len(columns))
             elif about["signature"] == "support" and len(columns) == free.shape[1]:
-                own = Support()  # type: ignore[assignment]
+                own = Support()
             else:
                 continue
             signatures += [own] * (not any(isinstance(each, type(own)) for each in signatures))

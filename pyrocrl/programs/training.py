@@ -1,5 +1,7 @@
 """SVI for a program and its `AutoEncoder`, from a warm start."""
 
+from typing import Any
+
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -62,9 +64,8 @@ def refine(fit: ProgramFit, rows: Rows, options: FitOptions, without: list[str])
     posterior = [([shared.loc], 0.3 * step), ([shared.log_scale, shared.shear], 0.03)] * bool(shared.sites)
     schedule = Schedule(options.max_steps, size, 40, patience=1, tolerance=0.02 + 1e-3 * fit.spec.num_columns)
     with fit.active():
-        run = train(
-            objective, [(theirs, rate), (networks, 2e-3), *posterior], rows[~held], rows[held], schedule, options.bar
-        )  # type: ignore[list-item]
+        groups: list[tuple[Any, float]] = [(theirs, rate), (networks, 2e-3), *posterior]
+        run = train(objective, groups, rows[~held], rows[held], schedule, options.bar)
         if posterior and options.max_steps and run.status != "interrupted":
             schedule = Schedule(5 * _ROUND, max(size, min(len(rows), 2000)), _ROUND, 1, 4, tolerance=torch.inf)
             train(_Latest(objective), posterior, rows, rows[held][:2], schedule, options.bar)

@@ -1,6 +1,6 @@
 """The verdict on a user's own program: from its signatures if it has any, and else from refits under its prior."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -80,7 +80,7 @@ def diagnose(fit: ProgramFit, data: Examined, signatures: Sequence[Signature]) -
         num_draws=100,
         pointwise=fit.pointwise(scored.rows, 100).set_axis(scored.names),
         predictive=predictive_table(x.numpy(), fit.simulate(rows)[1].numpy(), data.env.numpy(), data.labels, columns),
-        columns=top_columns(*fit.response(rows, z[:500]), z[:500], names, columns, 10, None),
+        columns=top_columns(*fit.response(rows), z[:500], names, columns, 10, None),
         sample=(sample := pd.DataFrame(z.numpy(), data.names, names)),
         pictures=[("Pairs of factors, up to the first six.", "support_pairs", {"Z": sample.iloc[:, :6]})],
     )
@@ -130,7 +130,7 @@ def _labels(fit: ProgramFit, rows: Rows, evidence: Evidence) -> list[Any] | None
     return None if codes is None else [code if labels is None else labels[code] for code in codes.tolist()]
 
 
-def _spanned(z: Tensor, own: Tensor, builtin: Any, match: Sequence[int], correlations: Tensor) -> Tensor:
+def _spanned(z: Tensor, own: Tensor, builtin: Any, match: Iterable[int], correlations: Tensor) -> Tensor:
     """Each factor's correlation with its match or, if that is one of a block, with the block."""
     blocks = [block for each in builtin.signatures.members for block in each.found.groups if len(block) > 1]
     for j, block in ((j, block) for j, theirs in enumerate(match) for block in blocks if theirs in block):

@@ -141,9 +141,8 @@ def measure(fit: Fit, rows: Rows, grouping: Grouping, relative: bool, dosed: boo
     usual = (squares / base.square()).sum() / freedom.sum() if replicated else _NOISE_SHARE * means.square().nanmean()
     variance = (squares.sum(0) + _PRIOR_ROWS * (usual + 1e-12) * base.square()) / (freedom.sum(0) + _PRIOR_ROWS)
     own, freedom = (squares / variance).mean(1), freedom.mean(1)
-    usual = (
-        1.0 if relative else (own[0] + 1) / (freedom[0] + 1)
-    )  # a small condition is taken to vary as the control does
+    # A small condition is taken to vary as the control does.
+    usual = own.new_ones(()) if relative else (own[0] + 1) / (freedom[0] + 1)
     own = (own + _PRIOR_ROWS * usual) / (freedom + _PRIOR_ROWS)
     effects, calm = (1.0, torch.ones(1)) if relative else _dependence(fit, rows, sizes)
     errors = own * effects / sizes.clamp_min(1)

@@ -175,7 +175,7 @@ class Predictor:
     @cached_property
     def _misfit(self) -> dict[int, Tensor]:
         """The mean squared error of the SCM, for each part alone at its highest dose."""
-        alone = [(*own.items(), row) for row, own in enumerate(self.means.conditions) if len(own) == 1]
+        alone = [(own.copy().popitem(), row) for row, own in enumerate(self.means.conditions) if len(own) == 1]
         return {
             part: (self.observed[row] - self._effect({part: dose})).square().nanmean()
             for (part, dose), row in sorted(alone)

@@ -122,7 +122,7 @@ class Process:
                 len(theta) + _BAND_SPREAD**2
             )  # its mode, given theta
             program = pyro.condition(self.program, {"usual": usual, "theta": theta})
-            return -pyro.poutine.trace(program).get_trace(rows, entries).log_prob_sum()
+            return -torch.as_tensor(pyro.poutine.trace(program).get_trace(rows, entries).log_prob_sum())
 
         pace = torch.tensor([(1 + len(rows) * each.shape[1] / 20) ** -0.5 for each in self._bands])[:, None]
         with torch.enable_grad():

@@ -62,8 +62,8 @@ def similarity(predictor: Predictor) -> pd.DataFrame:
     means = predictor.means
     profiles = (predictor.predict(means.conditions)[0] / means.unit).numpy()
     codes, labels = pd.factorize(np.fromiter(means.labels, object))
-    profiles = torch.nn.functional.normalize(torch.tensor(pd.DataFrame(profiles).groupby(codes).sum().to_numpy()))
-    return pd.DataFrame((profiles @ profiles.T).numpy(), _labelled(labels), _labelled(labels))
+    unit = torch.nn.functional.normalize(torch.tensor(pd.DataFrame(profiles).groupby(codes).sum().to_numpy()))
+    return pd.DataFrame((unit @ unit.T).numpy(), _labelled(labels), _labelled(labels))
 
 
 def hits(predictor: Predictor, experiments: pd.DataFrame | None) -> pd.DataFrame:
@@ -102,12 +102,15 @@ def evidence(predictor: Predictor) -> pd.DataFrame:
         for fold in (turn % NUM_FOLDS).dropna().unique():
             rest = everyone[(turn % NUM_FOLDS != fold).to_numpy()]
             known = {code for row in rest.tolist() for code in seen[row]}
-            if not (rows := [row for row in np.flatnonzero(turn % NUM_FOLDS == fold) if known.issuperset(seen[row])]):
+            left_out: list[int] = np.flatnonzero(turn % NUM_FOLDS == fold).tolist()
+            if not (rows := [row for row in left_out if known.issuperset(seen[row])]):
                 continue
             posterior = predictor.conditioned(rest, causal, theta)
             theta, queries, true = posterior.process.theta, [seen[row] for row in rows], means.changes[rows]
             mean, spread = predictor.predict_with(posterior, queries)
-            added = torch.stack([sum(_nearest(means, rest, *each) for each in own.items()) for own in queries])
+            added = torch.stack(
+                [torch.stack([_nearest(means, rest, *each) for each in own.items()]).sum(0) for own in queries]
+            )
             guesses = [
                 predictor.in_units(mean),
                 0 * added,

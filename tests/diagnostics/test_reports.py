@@ -112,7 +112,7 @@ def test_the_exported_likelihood_of_a_linear_fit_is_the_normal_density_in_the_us
 def test_whole_observations_stay_within_their_budget(fitted, correlated, monkeypatch):
     monkeypatch.setattr(export, "_BUDGET", 200_000)
     data = fitted.to_arviz(correlated[1].X)
-    assert data["posterior"]["z"].shape == (1, 16, 1000, 3)
+    assert data["posterior"]["z"].shape == (2, 8, 1000, 3)
     assert data["posterior_predictive"]["x"].nbytes <= 200_000
     kept = data["observed_data"]["row"].to_numpy()
     np.testing.assert_allclose(data["observed_data"]["x"], correlated[1].X[kept], rtol=1e-4, atol=1e-3)

@@ -118,7 +118,7 @@ def describe(
     settled = standing.identified | helped
     presumed = standing.presumed & ~settled
     # A factor that may hold a share of its causes would hide the edges from them.
-    hidden = presumed & ~edges & ~ancestors(edges).T & ~said.forbidden & ~program.identity.bool()
+    hidden = ~settled & ~edges & ~ancestors(edges).T & ~forbidden & ~program.identity.bool()
     chance = chance.where(~hidden, chance.clamp_min(_UNDETERMINED))
     soft = (standing.ancestral & ~settled & ~presumed) | (said.kinds == Kind.SOFT)[:, None]
     mechanisms = "linear" if declared == "auto" and not edges.any() else mechanisms
