@@ -60,4 +60,6 @@ plt.show()
 # %% [markdown]
 # ## Conclusion
 #
-# CONCLUSION
+# The other instruments read all four values, where plain ridge regression fails. Centring each instrument by hand does
+# nearly as well; what the model adds is the intervals, and a statement of the assumption. Moisture transfers worst, and
+# its intervals are the ones most likely to be too narrow. Five measured specimens on each instrument would settle that.

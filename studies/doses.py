@@ -49,4 +49,6 @@ plt.show()
 # %% [markdown]
 # ## Conclusion
 #
-# CONCLUSION
+# The model beats the mean of the adjacent doses, but only by about 3%: one well for each dose leaves mostly noise. The
+# two ATPase inhibitors pair up, and so do the two that act on the proteasome. The five compounds in the large block
+# share no mechanism, so check their place on the plate before you read biology into them. No factor is claimed.

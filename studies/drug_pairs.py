@@ -49,4 +49,6 @@ print(model.diagnose(X[~test], drug[~test], dose=dose[~test]).headline)
 # %% [markdown]
 # ## Conclusion
 #
-# CONCLUSION
+# With half of the pairs seen, the others are predicted with about 70% of the error of adding, and the fit's own table
+# said so beforehand. The pairs that depart most from adding hit one pathway twice. The verdict claims no factor: one
+# row for each condition supports prediction, and no causal graph.

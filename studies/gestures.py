@@ -49,4 +49,6 @@ plt.show()
 #
 # ## Conclusion
 #
-# CONCLUSION
+# The model finds the gestures about as well as the method made for these signals, with far fewer false switches. It
+# splits rest in two and so lacks a regime for one gesture. The verdict notices that two regimes are alike, and confirms
+# none.

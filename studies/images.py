@@ -34,4 +34,5 @@ plt.show()
 #
 # ## Conclusion
 #
-# CONCLUSION
+# Each factor moves one coordinate of one ball, and the verdict confirms all four without seeing the truth. The guide is
+# too sure of itself, as its Pareto k says: use the factors, and not their intervals.

@@ -9,9 +9,10 @@ from scipy.stats import t
 from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pyrocrl.budgets import FEW_ROWS, SOLVER_ROWS
-from pyrocrl.geometry.linear import covariance, inverse_root
+from pyrocrl.geometry.linear import covariance, group_means, inverse_root
 from pyrocrl.inference import crossfit
 from pyrocrl.inference.fit import Fit
 from pyrocrl.io.rows import Rows
@@ -20,6 +21,7 @@ from pyrocrl.io.spec import DataSpec, Examined
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.calibration import calibrate, measured_units
 from pyrocrl.mixing.working import working_values
+from pyrocrl.signatures.combination import Combination
 
 if TYPE_CHECKING:
     from pyrocrl.fitting.representation import Representation
@@ -35,6 +37,25 @@ def describe_factors(fit: Fit, rows: Rows) -> dict[str, Tensor]:
     x = read(rows.x) if fit.guide.preparation is None else fit.guide.preparation(read(rows.x), **rows.given)
     found = describe_columns(fit.factors(rows), x)
     return found | ({"reach": _distances(fit, found, rows).quantile(0.99, 0)} if fit.spec.measured else {})
+
+
+@torch.no_grad()
+def describe_transfer(fit: Fit, signatures: Combination, rows: Rows, label: str | None) -> dict[str, Tensor]:
+    """What a reading's squared error gains in each domain of ``label``, and last in an unknown one.
+
+    The domains are taken to hold like values. So where none were measured, a change in the readings' variance is error.
+    """
+    if label is None or not fit.spec.measured:
+        return {}
+    rows = rows.first_view()
+    domain, known = rows.get(label), ~rows.get("measured").isnan().all(1)
+    lacking = domain.bincount(known.double(), len(fit.spec.labels[label])) < MIN_ROWS
+    if len(lacking[domain].unique()) < 2:
+        return {}
+    values = signatures.readings(fit.factors(rows), torch.zeros(len(rows)))[0]
+    variances = group_means((values - group_means(values, domain)[domain]).square(), domain)[domain]
+    gap = (variances[lacking[domain]] - variances[~lacking[domain]].mean(0)).abs().mean(0)
+    return {"transfer": pad(lacking, (0, 1), value=True)[:, None] * gap}
 
 
 def describe_columns(z: Tensor, x: Tensor) -> dict[str, Tensor]:
@@ -73,9 +94,12 @@ def read_rows(representation: "Representation", rows: Rows) -> tuple[Tensor, Ten
         raise ValueError("readings needs a fit with measured=. Fit again with the values that are known.")
     if not fit.record.description:
         raise ValueError("This model was fitted by an earlier release, which kept too little for intervals. Refit it.")
+    domain = rows.tensors.get("domain" if "domain" in fit.spec.labels else "env")
     rows = fit.with_codes(representation.fit.plain(rows))
     distances = _distances(fit, fit.record.description, rows)
     values, errors, freedom, within = representation.signatures.readings(fit.factors(rows), distances[:, 0])
+    if (added := fit.record.description.get("transfer")) is not None:
+        errors = (errors.square() + added[-1 if domain is None else domain]).sqrt()
     return values, errors, freedom, ~within | (distances > _OUTSIDE * fit.record.description["reach"]).any(1)
 
 

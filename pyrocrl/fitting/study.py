@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pyrocrl.diagnostics.checks import Assessment
-from pyrocrl.fitting.description import describe_factors
+from pyrocrl.fitting.description import describe_factors, describe_transfer
 from pyrocrl.fitting.design import batch_caveats, batch_checks, control_findings, find_design, leeway
 from pyrocrl.fitting.own import check_own, fit_own
 from pyrocrl.fitting.representation import Representation
@@ -94,6 +94,7 @@ def fit_representation(
         fit.record.error = fit.error(described)
         fit.record.summary = summarize(found, fit, described.having(x=fit.factors(described), code=None))
         fit.record.description |= describe_factors(fit, described) | {"stability": found.stability(fit, described)}
+        fit.record.description |= describe_transfer(fit, found, described, domain)
         if grouping is not None:
             fit.record.responses = measure(fit, plain, grouping, relative, side["dose"] is not None).get_state()
         untrained = steering.max_steps == 0 and steering.init == "random"

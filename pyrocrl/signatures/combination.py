@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from pyrocrl.budgets import FEW_ROWS
+from pyrocrl.budgets import FEW_ROWS, MAX_CELLS
 from pyrocrl.diagnostics.checks import UNIDENTIFIED, Assessment, Claim
 from pyrocrl.diagnostics.report import Picture
 from pyrocrl.geometry.subspaces import orthonormal
@@ -174,7 +174,7 @@ class Combination:
     @stage("Refitting")
     def stability(self, fit: Fit, rows: Rows) -> Tensor:
         """Each factor's correlation with itself as other rows find it, by the signature that finds it most surely."""
-        rows = rows[rows.some(self.mixing.spec.affordable_rows(FEW_ROWS, 1))]
+        rows = rows[rows.some(min(FEW_ROWS, MAX_CELLS // self.mixing.spec.num_columns))]
         z = fit.factors(rows)
         rows = with_units(rows, z if z.dim() == 2 else z[:, 0])
         stability = components_again(z, rows, [j for j in range(z.shape[-1]) if j not in self._claimed])

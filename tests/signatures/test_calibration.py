@@ -75,3 +75,15 @@ def test_values_measured_on_one_instrument_are_read_on_the_others():
     assert any("put down to their sensors" in caveat for caveat in model.diagnose(X, instrument).caveats)
     stable = pd.DataFrame(model.transform(X)[:, : model.stable_dim_])
     assert (stable.groupby(instrument).mean().std() / stable.std()).max() < 0.2
+
+
+def test_intervals_widen_on_a_noisier_instrument_that_had_no_measured_rows():
+    rng, instrument = np.random.default_rng(5), np.arange(600) % 2
+    z = rng.normal(size=(600, 3))
+    X = (z + 0.7 * instrument[:, None] * rng.normal(size=z.shape)) @ rng.normal(size=(3, 30))
+    X += 0.05 * rng.normal(size=X.shape) + instrument[:, None] * rng.normal(size=30)
+    known = {"y": np.where((instrument == 0) & (np.arange(600) < 100), z[:, 0], np.nan)}
+    model = crl.MultiDomain(**QUICK).fit(X, instrument, measured=known)
+    for found in (model.readings(X, domain=instrument), model.readings(X)):
+        assert 0.8 < ((found["y_low"] < z[:, 0]) & (z[:, 0] < found["y_high"]))[instrument == 1].mean() < 0.99
+    assert model.readings(X, domain=instrument).eval("y_high - y_low")[instrument == 0].max() < 0.3
