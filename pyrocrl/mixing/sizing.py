@@ -47,23 +47,17 @@ def span(latent_dim: int, degree: int) -> int:
 
 def unexplained(x: Tensor, latent_dim: int, degree: int) -> float:
     """Fit a polynomial to rows ``x``, and return the structure in its residuals as a share of the signal."""
-    return _misfit(x, latent_dim, degree)[0]
-
-
-def _misfit(x: Tensor, latent_dim: int, degree: int) -> tuple[float, float]:
-    """That share, and the residuals' variance in each direction that the factors leave."""
     x = x[: max(1500, 5 * span(latent_dim, degree))]
     try:
         codes = affine_codes(x, torch.ones(len(x), dtype=torch.bool), latent_dim, degree)
     except ValueError:  # the rows vary in fewer directions than that
-        return math.inf, math.inf
+        return math.inf
     x, values = x[codes.inliers], codes.values[codes.inliers]
     if codes.linear is not None and degree > 1:
         values = gauss_newton(x, values, least_squares(monomials(values, degree), x), degree, 2)[0]
     features = monomials(values.double(), degree)
     signal = (features @ least_squares(features, x.double())).float()
-    noise = float((x - signal).square().sum(1).mean()) / max(1, x.shape[1] - latent_dim)
-    return lack_of_fit(values, signal, x - signal, degree).share, noise
+    return lack_of_fit(values, signal, x - signal, degree).share
 
 
 def usual_rows(x: Tensor) -> Tensor:
@@ -96,7 +90,6 @@ def choose_size(
     rank = max(least, signal_rank(x)) if width > 1 else width
     clear = has_floor(rank, width, len(x))
     shares: dict[tuple[int, int], float] = {}
-    noises: dict[tuple[int, int], float] = {}
 
     def usable(dim: int, power: int) -> bool:
         # With few spare columns or rows, a higher degree fits whatever the truth.
@@ -106,7 +99,7 @@ def choose_size(
 
     def explains(dim: int, power: int) -> bool:
         if (dim, power) not in shares:
-            shares[dim, power], noises[dim, power] = _misfit(x, dim, power)
+            shares[dim, power] = unexplained(x, dim, power)
         return shares[dim, power] <= tolerance
 
     def lacks_factor(dim: int, power: int) -> bool:
@@ -147,9 +140,9 @@ def choose_size(
             if (hopeful or power == 1) and explains(dim, power):
                 while (dim + 1, power) in candidates and lacks_factor(dim, power):
                     dim += 1
-                # A curve with directions that nothing shows must fit about as closely as the line of those seen.
+                # A curve with directions that nothing shows must beat the line that spans just what is seen.
                 lavish = 1 in powers and dim + 1 == rank < min(span(dim, power), top + 1)
-                if lavish and explains(rank, 1) and 2 * noises[rank, 1] < noises[dim, power]:
+                if lavish and explains(rank, 1) and shares[rank, 1] < shares[dim, power]:
                     return rank, 1
                 # Columns with a little noise in common add a direction or two that is no factor's.
                 lower = power - 1 in powers and rank <= span(dim, power - 1) + 2 and explains(dim, power - 1)

@@ -80,7 +80,7 @@ def test_correlated_factors_survive_a_prior_that_calls_them_independent(own, stu
 def test_the_weights_posterior_is_that_of_nuts(own, study):
     data, y = study
     found = own.to_arviz(data.X[:50], data={"y": y[:50]}, num_draws=400)
-    assert found["log_likelihood"]["y"].shape == (1, 400, 50)
+    assert found["log_likelihood"]["y"].shape == (2, 400, 50)
     draws, z = found["posterior"]["weight"].to_numpy()[0], torch.tensor(own.transform(data.X)).float()
 
     def regression():

@@ -113,7 +113,7 @@ def test_a_fit_without_a_seed_resumes_through_several_training_runs(tmp_path, mo
     monkeypatch.setattr(torch.optim.Adam, "step", lambda _: pytest.fail("a finished run was trained again"))
     np.testing.assert_array_equal(model.fit(X).transform(X), first.transform(X))
     assert model.diagnose(X).factors.index.tolist() == ["regime 0", "regime 1", "z0", "z1"]
-    assert model.to_arviz(X, num_draws=3)["posterior"]["z"].shape == (1, 3, 240, 2)
+    assert model.to_arviz(X, num_draws=3)["posterior"]["z"].shape == (2, 3, 240, 2)
 
 
 def test_what_follows_a_ctrl_c_is_not_resumed_from(tmp_path, monkeypatch):

@@ -28,7 +28,7 @@ def study():
     return X, Z[:50], crl.IndependentSupport(**QUICK).fit(X, measured=Z[:50].reindex(X.index))
 
 
-def test_readings_beat_ridge_and_their_intervals_cover(study, tmp_path):
+def test_readings_beat_ridge_and_flag_unlike_rows(study, tmp_path):
     (X, known, model), (new, true) = study, spectra(500, np.random.default_rng(2))
     model.save(tmp_path / "model.pt")
     readings = crl.load(tmp_path / "model.pt").readings(new)
@@ -36,10 +36,16 @@ def test_readings_beat_ridge_and_their_intervals_cover(study, tmp_path):
     assert np.square(readings[NAMES] - true).mean(axis=None) < np.square(ridge - true).mean(axis=None)
     factors = pd.DataFrame(model.transform(new), columns=model.get_feature_names_out())
     np.testing.assert_allclose(factors[NAMES], readings[NAMES], atol=1e-4)
-    covered = [((readings[f"{name}_low"] < true[name]) & (true[name] < readings[f"{name}_high"])) for name in NAMES]
-    assert 0.85 < np.mean(covered) < 0.97
     assert readings["outside"].mean() < 0.05
     assert model.readings(new + 0.1 * (new.columns == "nm1200"))["outside"].mean() > 0.9
+
+
+def test_intervals_cover_on_average_over_the_rows_that_are_measured():
+    (X, Z), (new, true), covered = spectra(300, np.random.default_rng(1)), spectra(500, np.random.default_rng(2)), []
+    for start in (0, 50, 100):
+        found = crl.IndependentSupport(**QUICK).fit(X, measured=Z[start : start + 50].reindex(X.index)).readings(new)
+        covered += [true[name].between(found[f"{name}_low"], found[f"{name}_high"]) for name in NAMES]
+    assert 0.85 < np.mean(covered) < 0.97
 
 
 def test_fractions_that_sum_to_one_keep_their_verdict_and_the_report_shows_them(study, tmp_path):
