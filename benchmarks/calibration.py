@@ -31,18 +31,17 @@ def readings(seed: int, name: str) -> dict:
     return {"ours": ours.mean(), "ridge": theirs.mean(), "coverage": ((low < true) & (true < high)).mean()}
 
 
-def transfer(seed: int, name: str) -> dict:
+def transfer(seed: int, name: str, source: int) -> dict:
     """Up to 50 rows are measured in one domain. The score is R² on the test rows of the others."""
     X, true, env, test = load(name)
-    true, own = true.drop(columns="temperature", errors="ignore"), env == np.unique(env)[seed]
+    true, own = true.drop(columns="temperature", errors="ignore"), env == np.unique(env)[source]
     known = true[own & ~test].sample(min(50, (own & ~test).sum()), random_state=seed).reindex(true.index)
     model = fitted(crl.MultiDomain(), seed, X[~test], env[~test], measured=known[~test].reset_index(drop=True))[0]
     seen, others = known.notna().all(axis=1), test & ~own
-    found = {
-        "ours": model.readings(X[others])[[*true]],
-        "ridge": ridge().fit(X[seen], known[seen]).predict(X[others]),
-    }
-    return {method: r2_score(true[others], values) for method, values in found.items()}
+    read = model.readings(X[others]).set_axis(true.index[others])
+    found = {"ours": read[[*true]], "ridge": ridge().fit(X[seen], known[seen]).predict(X[others])}
+    covered = np.mean([true[each][others].between(read[f"{each}_low"], read[f"{each}_high"]) for each in true])
+    return {method: r2_score(true[others], values) for method, values in found.items()} | {"coverage": covered}
 
 
 def stable(seed: int, name: str) -> dict:
@@ -89,9 +88,12 @@ def fractions(seed: int) -> dict:
     return {method: crl.metrics.mcc(true[test], values) for method, values in found.items()}
 
 
+DOMAINS = {"corn": 3, "nir_temperature": 5}
 SECTIONS = {
     "readings": Section(readings, grid(name=TABLES), 3),
-    "transfer": Section(transfer, grid(name=["corn", "nir_temperature"]), 3),
+    "transfer": Section(
+        transfer, [{"name": name, "source": k} for name, count in DOMAINS.items() for k in range(count)], 1
+    ),
     "stable": Section(stable, grid(name=["corn", "nir_temperature", "gas_drift", "yaleb"]), 1),
     "means": Section(means, grid(method=["interventions", "auxiliary"]), 3),
     "fractions": Section(fractions, num_seeds=3),

@@ -75,14 +75,14 @@ def test_fit_gives_what_the_estimator_gives(frame, results):
 
 def test_the_posterior_holds_rows_only_on_request(frame, table, results, tmp_path, monkeypatch):
     plain = az.from_netcdf(results / "posterior.nc")
-    assert plain["posterior"]["frame"].shape == (1, 200, 2, 2)
+    assert plain["posterior"]["frame"].shape == (2, 100, 2, 2)
     with xarray.open_datatree(results / "posterior.nc") as tree:
         assert {dim for group in tree.subtree for dim in group.dims}.isdisjoint({"row", "column"})
     monkeypatch.delitem(DERIVED, "report.html")
     assert run("fit", table, "--method", "support", "--out", tmp_path, "--posterior-rows", *QUICK) == 0
     whole = az.from_netcdf(tmp_path / "posterior.nc")
     np.testing.assert_allclose(whole["observed_data"]["x"], frame[FEATURES], atol=1e-4)
-    assert whole["posterior"]["z"].shape == (1, 200, 240, 2)
+    assert whole["posterior"]["z"].shape == (2, 100, 240, 2)
 
 
 def test_transform_finds_its_columns_by_name(frame, results, tmp_path):

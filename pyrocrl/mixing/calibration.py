@@ -115,13 +115,19 @@ def _specimens(rows: Rows) -> Tensor:
 
 
 def _sensor_directions(x: Tensor, domain: Tensor, measured: Tensor) -> Tensor:
-    """The main differences of unmeasured domains' means from the others', which may all be their sensors'."""
+    """The main differences of unmeasured domains' means from the others', which may all be their sensors'.
+
+    Each one that is ignored costs signal. So beyond the largest, a difference must exceed the spread within domains.
+    """
     domain, known = domain.unique(return_inverse=True)[1], ~measured.isnan().all(1)
     lacking = domain.bincount(known.double()) < MIN_ROWS
     if lacking.all() or not lacking.any():
         return x.new_zeros(x.shape[1], 0)
-    gaps = group_means(x, domain)[lacking] - x[~lacking[domain]].mean(0)
-    return torch.linalg.svd(gaps, full_matrices=False).Vh[: x.shape[1] // 2].T
+    means = group_means(x, domain)
+    gaps = means[lacking] - x[~lacking[domain]].mean(0)
+    axes = torch.linalg.svd(gaps, full_matrices=False).Vh[: x.shape[1] // 2].T
+    apart = (gaps @ axes).square().mean(0) > ((x - means[domain]) @ axes).var(0)
+    return axes[:, apart | (torch.arange(len(apart)) == 0)]
 
 
 def _regress(blank: Readout, components: Tensor, scale: Tensor, measured: Tensor) -> Readout:
