@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(notdir $(PYTHON))
 PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo test test-quick lint pytest test-lowest docs studies
+.PHONY: install demo test test-all test-quick lint pytest test-lowest docs studies
 
 install: $(INSTALLED)
 
@@ -29,6 +29,10 @@ studies: $(INSTALLED)
 test: $(INSTALLED)
 	$(MAKE) --jobs 2 pytest lint docs
 
+# With the slow tests, which take most of an hour on one core.
+test-all: lint docs
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
+
 # Oracles and contracts, which fit nothing large.
 test-quick: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) tests/geometry tests/models tests/test_metrics.py tests/io/test_released_files.py
@@ -40,7 +44,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 pytest: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "not slow"
 
 # The oldest version of each dependency that pyproject.toml allows, in an environment of its own.
 test-lowest: $(INSTALLED)

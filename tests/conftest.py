@@ -19,6 +19,15 @@ settings.register_profile("quick", derandomize=True, max_examples=60, deadline=N
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in (item for item in items if item.get_closest_marker("slow_after_first")):
+        if item.function in seen:
+            item.add_marker("slow")
+        seen.add(item.function)
+
+
 @pytest.fixture(scope="session")
 def data_folder():
     if "PYROCRL_DATA" not in os.environ:

@@ -78,6 +78,7 @@ def test_a_released_file_gives_its_recorded_answers(path, tmp_path):
 
 
 @each_of(LATEST)
+@pytest.mark.slow_after_first
 def test_a_released_pickle_needs_no_internal_class_and_a_new_one_names_none(path):
     kept = (old := Watching(content(path))).load()
     again = (new := Watching(pickle.dumps(kept["model"]))).load()

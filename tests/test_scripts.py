@@ -59,6 +59,7 @@ def test_readme_code(run, tmp_path):
     assert figure("MCC", run(str(script))) > 0.99
 
 
+@pytest.mark.slow
 def test_own_model(run):
     output = run("models/outcome_model.py", "--rows", 2500)
     assert figure("MCC", output) > 0.98
@@ -74,6 +75,7 @@ def test_own_signature(run):
     assert len((ROOT / "models" / "own_signature.py").read_text().splitlines()) <= 60
 
 
+@pytest.mark.slow
 def test_own_scm(run):
     output = run("models/own_scm.py")
     assert figure("MCC", output) > 0.98
@@ -84,51 +86,62 @@ def test_stable_block(run):
     assert figure("stable block", run("models/stable_block.py")) > 0.95
 
 
+@pytest.mark.slow
 def test_fractions(run):
     assert figure("MCC", run("models/fractions_model.py")) > 0.98
 
 
+@pytest.mark.slow
 def test_hierarchy(run):
     output = run("models/hierarchy.py")
     assert figure("MCC", output) > 0.98
     assert figure("noise", output) == pytest.approx(0.05, rel=0.2)
 
 
+@pytest.mark.slow
 def test_stock_svi(run):
     output = run("inference/stock_svi.py", "--steps", 200)
     assert figure("after: held-out MCC", output) > 0.98 > figure("before: held-out MCC", output)
     assert output.strip().endswith("level 'factors'")
 
 
+@pytest.mark.slow
 def test_light_tunnel(run, data_folder):
     assert figure("MCC", run("examples/light_tunnel.py", data_folder / "light_tunnel.csv")) >= 0.8
 
 
+@pytest.mark.slow
 def test_hand_written_scm(run):
     assert "edges: [('heat', 'growth'), ('light', 'heat')]" in run("models/hand_written_scm.py")
 
 
+@pytest.mark.slow
 def test_effect_from_rows(run):
     output = run("examples/effect_from_rows.py")
     assert abs(figure("adjusted effect", output)) == pytest.approx(1, abs=0.1)
     assert abs(figure("plain regression", output)) > 1.2
 
 
+@pytest.mark.slow
 def test_experiments_at_sites(run):
     output = run("models/experiments_at_sites.py")
     assert figure("both: health is identified up to its ancestors, at correlation", output) > 0.98
-    assert output.count("health is identified") == 1
+    assert "experiments: health is not identified" in output
+    assert "sites: health is identified as a block" in output
 
 
+@pytest.mark.slow
 def test_tunnel_domains(run, data_folder):
     assert figure("polarisers", run("examples/tunnel_domains.py", data_folder / "light_tunnel.csv")) >= 0.93
 
 
+@pytest.mark.slow
 def test_balls(run, tmp_path):
     assert figure("MCC", run("examples/balls.py", "--images", 3000, "--size", 32, "--steps", 0)) > 0.95
     assert (tmp_path / "balls.png").exists()
 
 
+@pytest.mark.slow
 def test_coloured_digits(run, monkeypatch):
     monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 1800)
     output = run("examples/coloured_digits.py", "--steps", 0)
@@ -142,6 +155,7 @@ def test_switching_model(run):
     assert figure("staying in regime 0", output) == pytest.approx(0.97, abs=0.025)
 
 
+@pytest.mark.slow
 def test_mocap6(run, originals):
     assert figure("accuracy", run("examples/mocap6.py")) >= 0.72
 
@@ -155,27 +169,32 @@ def test_mocap6(run, originals):
         ("papalexi.py --factors 3 --steps 0", r"env0 moves .*\nenv1 moves .*\nenv2 moves"),
     ],
 )
+@pytest.mark.slow_after_first
 def test_without_its_file_an_example_simulates_and_says_so(run, monkeypatch, command, result):
     monkeypatch.delenv("PYROCRL_DATA", raising=False)
     assert re.search(f"(?s)SIMULATED.*{result}", run(*f"examples/{command}".split()))
 
 
+@pytest.mark.slow
 def test_salsa(run, data_folder):
     output = run("examples/salsa.py", data_folder / "cmu_salsa.csv", "--joints", "Foot", "--steps", 100)
     assert figure("neural", output) > figure("linear", output)
 
 
+@pytest.mark.slow
 def test_guide_against_nuts(run):
     output = run("inference/guide_against_nuts.py", "--rows", 3, "--draws", 60)
     assert figure("largest gap between the means", output) < 1
     assert figure("mean ratio of the spreads", output) == pytest.approx(1, abs=0.3)
 
 
+@pytest.mark.slow
 def test_diagnose_with_arviz(run, tmp_path):
     assert "level 'factors'" in run("inference/diagnose_with_arviz.py", "--rows", 1500)
     assert (tmp_path / "posterior.nc").exists()
 
 
+@pytest.mark.slow
 def test_papalexi(run, data_folder, tmp_path):
     cells = anndata.read_h5ad(data_folder / "papalexi.h5ad")
     kept = cells.obs["target"].isin(["non-targeting", "IFNGR1", "IFNGR2", "JAK2", "STAT1", "SMAD4", "CAV1"])

@@ -48,19 +48,23 @@ def test_drug_pairs(run, originals):
     assert figure("pyrocrl: RMSE", output) < 0.8 * figure("adding: RMSE", output)
 
 
+@pytest.mark.slow
 def test_doses(run, originals):
     output = run("doses")
     assert figure("pyrocrl: RMSE", output) < figure("adjacent doses: RMSE", output)
 
 
+@pytest.mark.slow
 def test_gestures(run, originals):
     assert figure("pyrocrl: accuracy", run("gestures", 2000)) > 0.7
 
 
+@pytest.mark.slow
 def test_own_model(run, originals):
     assert figure("our model: RMSE", run("own_model", 40)) < 0.3
 
 
+@pytest.mark.slow
 def test_images(run):
     output = run("images", 0)
     assert figure("pyrocrl: MCC", output) > 0.95 > figure("PCA: MCC", output)

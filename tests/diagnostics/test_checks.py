@@ -100,6 +100,7 @@ def test_sizes_that_span_the_same_nine_directions_are_told_apart(size):
 
 
 @pytest.mark.parametrize(("law", "expected"), [("gaussian", 0), ("uniform", 8)])
+@pytest.mark.slow_after_first
 def test_a_box_is_not_believed_for_fitting_its_own_rows(law, expected):
     X = crl.datasets.make_factors(400, 8, law=law, degree=1, num_columns=30, noise=0.02, random_state=0).X
     model = crl.IndependentSupport(8, degree=1, max_steps=0, progress=False, random_state=0).fit(X)

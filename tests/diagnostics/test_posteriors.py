@@ -113,6 +113,7 @@ def test_efficacy_and_dose_curves_have_posteriors():
     assert 0.02 < half.std(0).max() < 1
 
 
+@pytest.mark.slow
 def test_nuts_agrees_with_the_default(hard):
     data, model = hard
     exact = model.to_arviz(data.X[:20], data.env[:20], method="nuts", num_draws=40)
@@ -191,6 +192,7 @@ def test_transitions_of_clear_regimes_are_as_certain_as_their_counts():
     assert model.log_likelihood([X]) - 15 < total < model.log_likelihood([X])
 
 
+@pytest.mark.slow
 def test_a_direction_that_few_rows_leave_open_is_not_claimed_and_more_rows_help():
     data = crl.datasets.make_interventions(60, 3, kind="perfect", degree=1, num_columns=12, noise=0.05, random_state=3)
     with pytest.warns(UserWarning, match="leave the direction of"):

@@ -23,6 +23,7 @@ SMALL = {"num_columns": 30, "noise": 0.05, "random_state": 0}
     ],
     ids=str,
 )
+@pytest.mark.slow_after_first
 def test_wrong_sizes_give_no_false_claim_and_fit_warns(correlated, options, finding, advice):
     with pytest.warns(UserWarning, match="diagnose"):
         model = crl.IndependentSupport(**options, **QUICK).fit(correlated[0].X)

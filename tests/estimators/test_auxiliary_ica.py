@@ -7,6 +7,7 @@ QUIET = {"max_steps": 0, "progress": False, "random_state": 0}
 
 
 @pytest.mark.parametrize("mixing", ["polynomial", "mlp"])
+@pytest.mark.slow_after_first
 def test_recovery(mixing, monkeypatch):
     monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 1200)
     data = crl.datasets.make_modulated(5000, 3, num_domains=10, mixing=mixing, num_columns=20, random_state=0)

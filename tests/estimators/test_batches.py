@@ -41,6 +41,7 @@ def test_an_offset_for_each_label_is_no_factor(clean):
 @pytest.mark.parametrize(
     "setting", [{}, {"noise": 0.0}, {"kind": "shift"}, {"mixing": "mlp"}, {"degree": 2, "value": 6.0, "noise": 0.2}]
 )
+@pytest.mark.slow_after_first
 def test_experiments_alone_show_no_offsets(setting):
     data = make_interventions(500, 4, **{**SMALL, "num_columns": 100, "random_state": 100, **setting})
     model, said = fitted(data.X, data.env, {"latent_dim": 4, "degree": setting.get("degree", 1), "nuisance_dim": 0})
@@ -48,6 +49,7 @@ def test_experiments_alone_show_no_offsets(setting):
 
 
 @pytest.mark.parametrize("effects", ["one each", "unequal", "shared"])
+@pytest.mark.slow_after_first
 def test_effects_in_directions_without_variance_are_not_taken_for_offsets(effects):
     """Beside its factor, each experiment moves columns in which no rows vary, as a drug moves genes that were off."""
     data = make_interventions(100, 2, targets=[[0], [1]] * 4, **{**SMALL, "num_columns": 80})
@@ -59,6 +61,7 @@ def test_effects_in_directions_without_variance_are_not_taken_for_offsets(effect
     assert not hasattr(model, "offsets_")
 
 
+@pytest.mark.slow
 def test_a_direction_that_labels_share_but_never_vary_in_is_called_confounded():
     data = make_interventions(100, 2, targets=[[0], [1]] * 3, **SMALL)
     level = pd.factorize(data.env)[0] % 3
@@ -116,6 +119,7 @@ def test_batches_become_a_covariate_beside_others(clean):
 
 
 @pytest.mark.parametrize("moved", [0.0, 1.0])
+@pytest.mark.slow_after_first
 def test_controls_that_differ_are_reported(moved):
     data = make_interventions(200, 2, targets=[[0], [1], []], **SMALL)
     X = data.X + data.mixing(data.Z + moved * data.Z.std(0) * (data.env == "env2")[:, None]) - data.mixing(data.Z)

@@ -45,6 +45,7 @@ def test_tags():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_pandas_output_keeps_the_cells_names_and_reaches_no_inner_estimator():
     z = np.random.default_rng(0).uniform(-1, 1, (300, 2))
     curved = np.c_[np.sin(2 * z), np.cos(2 * z), np.sin(2 * z.sum(1)), np.cos(z[:, 0] - z[:, 1])]
@@ -64,6 +65,7 @@ CALLERS = {
 
 
 @pytest.mark.parametrize("caller", CALLERS)
+@pytest.mark.slow_after_first
 def test_a_callers_context_changes_nothing(model, caller):
     with pyro.poutine.trace() as outer, CALLERS[caller]():
         score = clone(model).fit(DATA.X, DATA.env).score(DATA.X, DATA.env)
@@ -78,6 +80,7 @@ def test_torchs_validation_stays_off(model, monkeypatch):
     assert torch.distributions.Normal(0.0, -1.0).scale == -1
 
 
+@pytest.mark.slow
 def test_a_flickering_reading_is_a_constant_and_a_real_outlier_is_placed():
     table = TABLE.assign(supply=1023 - (np.arange(400) % 40 == 0))
     model = crl.IndependentSupport(**QUICK).fit(table)

@@ -63,6 +63,7 @@ def global_state():
     return torch.get_rng_state().tolist(), str(np.random.get_state()), random.getstate(), store  # noqa: NPY002
 
 
+@pytest.mark.slow_after_first
 def test_a_second_fit_repeats_the_first_and_disturbs_nothing(case, tmp_path):
     expected = case.model.transform(case.X)
     with pyro.get_param_store().scope():
@@ -140,6 +141,7 @@ def test_ctrl_c_in_training_leaves_a_usable_model(case, monkeypatch):
     assert crl.metrics.affine_r2(case.model.transform(case.X), model.transform(case.X)) > 0.99
 
 
+@pytest.mark.slow_after_first
 def test_random_start_trains_and_restarts_are_ranked_by_held_out_loss(case):
     model = clone(case.model).set_params(init="random", num_restarts=2, max_steps=30).fit(case.X, case.second)
     history = model.history_

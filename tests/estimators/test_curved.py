@@ -23,6 +23,7 @@ def tuned(law, num_rows=900):
     return np.exp(-np.square(Z[:, None] / Z.std(0) - places).sum(2)) + 0.01 * rng.standard_normal((num_rows, 40)), Z
 
 
+@pytest.mark.slow
 def test_a_curved_table_is_unrolled_by_default_and_survives_a_file(tmp_path):
     X, Z = tuned("correlated")
     X[5] += 8 * np.random.default_rng(0).standard_normal(40) * X.std(0)
@@ -49,6 +50,7 @@ def test_normal_factors_are_never_claimed():
 
 
 @pytest.mark.parametrize("case", ["noise", "too few factors", "clusters", "asked", "labels"])
+@pytest.mark.slow_after_first
 def test_the_polynomial_stays_where_no_surface_is_shown_or_wanted(case):
     rng, options, X = np.random.default_rng(0), {"max_steps": 0, **QUIET}, tuned("uniform", 500)[0]
     if case == "noise":
@@ -69,6 +71,7 @@ def test_the_dimensions_of_a_surface_are_counted():
     assert model.latent_dim_ == 2
 
 
+@pytest.mark.slow
 def test_correlated_squares_need_no_option_and_svi_leaves_their_chart_alone():
     train, test = crl.datasets.make_squares(2300, size=16, random_state=0).split(300)
     model = crl.IndependentSupport(3, max_steps=20, **QUIET).fit(train.X)

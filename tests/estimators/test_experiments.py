@@ -105,6 +105,7 @@ def test_kinds_are_told_apart_label_by_label():
     assert recovered(model, data) > 0.98
 
 
+@pytest.mark.slow
 def test_of_two_experiments_that_disagree_the_one_said_to_be_perfect_settles_the_factor():
     data = simulate(kind=["hard", "perfect", "perfect", "soft"], targets=[[0], [1], [2], [2]], random_state=2)
     assert verdicts(fit(data), data)[2] == ANCESTRAL
@@ -219,6 +220,7 @@ def test_doses_and_efficacy_survive_a_file(dosed, escaping, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["hard", "perfect"])
+@pytest.mark.slow_after_first
 def test_a_screen_finds_factors_from_labels_of_ten_rows(kind):
     data = simulate(10, kind=kind, targets=[[k // 2 % 3] * (k % 2) for k in range(400)], control_rows=2000)
     model = fit(data)
@@ -239,11 +241,13 @@ def test_a_screen_without_effects_has_no_targets():
 
 
 @pytest.mark.parametrize("sign", [-1, 1])
+@pytest.mark.slow_after_first
 def test_a_direction_gives_the_factor_its_sign(perfect, sign):
     data = perfect[0]
     assert fit(data, direction={"env1": sign}).transform(data.X[data.env == "env1"])[:, 1].mean() * sign > 0.5
 
 
+@pytest.mark.slow
 def test_known_edges_are_kept_to(perfect):
     data, model = perfect
     edge = next(iter(model.graph_.edges))

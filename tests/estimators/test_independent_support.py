@@ -27,6 +27,7 @@ def test_a_round_support_is_identified_only_affinely(correlated):
     assert mcc(Z, estimate) < 0.95
 
 
+@pytest.mark.slow
 def test_the_penalty_alone_turns_a_rotated_start(correlated):
     train, test = correlated
     assert mcc(test.Z, fit(train.X, init="affine").transform(test.X)) > 0.97
@@ -36,6 +37,7 @@ def test_the_penalty_alone_turns_a_rotated_start(correlated):
 @pytest.mark.parametrize(
     "setting", [{"degree": 1}, {"degree": 3}, {"law": "discrete"}, {"num_columns": 8}, {"num_columns": 700}], ids=str
 )
+@pytest.mark.slow_after_first
 def test_warm_start_recovers(setting):
     train, test = make_factors(1100, 3, **{"num_columns": 40, **setting}, random_state=1).split(500)
     assert mcc(test.Z, fit(train.X, degree=setting.get("degree", 2), max_steps=0).transform(test.X)) > 0.97
@@ -47,6 +49,7 @@ def test_one_factor():
 
 
 @pytest.mark.parametrize("kind", ["noise", "scaled", "spike", "far along the surface"])
+@pytest.mark.slow_after_first
 def test_gross_rows_are_set_aside_and_named(correlated, kind):
     train, test = correlated
     X = train.X.copy()
@@ -77,6 +80,7 @@ def test_units_constant_and_collinear_columns_and_read_only_input(correlated):
 
 
 @pytest.mark.parametrize("options", [{"decoder": "mlp"}, {"likelihood": "student_t"}], ids=str)
+@pytest.mark.slow_after_first
 def test_other_parts_recover_and_reconstruct(correlated, options):
     train, test = correlated
     model = fit(train.X, **options)

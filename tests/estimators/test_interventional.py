@@ -38,6 +38,7 @@ def control(data):
     ],
     ids=str,
 )
+@pytest.mark.slow_after_first
 def test_recovers_factors_targets_kinds_and_graph(setting):
     data = simulate(degree=2, num_columns=40, noise=0.02, **setting)
     model, (X, Z) = fit(data, degree=2, max_steps=3000), control(data)
@@ -67,6 +68,7 @@ def test_shuffled_labels_identify_nothing_and_say_so():
 
 
 @pytest.mark.parametrize("kind", ["hard", "perfect"])
+@pytest.mark.slow_after_first
 def test_repeated_joint_idle_and_missing_experiments(kind):
     data = simulate(5, 2000, kind=kind, targets=[[0], [0], [1], [], [2], [1, 2]], value=[2, -1, 2, 0, 1, 0])
     model, (X, Z) = fit(data, kind="perfect" if kind == "perfect" else "auto"), control(data)
@@ -82,6 +84,7 @@ def test_factors_pinned_only_together_stay_a_block():
     assert affine_r2(data.Z[:, 1:], model.transform(data.X)[:, 1:]) > 0.999
 
 
+@pytest.mark.slow
 def test_perfect_interventions_on_factors_with_a_hidden_common_cause():
     data = simulate(4, law="correlated", kind="perfect")
     model, (X, Z) = fit(data), control(data)
@@ -90,6 +93,7 @@ def test_perfect_interventions_on_factors_with_a_hidden_common_cause():
 
 
 @pytest.mark.parametrize("kind", ["auto", "imperfect"])
+@pytest.mark.slow
 def test_an_imperfect_intervention_separates_two_blocks(kind):
     data = make_imperfect_intervention(4000, 4, degree=1, num_columns=12, random_state=0)
     model, (X, Z) = fit(data, kind=kind), control(data)
@@ -101,6 +105,7 @@ def test_an_imperfect_intervention_separates_two_blocks(kind):
 
 
 @pytest.mark.parametrize("kind", ["hard", "perfect"])
+@pytest.mark.slow_after_first
 def test_partly_known_targets_name_their_factors(kind):
     data = simulate(kind=kind)
     model = fit(data, targets={"env2": "heat", "env0": [2]})
@@ -125,6 +130,7 @@ def test_contradicted_targets_are_reported():
         fit(simulate(targets=[[0], [0], [1]]), targets={"env0": "a", "env1": "b"})
 
 
+@pytest.mark.slow
 def test_svi_alone_turns_a_rotated_start():
     data = simulate(noise=0.05, law="uniform")
     assert mcc(data.Z, fit(data, init="affine", kind="hard", max_steps=600).transform(data.X)) > 0.97
@@ -231,6 +237,7 @@ def test_bad_input_is_refused_before_training(env, options, message, no_training
         crl.Interventional(2, **options).fit(np.random.default_rng(0).random((100, 4)), env)
 
 
+@pytest.mark.slow
 def test_simulated_tunnel_whose_faint_factor_reconstruction_would_drop(data_folder):
     table = pd.read_csv(data_folder / "light_tunnel_simulated.csv")
     model = crl.Interventional(5, "obs", max_steps=0, random_state=0, progress=False).fit(
@@ -239,6 +246,7 @@ def test_simulated_tunnel_whose_faint_factor_reconstruction_would_drop(data_fold
     assert mcc(table.iloc[:, 1:6], model.transform(table.iloc[:, 6:])) > 0.98
 
 
+@pytest.mark.slow
 def test_an_experiment_that_alone_shows_a_factor_is_not_taken_for_outliers():
     data = crl.datasets.make_interventions(300, 6, law="scm_dense", control_rows=3000, num_columns=40, random_state=2)
     assert np.abs(np.corrcoef(data.Z[data.env == "ctrl"].T) - np.eye(6)).max() > 0.999

@@ -36,6 +36,7 @@ def test_the_held_out_rows_keep_to_their_limit(screen):
     assert 2000 <= screen.hold_out().sum() <= 2100
 
 
+@pytest.mark.slow
 def test_thousands_of_domains_give_the_stable_block():
     data = crl.datasets.make_domains(4200 * 25, 3, stable_dim=1, **SHAPE)
     model = crl.MultiDomain(**QUIET).fit(data.X, data.env)

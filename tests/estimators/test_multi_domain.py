@@ -51,12 +51,14 @@ def test_labels_raise_the_score_and_samples_match_the_rows(study):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("law", "invariance"), [("shapes", ("support", "distribution")), ("densities", "support")])
+@pytest.mark.slow_after_first
 def test_differences_beyond_moments_need_the_penalty(law, invariance):
     data = simulate(law, 9000)
     assert scores(data, invariance=invariance).stable > 0.95
     assert scores(data, invariance=invariance, penalty_weight=0).stable < 0.9
 
 
+@pytest.mark.slow
 def test_the_penalties_alone_turn_a_rotated_frame():
     assert scores(simulate("shapes", 6000), init="affine", max_steps=400).stable > 0.95
 
@@ -73,6 +75,7 @@ def test_domains_of_very_unequal_size():
 
 
 @pytest.mark.parametrize("stable_dim", [2, "auto"])
+@pytest.mark.slow_after_first
 def test_shuffled_labels_identify_nothing_and_say_so(stable_dim):
     data = simulate()
     with pytest.warns(UserWarning, match="nothing is identified"):

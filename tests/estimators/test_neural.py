@@ -33,6 +33,7 @@ def test_balls_are_found_in_their_own_units(balls, ball_model):
     assert np.abs(ball_model.transform(balls[1].X) - balls[1].Z).mean() < 0.04
 
 
+@pytest.mark.slow
 def test_shuffled_labels_do_not_find_the_balls(balls, ball_model):
     train, test = balls
     model = crl.Interventional(4, decoder="conv", max_steps=0, **QUIET)
@@ -65,6 +66,7 @@ def test_pictures_tile_the_models_images(balls, ball_model):
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_mlp_mixing_is_straightened_by_interventions(monkeypatch):
     monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 1200)
     data = crl.datasets.make_interventions(1500, 3, kind="perfect", mixing="mlp", num_columns=10, random_state=0)
@@ -93,6 +95,7 @@ INPUTS = {
 @pytest.mark.usefixtures("short_pretraining")
 @pytest.mark.parametrize("kind", INPUTS)
 @pytest.mark.parametrize("estimator", ESTIMATORS)
+@pytest.mark.slow_after_first
 def test_every_estimator_takes_every_input(estimator, kind, tmp_path):
     (shape, dtype, options), rng = INPUTS[kind], np.random.default_rng(0)
     values = rng.random((2, 150, *shape))
@@ -109,6 +112,7 @@ def test_every_estimator_takes_every_input(estimator, kind, tmp_path):
 
 
 @pytest.mark.usefixtures("short_pretraining")
+@pytest.mark.slow
 def test_a_frozen_backbone_stays_as_it_is_and_is_passed_again_to_load(balls, tmp_path):
     def backbone():
         return nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.BatchNorm2d(4), nn.Tanh()).requires_grad_(False)

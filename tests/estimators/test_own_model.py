@@ -77,6 +77,7 @@ def test_correlated_factors_survive_a_prior_that_calls_them_independent(own, stu
     assert own.sample(2000, random_state=0).std() == pytest.approx(data.X.std(), rel=0.5)
 
 
+@pytest.mark.slow
 def test_the_weights_posterior_is_that_of_nuts(own, study):
     data, y = study
     found = own.to_arviz(data.X[:50], data={"y": y[:50]}, num_draws=400)
@@ -121,6 +122,7 @@ def test_compare_counts_an_outcome_only_if_every_model_observes_it(own, study):
 
 
 @pytest.mark.parametrize(("setting", "level"), [({"law": "gaussian"}, "affine"), ({"degree": 2}, "none")])
+@pytest.mark.slow_after_first
 def test_the_verdict_is_not_flattered(setting, level, short_start):
     data, y = simulate(1000, **setting)
     with pytest.warns(UserWarning, match="no edge|turned|Your model leaves structure"):
@@ -128,6 +130,7 @@ def test_the_verdict_is_not_flattered(setting, level, short_start):
     assert model.diagnose(data.X, data={"y": y}).level == level
 
 
+@pytest.mark.slow
 def test_a_mean_gets_its_exact_spread_from_small_batches(monkeypatch):
     monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 200)
 
@@ -148,6 +151,7 @@ def test_a_mean_gets_its_exact_spread_from_small_batches(monkeypatch):
         model.to_arviz(X[:2])
 
 
+@pytest.mark.slow
 def test_every_way_of_holding_parameters_trains_and_leaves_the_store_alone(study, tmp_path, short_start):
     class Spelt(PyroModule):
         def __init__(self):
@@ -190,6 +194,7 @@ class Encoder(nn.Module):
 
 
 @pytest.mark.parametrize("part", ["z", "weight"])
+@pytest.mark.slow_after_first
 def test_a_guide_may_serve_some_sites(part, own, study, tmp_path, short_start, monkeypatch):
     monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 350)
 

@@ -191,6 +191,7 @@ def test_the_muscles_gestures_are_no_gains_of_their_takes(data_folder):
     assert not hasattr(model, "gains_")
 
 
+@pytest.mark.slow
 def test_no_regime_of_the_bees_is_claimed_wrongly(data_folder):
     table = pd.read_csv(data_folder / "bees.csv")
     model = linear(3).fit(readings := table[["bee", "x", "y", "turn"]], sequence="bee")

@@ -77,6 +77,7 @@ def test_sensors_are_saved(study, tmp_path):
 
 
 @pytest.mark.parametrize(("num_columns", "noise"), [(40, 0.05), (300, 0.0)])
+@pytest.mark.slow_after_first
 def test_faint_stable_factors_are_levelled_under_linear_mixing(num_columns, noise):
     data = crl.datasets.make_miscalibrated(simulate(1, num_columns, "dynamic"), noise=noise, random_state=0)
     model = crl.MultiDomain(4, degree=1, **QUIET).fit(data.X, data.env)

@@ -107,6 +107,7 @@ def test_filtered_probabilities_never_look_ahead(straight, lines):
 
 
 @pytest.mark.parametrize("share", [0.02, 0.35])
+@pytest.mark.slow_after_first
 def test_missing_cells_and_steps(straight, lines, share):
     rng = np.random.default_rng(0)
     gappy = [frame.mask(rng.random(frame.shape) < share) for frame in straight[0]]
@@ -118,6 +119,7 @@ def test_missing_cells_and_steps(straight, lines, share):
     assert np.square(filled - truth)[missing].mean() < 0.4 * truth.var(0).mean()
 
 
+@pytest.mark.slow
 def test_a_sensor_that_is_mostly_dead_is_not_a_regime():
     regimes = np.arange(900) // 50 % 2
     X = np.random.default_rng(0).normal(size=(900, 3)) + 2 * regimes[:, None]
@@ -125,6 +127,7 @@ def test_a_sensor_that_is_mostly_dead_is_not_a_regime():
     assert crl.metrics.regime_f1(regimes, linear(2, lags=0).fit(X).predict(X)) > 0.97
 
 
+@pytest.mark.slow
 def test_forecast_intervals_cover(lines):
     X = lines.sample(10_000, random_state=1).reshape(-1, 25, 2)
     mean, low, high, regimes = map(np.array, zip(*lines.forecast(X[:, :20], 5, num_samples=300), strict=True))
@@ -140,6 +143,7 @@ def test_samples_follow_the_regimes_they_report(lines):
 
 @pytest.mark.parametrize("covariance", ["full", "diagonal", "shared"])
 @pytest.mark.parametrize(("dynamics", "lags"), [("linear", 0), ("polynomial", 2), ("neural", 2), ("neural", 0)])
+@pytest.mark.slow_after_first
 def test_constant_stretches_and_spare_regimes_stay_finite(covariance, dynamics, lags, recwarn):
     X = np.column_stack([np.concatenate([NOISE, np.zeros((80, 2)), NOISE[::-1]]), np.ones(200)])
     model = linear(5, dynamics=dynamics, lags=lags, covariance=covariance, max_steps=20, num_restarts=3).fit(X)
@@ -158,6 +162,7 @@ def test_expected_duration_makes_regimes_last():
     assert linear(2, lags=0, expected_duration=60).fit(X).expected_durations_.min() > 40
 
 
+@pytest.mark.slow
 def test_auto_finds_the_number_of_regimes(straight):
     model = linear("auto").fit(straight[0])
     assert model.num_regimes_ == 2
@@ -170,6 +175,7 @@ def test_the_federal_funds_rate(data_folder):
     assert linear(2, covariance="shared").fit(rates).log_likelihood(rates) == pytest.approx(-264.71069, abs=0.5)
 
 
+@pytest.mark.slow
 def test_a_latent_state_is_recovered_through_gaps():
     setting = {"emission": "vector", "num_columns": 10, "noise": 0.02, "random_state": 0}
     train, test = crl.datasets.make_switching(30, **setting).split(5)
@@ -193,6 +199,7 @@ def small_case(kind):
 
 
 @pytest.mark.parametrize("kind", ["observed", "polynomial", "conv"])
+@pytest.mark.slow_after_first
 def test_fits_repeat_disturb_nothing_and_reload(kind, tmp_path, monkeypatch):
     monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 15)
     (model, X), state = small_case(kind), torch.get_rng_state()

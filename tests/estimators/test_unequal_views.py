@@ -47,6 +47,7 @@ def test_the_verdict_the_draws_and_the_file_cover_both_views(views, model, tmp_p
     np.testing.assert_array_equal(crl.load(tmp_path / "model.pt").transform(shuffled), model.transform(second))
 
 
+@pytest.mark.slow
 def test_views_that_are_not_paired_share_nothing(views):
     first, second = views[0].to_numpy(), views[1].to_numpy()[::-1]
     with pytest.warns(UserWarning, match="share no direction"):

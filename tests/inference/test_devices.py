@@ -111,6 +111,7 @@ def unfitted(case, **more):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow_after_first
 def test_each_estimator_trains_on_a_device_and_comes_back(case):
     with Accelerator() as accelerator:
         model = unfitted(case, device="cuda").fit(*CASES[case][2])
@@ -124,6 +125,7 @@ def test_each_estimator_trains_on_a_device_and_comes_back(case):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("case", [case for case in CASES if case != "images"])
+@pytest.mark.slow_after_first
 def test_the_programs_run_where_the_default_type_is_float64(case):
     model, given = unfitted(case, max_steps=0).fit(*CASES[case][2]), CASES[case][2]
     usual = model.transform(given[0])
@@ -154,6 +156,7 @@ class WithOutcome(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_a_users_model_trains_on_a_device():
     options = {"model": WithOutcome(), "degree": 1, "max_steps": 2, "device": "cuda", "progress": False}
     with Accelerator() as accelerator:

@@ -116,6 +116,7 @@ def test_a_fit_without_a_seed_resumes_through_several_training_runs(tmp_path, mo
     assert model.to_arviz(X, num_draws=3)["posterior"]["z"].shape == (2, 3, 240, 2)
 
 
+@pytest.mark.slow
 def test_what_follows_a_ctrl_c_is_not_resumed_from(tmp_path, monkeypatch):
     data = crl.datasets.make_interventions(100, 2, num_columns=12, noise=0.02, random_state=0)
     model = crl.Interventional(2, mechanisms="linear", checkpoint=tmp_path, **{**OPTIONS, "max_steps": 20})
@@ -134,6 +135,7 @@ def test_what_follows_a_ctrl_c_is_not_resumed_from(tmp_path, monkeypatch):
     assert model.fit(data.X, data.env).score(data.X, data.env) == expected
 
 
+@pytest.mark.slow
 def test_two_ranks_end_with_equal_weights_and_only_the_first_writes(data, tmp_path):
     (tmp_path / "fit.py").write_text(SETUP + RANK)
     launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -151,6 +153,7 @@ def test_two_ranks_end_with_equal_weights_and_only_the_first_writes(data, tmp_pa
     assert scores[0] == pytest.approx(scores[1], abs=0.01)
 
 
+@pytest.mark.slow
 def test_restarts_do_not_depend_on_the_number_of_workers(data):
     model = crl.IndependentSupport(2, num_restarts=2, **{**OPTIONS, "max_steps": 5})
     here, there = model.fit(data.X), clone(model).set_params(n_jobs=2).fit(data.X)
@@ -158,6 +161,7 @@ def test_restarts_do_not_depend_on_the_number_of_workers(data):
     assert here.history_.groupby("restart")["loss"].first().nunique() == 2
 
 
+@pytest.mark.slow
 def test_restarts_run_on_a_dask_cluster(data):
     model = crl.IndependentSupport(2, num_restarts=2, **{**OPTIONS, "max_steps": 5})
     local = {"n_workers": 1, "threads_per_worker": 2, "dashboard_address": None, "host": "127.0.0.1"}
@@ -167,6 +171,7 @@ def test_restarts_run_on_a_dask_cluster(data):
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
+@pytest.mark.slow_after_first
 def test_workers_open_a_backed_file_themselves(data, form, tmp_path, monkeypatch):
     monkeypatch.setattr("pyrocrl.budgets.MAX_CELLS", 100)
     anndata.AnnData(form(data.X)).write_h5ad(tmp_path / "cells.h5ad")

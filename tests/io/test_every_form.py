@@ -89,6 +89,7 @@ def refitted():
 @pytest.mark.parametrize("form", [*FILES, *CONTAINERS])
 @settings(max_examples=3)
 @given(order=st.permutations(list(TABLE)))
+@pytest.mark.slow_after_first
 def test_shuffled_columns_give_the_same_factors(model, refitted, tmp_path_factory, form, order):
     if form in FILES:
         with anndata.settings.override(allow_write_nullable_strings=True):
@@ -115,6 +116,7 @@ def test_forms_without_names_go_by_position(model, tmp_path):
 
 
 @pytest.mark.parametrize("names", [[400.5, 410, 420, 430, 440], [1, "b", 3, "d", 5], range(5), [3, 1, 0, 2, 4]])
+@pytest.mark.slow_after_first
 def test_numbers_are_names_too(names):
     table = TABLE.set_axis(list(names), axis=1)
     model = crl.IndependentSupport(2, **QUICK).fit(table)

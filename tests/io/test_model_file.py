@@ -64,6 +64,7 @@ def test_a_failed_save_leaves_the_old_file_and_no_litter(fitted, saved, monkeypa
     assert list(saved.parent.iterdir()) == [saved]
 
 
+@pytest.mark.slow
 def test_own_decoder_is_trained_as_a_copy_and_needed_at_load(correlated, tmp_path):
     def decoder():
         return nn.Sequential(nn.Linear(3, 32), nn.GELU(), nn.Linear(32, 20))

@@ -44,6 +44,7 @@ def store():
 
 
 @pytest.mark.parametrize("subsample", [None, 300])
+@pytest.mark.slow_after_first
 def test_one_factor_statement_identifies_correlated_factors(subsample, store, tmp_path):
     data = crl.datasets.make_factors(2000, 4, degree=2, num_columns=30, noise=0.02, random_state=0)
     x, decoder = tensor(data.X / data.X.std(0)), crl.models.PolynomialDecoder(4, 30, degree=2)
@@ -181,6 +182,7 @@ class Hierarchy(nn.Module):
 
 
 @pytest.mark.parametrize(("as_factor", "batch_size"), [(False, None), (True, 100)])
+@pytest.mark.slow_after_first
 def test_a_hierarchy_keeps_its_offsets_out_of_the_factors(as_factor, batch_size):
     rng, env = np.random.default_rng(0), np.arange(600) % 5
     Z, y = rng.uniform(-1, 1, (600, 2)), rng.normal(1, 1, 600)
@@ -201,6 +203,7 @@ def test_a_hierarchy_keeps_its_offsets_out_of_the_factors(as_factor, batch_size)
     assert not az.summary(draws, var_names=["noise", "level"]).isna().any(axis=None)
 
 
+@pytest.mark.slow
 def test_a_discrete_latent_is_summed_out():
     rng, decoder = np.random.default_rng(0), nn.Linear(2, 12)
     centres, spreads = torch.tensor([[-2.0, 0], [2, 0], [0, 3]]), torch.tensor([[0.3, 1], [1, 0.3], [0.5, 0.5]])
@@ -274,6 +277,7 @@ def test_a_switching_model_of_ones_own_has_its_regimes_summed_out(tmp_path):
         crl.SwitchingDynamics(3, model=step).fit(x)
 
 
+@pytest.mark.slow
 def test_nuts_draws_the_global_latents_of_a_module_beside_signatures():
     class Level(Prior):
         def forward(self, x, y=None):

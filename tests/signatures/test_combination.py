@@ -41,6 +41,7 @@ def found(model, X, Z, report):
 
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize(("pinned", "unstable"), [([0], [2]), ([0, 1], [0])], ids=["spared", "pinned together"])
+@pytest.mark.slow_after_first
 def test_interventions_with_domains_identify_what_neither_does(pinned, unstable, order, tmp_path):
     X, Z, env, site = study(pinned, unstable)
     model = crl.CausalRepresentation([Interventions(), Domains()][::order], 3, **QUICK).fit(X, env, domain=site)
@@ -63,6 +64,7 @@ def test_interventions_with_domains_identify_what_neither_does(pinned, unstable,
     assert (copy.stable_dim_, copy.targets_, copy.domains_) == (2, model.targets_, list(range(6)))
 
 
+@pytest.mark.slow
 def test_sites_that_do_not_differ_add_nothing():
     X, Z, env, site = study([0], [])
     model = crl.CausalRepresentation([Interventions(), Domains()], 3, **QUICK).fit(X, env, domain=site)
@@ -70,6 +72,7 @@ def test_sites_that_do_not_differ_add_nothing():
     assert list(verdicts == "identified") == [True, False, False]
 
 
+@pytest.mark.slow
 def test_an_experiment_run_at_one_site_is_not_taken_for_a_difference_between_sites(tmp_path):
     X, Z, env, site = study([0], [2])
     table = pd.DataFrame(X).add_prefix("x").assign(drug=env, site=site)[keep := (env == "ctrl") | (site == 0)]
@@ -82,6 +85,7 @@ def test_an_experiment_run_at_one_site_is_not_taken_for_a_difference_between_sit
 
 
 @pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.slow_after_first
 def test_support_settles_what_an_experiment_leaves(order):
     rng = np.random.default_rng(0)
     env, Z = rng.choice(["ctrl", "drug"], 4000), np.column_stack([rng.normal(size=4000), rng.uniform(-2, 2, (4000, 2))])
@@ -94,6 +98,7 @@ def test_support_settles_what_an_experiment_leaves(order):
     assert (model.diagnose(X, env).level, model.blocks_, model.targets_) == ("factors", [], {"drug": ["heat"]})
 
 
+@pytest.mark.slow
 def test_support_splits_the_stable_block():
     X, Z, _, site = study([], [2], bounded=(0, 1))
     model = crl.CausalRepresentation([Domains(), Support()], 3, **QUICK).fit(X, domain=site)
@@ -102,6 +107,7 @@ def test_support_splits_the_stable_block():
     assert list(verdicts) == ["identified", "identified", "not identified"]
 
 
+@pytest.mark.slow
 def test_support_splits_the_shared_block():
     rng = np.random.default_rng(0)
     Z = np.column_stack([rng.uniform(-2, 2, (3000, 2)), rng.normal(size=3000)])
@@ -113,6 +119,7 @@ def test_support_splits_the_shared_block():
     assert "z_other" in model.to_arviz(X[:5], X_other=other[:5])["posterior"]
 
 
+@pytest.mark.slow
 def test_support_splits_what_a_label_does_not_modulate():
     X, Z, _, site = study([], [2], bounded=(0, 1))
     model = crl.CausalRepresentation([Auxiliary(), Support()], 3, **QUICK).fit(X, site)

@@ -50,6 +50,7 @@ def test_shuffled_labels_show_nothing(name, request):
     assert searched(data.X, np.random.default_rng(0).permutation(data.env)).shape[1] == 0
 
 
+@pytest.mark.slow
 def test_a_few_wild_rows_of_the_control_pin_nothing():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(1500, 8))

@@ -84,6 +84,7 @@ def test_a_short_table_is_matched_by_its_index(data, heat):
 
 
 @pytest.mark.parametrize("kind", ["support", "interventions", "domains", "auxiliary", "pairs"])
+@pytest.mark.slow_after_first
 def test_it_works_beside_every_estimator(kind):
     if kind == "support":
         data, model, more = make_factors(800, 3, **SMALL), crl.IndependentSupport(3), ()

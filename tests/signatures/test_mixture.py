@@ -61,6 +61,7 @@ def test_one_normal_certifies_nothing_however_many_clusters_are_forced(shape):
     ],
     ids=["shared", "rotated", "triangle"],
 )
+@pytest.mark.slow_after_first
 def test_a_broken_assumption_is_named(data, assumption):
     identified, failed = assess(solve(data.Z)[0])
     assert not identified.any()

@@ -11,6 +11,7 @@ from pyrocrl.signatures.interventions.non_responders import responses
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
+@pytest.mark.slow
 def test_small_labels_are_not_pinned_by_chance():
     rng, env = np.random.default_rng(0), np.repeat(np.arange(41), [2000] + [40] * 40)
     Z = rng.normal(size=(len(env), 4))

@@ -26,6 +26,7 @@ def identified(z, refit=False):
 
 
 @pytest.mark.parametrize("law", ["laplace", "uniform", "exponential", "student_t", "bimodal", "skewed", "mixed"])
+@pytest.mark.slow_after_first
 def test_each_law_is_recovered_and_confirmed(law):
     Z = make_non_gaussian(3000, 6, law=law, random_state=0).Z
     z = solve(Z)
@@ -50,6 +51,7 @@ def test_one_normal_factor_is_identified_and_two_are_not(num_normal, expected):
 
 
 @pytest.mark.parametrize("shape", [(60, 3), (300, 2), (300, 12), (1000, 30)])
+@pytest.mark.slow_after_first
 def test_a_search_in_noise_certifies_nothing(shape):
     z = solve(np.random.default_rng(0).normal(size=shape))
     assert not identified(z, refit=True).any()

@@ -6,6 +6,7 @@ import pyrocrl as crl
 QUIET = {"progress": False, "random_state": 0, "max_steps": 0, "degree": 1}
 
 
+@pytest.mark.slow
 def test_spare_directions_of_noise_are_not_taken_for_the_block():
     data = crl.datasets.make_domains(3000, 4, num_domains=8, degree=1, num_columns=20, noise=0.05, random_state=0)
     with pytest.warns(UserWarning, match="one of several"):
@@ -13,6 +14,7 @@ def test_spare_directions_of_noise_are_not_taken_for_the_block():
     assert crl.metrics.block_r2(data.Z, model.transform(data.X), 2).stable > 0.97
 
 
+@pytest.mark.slow
 def test_where_nothing_is_invariant_the_block_holds_signal():
     """Each domain mixes in its own way, so faint directions vary least. One strong factor is far from stable."""
     rng, env = np.random.default_rng(101), np.arange(6000) % 6
@@ -26,6 +28,7 @@ def test_where_nothing_is_invariant_the_block_holds_signal():
     assert crl.metrics.block_r2(Z, model.transform(X), 2).stable > 0.8
 
 
+@pytest.mark.slow
 def test_a_faint_bounded_factor_is_preferred_to_normal_nuisance():
     data = crl.datasets.make_domains(5000, 3, stable_dim=1, num_domains=8, degree=1, random_state=0)
     data = crl.datasets.make_rough(data, shares=[0.003, 0.7, 0.1], nuisance_dim=6, noise=0.02, random_state=0)

@@ -22,6 +22,7 @@ def fit(signature, X, **options):
     ],
     ids=["mixture", "non_gaussian"],
 )
+@pytest.mark.slow_after_first
 def test_factors_are_recovered_confirmed_and_reloaded(signature, data, tmp_path):
     train, test = data.split(500)
     model = fit(signature, train.X)
@@ -39,6 +40,7 @@ def test_factors_are_recovered_confirmed_and_reloaded(signature, data, tmp_path)
 
 
 @pytest.mark.parametrize("signature", [Mixture(), NonGaussian()], ids=["mixture", "non_gaussian"])
+@pytest.mark.slow_after_first
 def test_one_normal_leaves_an_affine_map(signature):
     X = make_non_gaussian(1000, 3, law="normal", **SETTING).X
     with pytest.warns(UserWarning, match="normal"):
