@@ -44,6 +44,16 @@ def maximize(density: Callable[[], Tensor], tensors: Sequence[Tensor], iteration
     return -value
 
 
+@torch.enable_grad()
+def read_by(density: Callable[[], Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Those of the trainable ``tensors`` that ``density`` is computed from."""
+    tensors, value = [each for each in tensors if each.requires_grad], density()
+    if not tensors or not value.requires_grad:
+        return []
+    slopes = torch.autograd.grad(value, tensors, allow_unused=True)
+    return [each for each, slope in zip(tensors, slopes, strict=True) if slope is not None]
+
+
 class Globals:
     """Unconstrained values of a program's global latents, which start at their prior's median."""
 
@@ -127,24 +137,24 @@ class PriorFrame:
         return (order * spread * log_scale.exp()).detach(), (centre + spread * shift).detach()
 
     def density(self, weight: Tensor, bias: Tensor, temperature: float) -> Tensor:
+        rows, shared = self._densities(weight, bias, temperature)
+        return rows + shared
+
+    def _densities(self, weight: Tensor, bias: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """That of the rows, and that of the global latents."""
         softness = temperature * weight.detach().norm(dim=0).mean()
         values, gaps = self.program.factors.inside(self.codes @ weight + bias, softness)
         values |= self.shared.values() | typical_others(self.program, len(gaps))
         found = self.program.density(self.arrays, values, ["x", *self.without])
         rows = sum(found.observed.values(), found.latent) - gaps / (2 * softness**2)
-        return (
-            rows.sum() + len(rows) * weight.slogdet().logabsdet + found.batch + found.shared + self.shared.log_volume()
-        )
+        volume = len(rows) * weight.slogdet().logabsdet
+        return rows.sum() + volume + found.batch, found.shared + self.shared.log_volume()
 
     def _free(self) -> list[Tensor]:
-        """The parameters and global latents that the prior reads."""
-        tensors = [each for each in (*self.program.tensors, *self.shared.raw.values()) if each.requires_grad]
+        """The parameters and global latents that the factors' prior reads."""
         identity = torch.eye(self.codes.shape[1], requires_grad=True)
-        with torch.enable_grad():
-            slopes = torch.autograd.grad(
-                self.density(identity, identity[0] * 0, 1), [identity, *tensors], allow_unused=True
-            )
-        return [each for each, slope in zip(tensors, slopes[1:], strict=True) if slope is not None]
+        tensors = [*self.program.tensors, *self.shared.raw.values()]
+        return read_by(lambda: self._densities(identity, identity[0] * 0, 1)[0], tensors)
 
     @torch.no_grad()
     def _prior_moments(self) -> tuple[Tensor, Tensor]:

@@ -115,7 +115,7 @@ class AutoEncoder(nn.Module):
         known = set(map(id, unconstrained(traced.trace)))
         self._unregistered = [each for each in program.modules if any(id(p) not in known for p in each.parameters())]
         self.start.linear.bias.copy_(
-            program.factors.free({name: each["value"] for name, each in program.sites.items()}).mean(0)
+            program.factors.free({name: each["value"] for name, each in program.sites.items()}).mean(0).detach()
         )
         self.start.linear.weight.zero_()
 

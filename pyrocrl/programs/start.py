@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyro.distributions as dist
@@ -20,7 +21,7 @@ from pyrocrl.mixing.networks import nearest_linear, start_encoder
 from pyrocrl.mixing.sizing import choose_size
 from pyrocrl.mixing.working import working_values
 from pyrocrl.models.decoders import PolynomialDecoder
-from pyrocrl.programs.frame import FRAME_ROWS, Globals, PriorFrame, maximize, typical_others
+from pyrocrl.programs.frame import FRAME_ROWS, Globals, PriorFrame, maximize, read_by, typical_others
 from pyrocrl.programs.guide import AutoEncoder
 from pyrocrl.programs.program import Arrays, Program, mean_of
 from pyrocrl.signatures import Domains, Signature, Support
@@ -171,14 +172,18 @@ def _fit_parameters(guide: AutoEncoder, arrays: Arrays, free: Tensor, shared: Gl
     )
     others = typical_others(program, len(free))
 
-    def density(free: Tensor = free) -> Tensor:
+    def density(free: Tensor = free, with_prior: bool = True) -> Tensor:
         values = program.factors.inside(free, 1e-3 * free.detach().std())[0] | shared.values() | others
         found = program.density(arrays, values, without)
         rows = sum(found.observed.values(), found.latent).sum() + found.batch
-        return rows + share * (found.shared + shared.log_volume())
+        return rows + share * (found.shared + shared.log_volume()) if with_prior else rows
 
     _start_polynomial(program, arrays, program.factors.inside(free, 1e-6)[0] | shared.values() | others)
-    maximize(density, [*program.tensors, *shared.raw.values()], 600, 1e-3 * len(free))
+    # The joint density has a spike where effects and their spread are all 0, so a hierarchy is climbed level by level.
+    tensors = [*program.tensors, *shared.raw.values()]
+    lower = read_by(partial(density, with_prior=False), tensors)
+    maximize(density, lower, 600, 1e-3 * len(free))
+    maximize(density, [each for each in tensors if not any(each is other for other in lower)], 50, 0.01)
     point = free.clone().requires_grad_()
     (slope,) = torch.autograd.grad(density(point), point, create_graph=True)
     rows = [torch.autograd.grad(-column.sum(), point, retain_graph=True)[0].median(0).values for column in slope.T]

@@ -140,10 +140,10 @@ def test_interventions_run_the_users_own_scm():
     X = np.column_stack([a, 2 * np.tanh(2 * a) + noise]) @ weights + 0.05 * rng.normal(size=(1500, 12))
 
     def scm(x):
-        strength = pyro.sample("strength", dist.LogNormal(0.0, 1.0))
+        strength, slope = pyro.sample("strength", dist.LogNormal(0.0, 1.0)), pyro.param("slope", torch.tensor(1.5))
         with pyro.plate("rows", len(x)):
             a = pyro.sample("a", dist.Normal(0.0, 1.0))
-            b = pyro.sample("b", dist.Normal(strength * torch.tanh(2 * a), 0.5))
+            b = pyro.sample("b", dist.Normal(strength * torch.tanh(slope * a), 0.5))
             observe(decoder(torch.stack([a, b], -1)), x)
 
     model = crl.CausalRepresentation([], model=scm, factors=["a", "b"], max_steps=40, **QUIET).fit(X)
@@ -169,8 +169,9 @@ class Hierarchy(nn.Module):
 
     def forward(self, x, env, y=None):
         noise = pyro.sample("noise", dist.LogNormal(-2.0, 2.0))
+        spread = pyro.sample("spread", dist.HalfNormal(1.0))
         with pyro.plate("sites", 5):
-            offset = pyro.sample("offset", dist.Normal(torch.zeros(12), 1.0).to_event(1))
+            offset = pyro.sample("offset", dist.Normal(torch.zeros(12), spread).to_event(1))
         level = pyro.sample("level", dist.Normal(0.0, 0.05).mask(not self.as_factor))
         if self.as_factor:
             pyro.factor("belief", dist.Normal(0.0, 0.05).log_prob(level))
