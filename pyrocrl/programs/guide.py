@@ -16,7 +16,7 @@ from pyrocrl.inference.isolation import shielded
 from pyrocrl.inference.own_guide import GlobalGuide
 from pyrocrl.models.decoders import perceptron
 from pyrocrl.models.priors import triangular
-from pyrocrl.programs.program import Arrays, Program, arguments, mean_of, unconstrained
+from pyrocrl.programs.program import Arrays, Program, arguments, unconstrained
 
 
 class AutoEncoder(nn.Module):
@@ -157,23 +157,14 @@ class AutoEncoder(nn.Module):
         return self.start(inputs) + shift @ self.gain.T, root, features
 
 
-@torch.no_grad()
 def _design_levels(program: Program) -> dict[str, int]:
     """The arrays that move the mean of ``x`` when all latents are held, with their numbers of values if whole."""
-    _, arrays, _ = next(program.parts(program.arrays, {}))
-    saved, levels = [each.clone() for each in program.tensors], {}
-    for each in program.tensors:  # an effect that starts at zero would not show
-        each.add_(0.1 * torch.randn_like(each))
-    try:
-        sites = program.run(arrays)
-        held = {name: site["value"] for name, site in sites.items() if not site["is_observed"]}
+    levels = {}
+    with program.probed() as (arrays, held):
+        mean = program.mean(arrays, held)
         for name in (name for name in arrays if name != "x"):
             other = program.arrays[name][torch.randperm(len(program.arrays[name]))[: len(arrays[name])]]
-            means = [mean_of(each["x"]["fn"]) for each in (sites, program.run({**arrays, name: other}, held))]
-            if not torch.allclose(means[0], means[1], equal_nan=True):
+            if not torch.allclose(mean, program.mean({**arrays, name: other}, held), equal_nan=True):
                 whole = not other.is_floating_point() and other.dim() == 1
                 levels[name] = int(program.arrays[name].max()) + 1 if whole else 0
-    finally:
-        for each, value in zip(program.tensors, saved, strict=True):
-            each.copy_(value)
     return levels

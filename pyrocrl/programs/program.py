@@ -117,6 +117,43 @@ class Program:
         """The factor statements that stand for a signature. They are no likelihood."""
         return [name for name, site in self.sites.items() if "signature" in site["infer"]]
 
+    @property
+    def support(self) -> Any:
+        """That of a cell of ``x``."""
+        support = getattr(law := self.sites["x"]["fn"], "whole", law).support
+        while hasattr(support, "base_constraint"):
+            support = support.base_constraint
+        return support
+
+    @contextmanager
+    def probed(self) -> Iterator[tuple[Arrays, Arrays]]:
+        """Some rows and a draw of all latents, with the parameters jittered so that effects that start at 0 show."""
+        saved, arrays = [each.clone() for each in self.tensors], next(self.parts(self.arrays, {}))[1]
+        with torch.no_grad():
+            try:
+                for each in self.tensors:
+                    each.add_(0.1 * torch.randn_like(each))
+                yield (
+                    arrays,
+                    {name: site["value"] for name, site in self.run(arrays).items() if not site["is_observed"]},
+                )
+            finally:
+                for each, value in zip(self.tensors, saved, strict=True):
+                    each.copy_(value)
+
+    def mean(self, arrays: Arrays, values: Arrays) -> Tensor:
+        return mean_of(self.run(arrays, values)["x"]["fn"])
+
+    def is_affine(self) -> bool:
+        """Whether the mean of ``x`` is an affine function of the factors."""
+        with self.probed() as (arrays, held):
+            moved = [
+                {name: held[name].lerp(held[name].roll(1, 0), share) for name in self.factors.shapes}
+                for share in (0, 0.5, 1)
+            ]
+            first, middle, last = (self.mean(arrays, {**held, **each}) for each in moved)
+        return bool((first + last - 2 * middle).norm() <= 1e-3 * (first - last).norm())
+
     def has_rows(self, site: Any) -> bool:
         return any(plate.name == self.plate for plate in site["cond_indep_stack"])
 

@@ -11,6 +11,7 @@ import pandas as pd
 import pyro
 import torch
 from torch import Tensor, nn
+from torch.distributions import constraints
 
 from pyrocrl.diagnostics.effects import top_columns
 from pyrocrl.diagnostics.tolerances import MIN_AGREEMENT
@@ -125,12 +126,31 @@ def fit_program(
             f"device={options['device']!r} needs a module with the site 'z', and signatures. A model that shapes its "
             "own start is fitted on the CPU: leave device out."
         )
-    spec, rows = read_input(title, options, X, env, env is not None, side)
     model = _copies(options["model"], None)[0]
     names = inspect.signature(getattr(model, "forward", model)).parameters
-    given = {name: each for name, each in rows.read().items() if name in (*(side["data"] or ()), "x", "env")}
-    if "env" in given and "env" not in names and not any(each.kind is each.VAR_KEYWORD for each in names.values()):
+    if env is not None and "env" not in names and not any(each.kind is each.VAR_KEYWORD for each in names.values()):
         raise ValueError("env was given, but your model has no argument env. Add it, or leave env out.")
+
+    def read_as(likelihood: str) -> tuple[DataSpec, Rows, dict[str, Tensor]]:
+        spec, rows = read_input(title, {**options, "likelihood": likelihood}, X, env, env is not None, side)
+        return (
+            spec,
+            rows,
+            {name: each for name, each in rows.read().items() if name in (*(side["data"] or ()), "x", "env")},
+        )
+
+    spec, rows, given = read_as(options["likelihood"])
+    if not (spec.scaling.counts or spec.scaling.bounded):
+        with isolated():
+            support = Program(_copies(model, None)[0], given, options["factors"]).support
+        if support.is_discrete or support is constraints.unit_interval:
+            is_share = support in (constraints.boolean, constraints.unit_interval)
+            spec, rows, given = read_as("bernoulli" if is_share else "poisson")
+        elif support is not constraints.real and not support.check(given["x"].nan_to_num(1)).all():
+            raise ValueError(
+                f"Site 'x' has the support {support}, but fit standardises the rows. Give it a law on the line, or "
+                "keep the data's units with warm_start and from_pyro."
+            )
     steering = FitOptions.of(options, title=title, batch_size=options["batch_size"] or 512)
 
     def job() -> Outcome:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from pyrocrl.budgets import FEW_ROWS
 from pyrocrl.fitting.representation import Representation
@@ -143,7 +143,9 @@ def signature_fit(evidence: Evidence, x: Tensor, arrays: Arrays, dim: int, degre
 
 def _degree(program: Program, values: Tensor) -> int:
     decoders = [each for each in program.modules if isinstance(each, PolynomialDecoder)]
-    return decoders[0].degree if decoders else choose_size(values, program.factors.dim, None).degree
+    if decoders:
+        return decoders[0].degree
+    return 1 if program.is_affine() else choose_size(values, program.factors.dim, None).degree
 
 
 @torch.no_grad()
@@ -156,8 +158,7 @@ def _without_design(guide: AutoEncoder, arrays: Arrays) -> Tensor:
     left = x - design @ guide.effects
     guide.centre.copy_(left.nanmean(0).nan_to_num())
     guide.spread.copy_((left - guide.centre).square().nanmean(0).sqrt().nan_to_num().clamp_min(1e-6))
-    law = getattr(guide.program.sites["x"]["fn"], "whole", guide.program.sites["x"]["fn"])
-    if isinstance(getattr(law, "base_dist", law), dist.Poisson | dist.NegativeBinomial | dist.GammaPoisson):
+    if guide.program.support is constraints.nonnegative_integer and not guide.program.is_affine():
         return working_values(Rows(x=x), True, 60).values
     return working_values(Rows(x=(left - guide.centre) / guide.spread), False, 100).values
 

@@ -126,6 +126,24 @@ def test_a_dirichlet_prior_alone_recovers_fractions():
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).transform(X), found)
 
 
+def test_a_law_of_counts_gets_raw_counts_and_a_positive_law_is_told_why_not():
+    rng = np.random.default_rng(0)
+    Z = rng.gamma(0.7, 1, (600, 3))
+    X = rng.poisson(Z @ rng.gamma(0.5, 40, (3, 30)))
+
+    def model(x, law=dist.Poisson):
+        parts = pyro.param("parts", lambda: torch.rand(3, 30) + 0.5, constraint=dist.constraints.positive)
+        with pyro.plate("rows", len(x)):
+            z = pyro.sample("z", dist.Gamma(torch.full((3,), 0.7), 1.0).to_event(1))
+            pyro.sample("x", law(z @ parts).to_event(1), obs=x)
+
+    fitted = crl.CausalRepresentation([], model=model, max_steps=40, **QUIET).fit(X)
+    assert mcc(Z, found := fitted.transform(X)) > 0.98
+    assert fitted.inverse_transform(found).mean() == pytest.approx(X.mean(), rel=0.05)
+    with pytest.raises(ValueError, match="Site 'x' has the support.*from_pyro"):
+        crl.CausalRepresentation([], model=lambda x: model(x, dist.Exponential)).fit(X)
+
+
 def test_a_normal_prior_identifies_nothing():
     rng, law = np.random.default_rng(0), dist.Normal(torch.zeros(4), 1.0).to_event(1)
     X = mixed(rng.normal(size=(400, 4)), rng)
