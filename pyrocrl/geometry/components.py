@@ -105,6 +105,15 @@ def some_columns(x: Tensor, count: int = _ENOUGH_COLUMNS) -> Tensor:
     return x if x.shape[1] <= count else x[:, torch.linspace(0, x.shape[1] - 1, count).long()]
 
 
+def distinct_columns(x: Tensor) -> Tensor:
+    """Mask the standardised columns that copy no earlier one. Among very many, a copy changes nothing."""
+    if x.shape[1] > RANK_COLUMNS:
+        return x.new_ones(x.shape[1], dtype=torch.bool)
+    centred = (x - x.mean(0))[:: 1 + len(x) // 500].double()
+    gram = centred.T @ centred
+    return ~(gram.diagonal() + gram.diagonal()[:, None] - 2 * gram.abs() < 1e-10 * gram.diagonal()).triu(1).any(0)
+
+
 def _randomized(centred: Tensor, centre: Tensor, count: int) -> Components:
     """Subspace iteration (Halko, Martinsson and Tropp, 2011), from a fixed start so that it is a function."""
     basis = torch.randn(centred.shape[1], count + 20, generator=torch.Generator().manual_seed(0)).to(centred)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyrocrl.geometry.components import noise_edge, principal_components
+from pyrocrl.geometry.components import distinct_columns, noise_edge, principal_components
 from pyrocrl.geometry.linear import least_squares, whiten
 from pyrocrl.geometry.outliers import unexplained_rows
 from pyrocrl.geometry.polynomial import monomials, num_monomials
@@ -66,7 +66,7 @@ def decoded(model: LatentModel, code: Tensor, x: Tensor, given: dict[str, Tensor
 def lack_of_fit(codes: Tensor, signal: Tensor, residuals: Tensor, degree: int, nuisance_dim: int = 0) -> LackOfFit:
     """Measure the structure in ``residuals``, beyond chance. ``degree`` is that of the decoder which left them."""
     total = max(float(signal.var(0).sum()), 1e-12)
-    residuals = residuals[:, residuals.std(0) > 0]
+    residuals = residuals[:, (residuals.std(0) > 0) & distinct_columns(signal + residuals)]
     (rows, columns), dim, spread = residuals.shape, codes.shape[1], residuals.std(0)
     if not columns:
         return LackOfFit(0.0, 0.0)

@@ -14,6 +14,7 @@ from torch import Tensor
 from pyrocrl.diagnostics.tolerances import EXPLAINED
 from pyrocrl.geometry.components import (
     RANK_COLUMNS,
+    distinct_columns,
     has_floor,
     noise_edge,
     principal_components,
@@ -63,6 +64,7 @@ def unexplained(x: Tensor, latent_dim: int, degree: int) -> float:
 def usual_rows(x: Tensor) -> Tensor:
     """Shuffle the rows and leave out gross ones, each of which would count as a direction. Keep `some_columns`."""
     x = some_columns(x)[torch.randperm(len(x))[:3000]]
+    x = x[:, distinct_columns(x)]
     return x[typical_rows(x, min(100, x.shape[1] - 1))] if x.shape[1] > 1 else x
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyrocrl.geometry.components import clearest_components, principal_components, signal_rank
+from pyrocrl.geometry.components import clearest_components, distinct_columns, principal_components, signal_rank
 from pyrocrl.geometry.outliers import unexplained_rows
 from pyrocrl.geometry.subspaces import complement, orthonormal
 from pyrocrl.io.rows import Rows
@@ -56,6 +56,7 @@ class Wide(NamedTuple):
 
 def wide_width(x: Tensor) -> int:
     """The directions above the noise. Few columns leave none to measure the noise by, and then all count."""
+    x = x[:, distinct_columns(x)]
     varying = int((x.std(0) > 0).sum())
     rank = signal_rank(x.clamp(-CLIP, CLIP)) if varying > 1 else varying
     return min(MAX_WIDTH, len(x) // _ROWS_EACH, rank if rank <= varying - 6 and varying > 12 else varying)

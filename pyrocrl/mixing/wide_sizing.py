@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyrocrl.budgets import FEW_ROWS, SOLVER_ROWS
 from pyrocrl.diagnostics.tolerances import EXPLAINED, MAX_LEFT, MIN_DEGREE_GAIN
-from pyrocrl.geometry.components import signal_rank
+from pyrocrl.geometry.components import distinct_columns, signal_rank
 from pyrocrl.geometry.linear import affine_regression, least_squares, whiten
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.inference.choose import choose
@@ -133,7 +133,7 @@ def _leaves_directions(narrow: Mixing, x: Tensor, width: int, explained: bool | 
     if auto_dim and narrow.degree == 1:
         return width > 3
     # With few columns the width is theirs, and says nothing of the signal.
-    if width == narrow.spec.num_varying:
+    if width == int((distinct_columns(x) & (x.std(0) > 0)).sum()):
         return explained is False and width > spanned
     if width > spanned:
         # Gross rows, and the clipping that tames them, each add directions that are no nuisance.

@@ -112,15 +112,14 @@ class Process:
     @cached_property
     def theta(self) -> Tensor:
         if self.given is not None:
-            return self.given[: len(self._bands)]
+            return self.given[torch.arange(len(self._bands)).clamp_max(len(self.given) - 1)]
         rows = self._related(self.conditions[:: 1 + len(self.conditions) // 20], _MAX_LEARNED)
         entries, (centre, spread) = self._entries(rows), self._prior
 
         def loss(step: Tensor) -> Tensor:
             theta = centre + spread * step * pace
-            usual = (theta.sum(0) + _BAND_SPREAD**2 * centre[0]) / (
-                len(theta) + _BAND_SPREAD**2
-            )  # its mode, given theta
+            # The mode of "usual", given theta.
+            usual = (theta.sum(0) + _BAND_SPREAD**2 * centre[0]) / (len(theta) + _BAND_SPREAD**2)
             program = pyro.condition(self.program, {"usual": usual, "theta": theta})
             return -torch.as_tensor(pyro.poutine.trace(program).get_trace(rows, entries).log_prob_sum())
 

@@ -122,3 +122,12 @@ def test_a_covariate_that_overlaps_an_experiment_leaves_it_its_effect():
 def test_stability_tells_factors_that_return_from_those_that_do_not(law, stable):
     X = crl.datasets.make_factors(800, 4, law=law, degree=1, num_columns=12, noise=0.05, random_state=0).X
     assert (crl.IndependentSupport(4, degree=1, **QUICK).fit(X).stability_.min() > 0.9) == stable
+
+
+def test_a_duplicated_column_changes_neither_the_factors_nor_the_verdict():
+    X = crl.datasets.make_factors(1200, 3, degree=1, num_columns=8, noise=0.05, random_state=2).X
+    tables = X, np.c_[X, X[:, 0], 32 - 1.8 * X[:, [0, 3]]]
+    first, second = (crl.IndependentSupport(max_steps=0, progress=False, random_state=0).fit(each) for each in tables)
+    assert first.latent_dim_ == second.latent_dim_ == 3
+    assert crl.metrics.mcc(first.transform(X), second.transform(tables[1])) > 0.995
+    assert second.diagnose(tables[1]).level == "factors"

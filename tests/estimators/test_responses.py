@@ -274,3 +274,11 @@ def test_sparse_loadings_tell_a_shifted_factor_from_its_own_noise():
         model = crl.Interventional(4, degree=1, nuisance_dim=0, **QUICK).fit(X, env)
     assert crl.metrics.mcc(Z, model.transform(X)) > 0.99
     assert len(model.graph_.edges) == 3
+
+
+def test_a_small_screen_has_evidence_although_its_folds_differ_in_size():
+    rng, labels = np.random.default_rng(0), [*"abcdef", "a+b", "c+d", "e+f", "a+c"]
+    X = np.array([[part in label for part in "abcdef"] for label in labels]) @ rng.normal(size=(6, 40))
+    model = crl.Interventional(relative=True, separator="+", max_steps=0, progress=False, random_state=0)
+    evidence = model.fit(X + 0.1 * rng.normal(size=X.shape), labels).response_evidence_.loc["combinations"]
+    assert evidence["model"] < evidence["no_change"] / 2
