@@ -76,9 +76,12 @@ def directions_seen(x: Tensor) -> int:
 
 
 def _rank_in_even_noise(x: Tensor) -> int:
-    """A faint factor may show only in all columns together, of which `signal_rank` takes a sample."""
+    """A faint factor may show only in all columns together, of which `signal_rank` takes a sample.
+
+    Log-rates are only approximate, and leave components just above the edge of the noise. So it must clear that well.
+    """
     found = principal_components(x, MAX_AUTO_DIM)
-    return int((found.scale.square() > found.noise * noise_edge(*x.shape)).sum())
+    return int((found.scale.square() > 4 / 3 * found.noise * noise_edge(*x.shape)).sum())
 
 
 def choose_size(
