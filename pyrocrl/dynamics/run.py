@@ -22,6 +22,7 @@ from pyrocrl.dynamics.graphs import edge_strengths
 from pyrocrl.dynamics.options import check_known, check_switching_data, check_switching_options, least_lags
 from pyrocrl.dynamics.own import OwnTransitions, fit_own, own_options
 from pyrocrl.dynamics.steps import Steps, split_windows
+from pyrocrl.fitting.description import describe_columns
 from pyrocrl.fitting.run import fit_rows
 from pyrocrl.fitting.session import Outcome, run_fit
 from pyrocrl.inference.encoders import Flow
@@ -34,6 +35,7 @@ from pyrocrl.io.recordings import Layout
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.sequences import check_columns
 from pyrocrl.io.spec import DataSpec
+from pyrocrl.io.stored import read
 from pyrocrl.io.stretches import sampled
 from pyrocrl.mixing.selection import check_suited, select_size
 from pyrocrl.models.likelihoods import COUNTS
@@ -93,6 +95,9 @@ def _fit(fit: SequenceFit, data: Loaded, options: Mapping[str, Any]) -> Outcome:
     fit.record.history = history.assign(restart=0, kept=history.index == history["loss"].idxmin())
     _record_subjects(fit, states := fit.states(data), data)
     findings = _describe(fit, states, run)
+    some = slice(None, None, 1 + len(states) // fit.spec.affordable_rows(SEARCH_STEPS, 1))
+    factors = states.values if fit.latent_dim else states.posterior(fit.finder).smoothed
+    fit.record.description = describe_columns(factors[some], read(data.x[some]))
     return Outcome(fit, run.status, findings)
 
 

@@ -25,6 +25,7 @@ from pyrocrl.dynamics.steps import Steps
 from pyrocrl.dynamics.verdict import diagnose
 from pyrocrl.estimators.estimator import Estimator, entry_points
 from pyrocrl.estimators.representation import CausalRepresentation
+from pyrocrl.fitting.description import description_tables
 from pyrocrl.inference.importance import MIN_DRAWS
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.arrays import as_matrix, as_tensor
@@ -88,6 +89,9 @@ class SwitchingDynamics(Estimator):
         The laws of a step that were tried, from a Gaussian hidden Markov model on, with their held-out likelihoods.
     lags_, latent_dim_
         Those sizes, as given or chosen.
+    loadings_, explained_variance_ratio_
+        The columns' correlations with the latent state or, without one, with each regime's probability, and the
+        share of their variance that each of those adds.
     regime_names_
         Any labels, which name the first regimes, and then ``"regime 3"`` and so on.
     segmenter_, time_scale_evidence_
@@ -404,6 +408,9 @@ class SwitchingDynamics(Estimator):
             )
         return {
             **self._common_attributes(fit),
+            **description_tables(
+                fit.spec, fit.record.description, fit.state_names if fit.latent_dim else fit.regime_names
+            ),
             "num_regimes_": found.count,
             "num_regimes_evidence_": found.evidence,
             "regime_names_": fit.regime_labels,

@@ -62,7 +62,9 @@ def describe_columns(z: Tensor, x: Tensor) -> dict[str, Tensor]:
     z, x = z.double(), (x - x.nanmean(0)).nan_to_num()
     centred, spread = z - z.mean(0), x.square().mean(0).sqrt()
     loadings = (centred / z.std(0, correction=0).clamp_min(1e-12)).float().T @ x / len(x) / spread.clamp_min(1e-12)
-    explained = (torch.linalg.qr(centred).Q.float().T @ x).square().sum(1) / x.square().sum().clamp_min(1e-12)
+    basis, lengths = torch.linalg.qr(centred)
+    basis = basis * (lengths.diagonal().abs() > 1e-4 * centred.norm(dim=0))  # the last of some shares adds nothing
+    explained = (basis.float().T @ x).square().sum(1) / x.square().sum().clamp_min(1e-12)
     found = {"loadings": loadings, "explained": explained, "centre": z.mean(0), "whitener": inverse_root(covariance(z))}
     return found | {"num_rows": torch.tensor(len(z))}
 
@@ -71,11 +73,13 @@ def description_tables(spec: DataSpec, description: dict[str, Tensor], names: li
     if not description:  # a file of format 3 or earlier
         return {}
     factors = pd.Index(names, name="factor")
-    return {
+    tables = {
         "loadings_": pd.DataFrame(description["loadings"].double().numpy(), factors, spec.column_names),
         "explained_variance_ratio_": description["explained"].double().numpy(),
-        "stability_": pd.Series(description["stability"].double().numpy(), factors, name="stability"),
     }
+    if "stability" in description:
+        tables["stability_"] = pd.Series(description["stability"].double().numpy(), factors, name="stability")
+    return tables
 
 
 def readings(representation: "Representation", data: Examined, level: float) -> pd.DataFrame:

@@ -290,3 +290,11 @@ def test_the_picture_shows_the_columns_that_tell_regimes_apart():
     with pytest.raises(ValueError, match="columns 'z' are not in X"):
         shown(columns=["z"])
     plt.close("all")
+
+
+def test_loadings_name_the_column_that_tells_regimes_apart():
+    X = np.random.default_rng(0).normal(size=(600, 3))
+    X[:, 1] += 4 * (np.arange(600) // 50 % 2)
+    model = crl.SwitchingDynamics(2, lags=0, dynamics="linear", progress=False, random_state=0).fit(X)
+    np.testing.assert_allclose(model.loadings_.abs(), [[0, 0.8**0.5, 0]] * 2, atol=0.1)
+    np.testing.assert_allclose(model.explained_variance_ratio_, [0.8 / 3, 0], atol=0.03)

@@ -56,10 +56,10 @@ class Support(Unlabelled):
         """Among nuisance the box only sharpens what the search proposed, since rough rows have soft edges."""
         if "chart_" in self.found.evidence and "start" not in fixed.evidence:
             return replace(self.found, directions=torch.eye(codes.shape[1]))
-        found = super().identify(codes, rows, fixed)
-        if "proposed" not in rows.tensors or not found.groups:
-            return found
+        if "proposed" not in rows.tensors or not rows.get("proposed").shape[1]:
+            return super().identify(codes, rows, fixed)
         proposed = normalize(affine_regression(codes, rows.get("proposed"))[0], dim=0)
+        found = super().identify(codes, rows, fixed.having(start=proposed))
         return found if ((found.directions.T @ proposed).abs().amax(0) > 0.98).all() else Identification(proposed)  # type: ignore[union-attr]
 
     def proposals(self, wide: Wide, rows: Rows) -> list[Proposal]:
