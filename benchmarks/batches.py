@@ -1,7 +1,4 @@
-"""Batches beside experiments, effects on binary and count outcomes, and thousands of labels.
-
-docs/benchmarks.md has the figures.
-"""
+"""Batches beside experiments, effects on binary and count outcomes, and thousands of labels."""
 
 import time
 import warnings

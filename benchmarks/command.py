@@ -1,4 +1,4 @@
-"""How long the command line takes, and its CSV reader beside pandas'. docs/benchmarks.md has the figures."""
+"""How long the command line takes, and its CSV reader beside pandas'."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Users' own models, and signatures in combination. docs/benchmarks.md has the figures."""
+"""Users' own models, and signatures in combination."""
 
 import runpy
 import time

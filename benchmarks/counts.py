@@ -1,4 +1,4 @@
-"""Counts, missing cells and a real CRISPR screen. docs/benchmarks.md has the figures."""
+"""Counts, missing cells and a real CRISPR screen."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""MultiDomain, AuxiliaryICA and PairedViews. docs/benchmarks.md has the figures."""
+"""MultiDomain, AuxiliaryICA and PairedViews."""
 
 import time
 from typing import Any

@@ -1,4 +1,4 @@
-"""Shifts, soft changes, escapers, doses, screens and combinations. docs/benchmarks.md has the figures."""
+"""Shifts, soft changes, escapers, doses, screens and combinations."""
 
 from typing import Any
 

@@ -46,6 +46,7 @@ class Result(NamedTuple):
     confirmed: float
     cpu_seconds: float
     output: Any
+    pca_of_our_size: float = float("nan")
 
 
 class Case(NamedTuple):

@@ -1,4 +1,4 @@
-"""Images and MLP mixing. docs/benchmarks.md has the figures.
+"""Images and MLP mixing.
 
 Under a neural decoder SVI holds the encoder of every fit with labels, and of unrolled images, so ``max_steps`` changes
 the decoder and not the factors. Sections that score only factors skip it; "decoder" and "curved" measure its effect.

@@ -1,4 +1,4 @@
-"""Interventional: recovery, graphs and queries. docs/benchmarks.md has the figures."""
+"""Interventional: recovery, graphs and queries."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""An image fit on one rank and on two, each of one thread. docs/benchmarks.md has the figures."""
+"""An image fit on one rank and on two, each of one thread."""
 
 import json
 import os

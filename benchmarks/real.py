@@ -1,6 +1,6 @@
 """Other people's measurements with default options, and simulators that share their troubles.
 
-Each figure stands beside its baselines and a ceiling, which is shown the truth. docs/benchmarks.md has the figures.
+Each figure stands beside its baselines and a ceiling, which is shown the truth.
 """
 
 import time

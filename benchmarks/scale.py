@@ -1,4 +1,4 @@
-"""Speed against the published recipe, and large data. docs/benchmarks.md has the figures."""
+"""Speed against the published recipe, and large data."""
 
 import tempfile
 import threading

@@ -23,7 +23,7 @@ from sklearn.metrics import adjusted_rand_score
 import pyrocrl as crl
 
 CASES = scorecard_tables.CASES | scorecard_recordings.CASES
-SCORES = ["score", "baseline", "ceiling", "agreement"]
+SCORES = ["score", "baseline", "pca_of_our_size", "ceiling", "agreement"]
 COUNTS = ["false_claims", "confirmed", "cpu_seconds"]
 
 

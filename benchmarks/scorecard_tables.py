@@ -58,6 +58,7 @@ def recovery(make: Callable[[int], Study], draw: int, seed: int) -> Result:
         (claimed & good).sum(),
         cost["cpu_seconds"],
         Z,
+        score(scaled(PCA(Z.shape[1], random_state=0)).fit(flat[:-count]).transform(flat[-count:])),
     )
 
 

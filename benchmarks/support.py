@@ -1,4 +1,4 @@
-"""IndependentSupport and the IOSS score. docs/benchmarks.md has the figures."""
+"""IndependentSupport and the IOSS score."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""SwitchingDynamics. docs/benchmarks.md has the figures. "peers" needs the extra: pip install ".[benchmark]"."""
+"""SwitchingDynamics. "peers" needs the extra: pip install ".[benchmark]"."""
 
 import time
 import tracemalloc

@@ -1,4 +1,4 @@
-"""The verdict and the automatic sizes. docs/benchmarks.md has the figures."""
+"""The verdict and the automatic sizes."""
 
 import tempfile
 import time

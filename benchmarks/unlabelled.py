@@ -1,4 +1,4 @@
-"""Mixture and NonGaussian: recovery, the normal null and broken assumptions. docs/benchmarks.md has the figures."""
+"""Mixture and NonGaussian: recovery, the normal null and broken assumptions."""
 
 import time
 from typing import Any

@@ -60,6 +60,6 @@ plt.show()
 # %% [markdown]
 # ## Conclusion
 #
-# The other instruments read all four values, where plain ridge regression fails. Centring each instrument by hand does
-# nearly as well; what the model adds is the intervals, and a statement of the assumption. Moisture transfers worst, and
-# its intervals are the ones most likely to be too narrow. Five measured specimens on each instrument would settle that.
+# The other instruments read all four values, where plain ridge regression fails. Centring each instrument by hand is
+# as good on three of them and better on oil. What the model adds is intervals that allow for the transfer, and a
+# statement of what it assumed. Five measured specimens on each instrument would test that assumption.
