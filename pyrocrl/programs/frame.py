@@ -6,6 +6,7 @@ from functools import partial
 from itertools import combinations
 from typing import NamedTuple
 
+import pyro
 import torch
 from torch import Tensor
 from torch.distributions import biject_to
@@ -33,12 +34,14 @@ def maximize(density: Callable[[], Tensor], tensors: Sequence[Tensor], iteration
     def loss(vector: Tensor) -> Tensor:
         assign(vector)
         value = -density()
+        if not value.isfinite():  # a step has left the support, and a high value makes the line search come back
+            return 1e12 + 0 * vector.sum()
         slopes = torch.autograd.grad(value + 0 * tensors[0].sum(), tensors, materialize_grads=True)
         return value.detach() + (vector - vector.detach()) @ torch.cat([each.flatten() for each in slopes])
 
     if not tensors:
-        return float(density())
-    with torch.enable_grad():
+        return float(density().detach())
+    with torch.enable_grad(), pyro.validation_enabled(False):
         best, value = minimize(loss, torch.cat([each.detach().flatten() for each in tensors]), iterations, tolerance)
     assign(best)
     return -value

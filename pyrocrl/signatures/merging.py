@@ -83,7 +83,9 @@ def combined(parts: Sequence[Part], names: Sequence[str]) -> Assessment:
     caveats = [caveat for part in parts for caveat in part.assessment.caveats]
     blocks = []
     for k, part in enumerate(parts):
+        # A lone factor that is not identified is no block: it may hold any share of others.
         mapped = [{part.columns[j] for j in block} for block in part.blocks]
+        mapped = [block for block in mapped if len(block) > 1 or all(verdicts[k][j] == IDENTIFIED for j in block)]
         blocks += [(k, block, False) for block in mapped if all(verdicts[k][j] in (IDENTIFIED, BLOCK) for j in block)]
         blocks.append((k, {part.columns[j] for j in part.assessment.spared}, True))
     for (a, first, one_spared), (b, second, other_spared) in combinations(blocks, 2):
