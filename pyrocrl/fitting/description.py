@@ -98,12 +98,13 @@ def read_rows(representation: "Representation", rows: Rows) -> tuple[Tensor, Ten
         raise ValueError("readings needs a fit with measured=. Fit again with the values that are known.")
     if not fit.record.description:
         raise ValueError("This model was fitted by an earlier release, which kept too little for intervals. Refit it.")
-    domain = rows.tensors.get("domain" if "domain" in fit.spec.labels else "env")
+    label = "domain" if "domain" in fit.spec.labels else "env"
+    domain = rows.get(label) if label in rows.tensors else -1
     rows = fit.with_codes(representation.fit.plain(rows))
     distances = _distances(fit, fit.record.description, rows)
     values, errors, freedom, within = representation.signatures.readings(fit.factors(rows), distances[:, 0])
     if (added := fit.record.description.get("transfer")) is not None:
-        errors = (errors.square() + added[-1 if domain is None else domain]).sqrt()
+        errors = (errors.square() + added[domain]).sqrt()
     return values, errors, freedom, ~within | (distances > _OUTSIDE * fit.record.description["reach"]).any(1)
 
 

@@ -88,7 +88,7 @@ class OwnFit(Fit):
         if not self.guide.has_z:
             return rows.mapped(lambda part: self.guide.local.moments(read(part.x), part.code)[0])
         with isolated():
-            return rows.mapped(lambda part: _mean(sites_of(self.guide.eval(), part.read(), "guide")["z"]["fn"]))
+            return rows.mapped(lambda part: mean_of(sites_of(self.guide.eval(), part.read(), "guide")["z"]["fn"]))
 
     def decode(self, z: Tensor) -> Tensor:
         return self.expected(self.blank(len(z)), z)
@@ -99,7 +99,7 @@ class OwnFit(Fit):
         with isolated(), pyro.validation_enabled(False):
             shared = {name: draws.mean(0) for name, draws in self.draw_globals(50).items()}
             return rows.having(code=z).mapped(
-                lambda part: _mean(self._run(part, {**shared, "z": part.code})["x"]["fn"])
+                lambda part: mean_of(self._run(part, {**shared, "z": part.code})["x"]["fn"])
             )
 
     def emit(self, z: Tensor) -> Tensor:
@@ -174,7 +174,7 @@ class OwnFit(Fit):
         return sites_of(model, rows.having(code=None).read())
 
 
-def _mean(law: Any) -> Tensor:
+def mean_of(law: Any) -> Tensor:
     """A law's mean or, where it has none in closed form, the median of some draws."""
     try:
         if (mean := getattr(law, "whole", law).mean).isfinite().all():

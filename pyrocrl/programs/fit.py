@@ -11,12 +11,13 @@ from pyrocrl.inference.contract import Sites
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.importance import Draws
 from pyrocrl.inference.isolation import seeded
+from pyrocrl.inference.own_fit import mean_of
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import read
 from pyrocrl.programs.guide import AutoEncoder
 from pyrocrl.programs.parameters import KeptParameters
-from pyrocrl.programs.program import Arrays, Program, mean_of, recorded_parameters
+from pyrocrl.programs.program import Arrays, Program, recorded_parameters
 
 
 class Active(nn.Module):

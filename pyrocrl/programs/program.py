@@ -18,6 +18,7 @@ from torch.distributions import Independent
 
 from pyrocrl.inference.contract import Sites
 from pyrocrl.inference.objective import sums_over_rows
+from pyrocrl.inference.own_fit import mean_of
 from pyrocrl.io.arrays import listing
 from pyrocrl.models.likelihoods import WithGaps, has_gaps
 from pyrocrl.programs.layout import Layout
@@ -273,16 +274,6 @@ def recorded_parameters(*programs: Any) -> Iterator[tuple[list[Tensor], list[nn.
     loose = unconstrained(traced.trace)
     found = [*(parameter for module in modules for parameter in module.parameters()), *loose]
     tensors += {id(tensor): tensor for tensor in found}.values()
-
-
-def mean_of(law: Any) -> Tensor:
-    """A law's mean or, where it has none in closed form, the median of some draws."""
-    try:
-        if (mean := getattr(law, "whole", law).mean).isfinite().all():
-            return mean
-    except NotImplementedError:
-        pass
-    return law.sample((51,)).median(0).values
 
 
 def _is_scored(site: Any) -> bool:

@@ -9,13 +9,14 @@ from scipy.stats import norm
 from torch import Tensor
 
 from pyrocrl.geometry.linear import least_squares
+from pyrocrl.inference.own_fit import mean_of
 from pyrocrl.io.arrays import as_matrix
 from pyrocrl.io.options import check_level
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
 from pyrocrl.programs.fit import ProgramFit
 from pyrocrl.programs.layout import Layout
-from pyrocrl.programs.program import Arrays, mean_of
+from pyrocrl.programs.program import Arrays
 from pyrocrl.signatures.interventions.effects import Effect, features
 
 # A budget: the draws behind an effect's interval.

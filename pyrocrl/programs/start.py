@@ -15,6 +15,7 @@ from pyrocrl.fitting.study import fit_representation
 from pyrocrl.geometry.linear import covariance, least_squares, whiten
 from pyrocrl.geometry.polynomial import monomials
 from pyrocrl.inference.isolation import seeded, shielded
+from pyrocrl.inference.own_fit import mean_of
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.codes import affine_codes
 from pyrocrl.mixing.networks import nearest_linear, start_encoder
@@ -23,7 +24,7 @@ from pyrocrl.mixing.working import working_values
 from pyrocrl.models.decoders import PolynomialDecoder
 from pyrocrl.programs.frame import FRAME_ROWS, Globals, PriorFrame, maximize, read_by, typical_others
 from pyrocrl.programs.guide import AutoEncoder
-from pyrocrl.programs.program import Arrays, Program, mean_of
+from pyrocrl.programs.program import Arrays, Program
 from pyrocrl.signatures import Domains, Signature, Support
 
 # The options of the built-in fit in which signatures find the factors.

@@ -6,9 +6,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrocrl.geometry.linear import block_frame
+from pyrocrl.geometry.linear import block_frame, covariance
 from pyrocrl.io.options import check_choice, check_count
 from pyrocrl.io.stored import Observations, chunks
+
+# A component of which the factors before it explain this share only repeats them.
+_REPEATED = 0.9
 
 
 def canonical_form(z: Tensor, x: Observations, reorder: bool = True, flip: bool = True) -> tuple[Tensor, Tensor]:
@@ -42,6 +45,21 @@ def canonical_rest(z: Tensor, x: Observations, count: int, reorder: bool) -> tup
     """As `canonical_form` for the first ``count`` factors. The others are the principal axes of what those leave."""
     weight = canonical_blocks(z, x, count)[0]
     weight[:, :count] = torch.eye(z.shape[-1], count) @ canonical_form(z[..., :count], x, reorder)[0]
+    return weight, -z.flatten(0, -2).mean(0) @ weight
+
+
+def with_components(z: Tensor, x: Observations, count: int) -> tuple[Tensor, Tensor]:
+    """As `canonical_form` for the first ``count`` factors. The others are principal components, less those repeated.
+
+    They are not made uncorrelated with the first, so a search that went astray spoils none of them.
+    """
+    weight, spread = canonical_rest(z, x, count, reorder=True)[0], covariance(z.flatten(0, -2))
+    axes, kept = canonical_blocks(z, x, 0)[0], weight[:, :count]
+    for axis in axes.T[..., None]:
+        overlap = kept.T @ spread @ axis
+        if kept.shape[1] < len(axes) and overlap.T @ torch.linalg.solve(kept.T @ spread @ kept, overlap) < _REPEATED:
+            kept = torch.cat([kept, axis], 1)
+    weight = kept if kept.shape == weight.shape else weight
     return weight, -z.flatten(0, -2).mean(0) @ weight
 
 

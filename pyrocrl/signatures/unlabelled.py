@@ -11,10 +11,11 @@ from torch import Tensor
 from pyrocrl.diagnostics.checks import IDENTIFIED, UNIDENTIFIED, Assessment, Claim
 from pyrocrl.diagnostics.report import Picture
 from pyrocrl.signatures.base import Factors, Signature
+from pyrocrl.signatures.canonical import with_components
 
 _UNCLAIMED = Claim(
     UNIDENTIFIED,
-    "It shows no signature. It is a principal component of what the factors before it leave.",
+    "It shows no signature. It is a principal component of the columns.",
     "Add labels, or measure it on some rows.",
 )
 
@@ -35,6 +36,11 @@ class Unlabelled(Signature):
         again = None if factors.again is None else factors.again[:, :count]
         found = self._assess(factors.z[:, :count], factors.names[:count], again)
         return replace(found, claims=found.claims + [_UNCLAIMED] * (dim - count))
+
+    def canonical(self, factors: Factors) -> tuple[Tensor, Tensor]:
+        if self.setting.mixing.width and (count := len(self.found.groups)) < factors.z.shape[-1]:
+            return with_components(factors.z, factors.rows.x, count)
+        return super().canonical(factors)
 
     def findings(self, factors: Factors) -> list[str]:
         if self.setting.mixing.width and not self.found.groups:

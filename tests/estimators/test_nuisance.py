@@ -95,3 +95,13 @@ def test_a_glitch_is_set_aside_by_its_column_and_a_cluster_is_not():
         model = crl.IndependentSupport(2, **options).fit(X)
     assert (list(model.outliers_), list(model.outlier_columns_)) == ([7], ["s3"])
     assert not len(crl.IndependentSupport(2, outliers="keep", **options).fit(X).outliers_)
+
+
+def test_unclaimed_factors_are_principal_components_even_where_they_overlap_a_claimed_one():
+    rng = np.random.default_rng(0)
+    Z = np.column_stack([rng.uniform(-1, 1, 2000), rng.normal(size=(2000, 7)) * np.geomspace(1.5, 0.3, 7)])
+    X = Z @ rng.normal(size=(8, 30)) + 0.05 * rng.normal(size=(2000, 30))
+    found = crl.IndependentSupport(max_steps=0, progress=False, random_state=0).fit_transform(X)
+    components = np.linalg.svd((X - X.mean(0)) / X.std(0), full_matrices=False)[0][:, :3]
+    assert abs(np.corrcoef(found[:, 0], Z[:, 0])[0, 1]) > 0.98
+    assert crl.metrics.mcc(components, found[:, 1:4]) > 0.995
