@@ -279,6 +279,7 @@ def test_runs_as_a_module(monkeypatch, capsys):
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
 def test_a_screen_with_doses_plates_controls_and_combinations(tmp_path):
     data = crl.datasets.make_interventions(
         250, 2, kind="shift", shift=3, targets=[[0], [1], []], doses=[1, 3, 9], degree=1, num_columns=12, random_state=0

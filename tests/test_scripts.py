@@ -82,6 +82,7 @@ def test_own_scm(run):
     assert figure(r"do\(heat=1\)", output) == pytest.approx(1.93, rel=0.1)
 
 
+@pytest.mark.slow
 def test_stable_block(run):
     assert figure("stable block", run("models/stable_block.py")) > 0.95
 

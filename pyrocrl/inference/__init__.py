@@ -1,7 +1,7 @@
 """Guides, and the one training loop."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pyrocrl.inference.backbones import ConvBackbone
 from pyrocrl.inference.encoders import Encoder
@@ -10,6 +10,10 @@ from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.inference.stock import register
 from pyrocrl.inference.training import DivergenceError, Schedule, train
 from pyrocrl.io.rows import Rows
+
+if TYPE_CHECKING:
+    from pyrocrl.programs.guide import AutoEncoder
+    from pyrocrl.programs.start import warm_start
 
 __all__ = [
     "AmortizedGuide",

@@ -59,8 +59,21 @@ def with_components(z: Tensor, x: Observations, count: int) -> tuple[Tensor, Ten
         overlap = kept.T @ spread @ axis
         if kept.shape[1] < len(axes) and overlap.T @ torch.linalg.solve(kept.T @ spread @ kept, overlap) < _REPEATED:
             kept = torch.cat([kept, axis], 1)
-    weight = kept if kept.shape == weight.shape else weight
+    if kept.shape == weight.shape:
+        weight = kept[:, _by_added_variance(kept.T @ spread @ kept, _loadings(z @ kept, x), count)]
     return weight, -z.flatten(0, -2).mean(0) @ weight
+
+
+def _by_added_variance(spread: Tensor, loadings: Tensor, count: int) -> list[int]:
+    """Forward selection of factors with this covariance, after the first ``count``."""
+    order = list[int]()
+    while len(order) < len(spread):
+        added = loadings.square().sum(1) / spread.diagonal().clamp_min(1e-6)
+        added[order] = -1
+        order.append(j := len(order) if len(order) < count else int(added.argmax()))
+        slopes = spread[:, [j]] / spread[j, j]
+        spread, loadings = spread - slopes * spread[j], loadings - slopes * loadings[j]
+    return order
 
 
 def _loadings(z: Tensor, x: Observations) -> Tensor:

@@ -78,6 +78,7 @@ def test_bounded_factors_stand_beside_a_small_lack_of_fit():
     assert report.level == "factors"
 
 
+@pytest.mark.slow
 def test_a_faint_direction_that_is_left_out_denies_the_affine_level_until_the_advice_is_taken():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(2000, 3)) * [1, 1, 0.02] @ rng.normal(size=(3, 30)) + 0.01 * rng.normal(size=(2000, 30))

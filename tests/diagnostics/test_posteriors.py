@@ -99,6 +99,7 @@ def test_no_edge_differs_from_no_power():
     assert (unknown["high"] - unknown["low"]).min() > 0.6
 
 
+@pytest.mark.slow
 def test_efficacy_and_dose_curves_have_posteriors():
     data, model = experiments(efficacy=0.6)
     efficacy = model.to_arviz(data.X[:20], data.env[:20])["posterior"]["efficacy"]
@@ -168,6 +169,7 @@ def test_the_frames_spread_is_that_of_its_error_and_falls_with_rows():
     assert spreads[1].max() < 0.1
 
 
+@pytest.mark.slow
 def test_the_exported_likelihood_is_marginal_and_loo_allows_for_overfitting():
     train, test = crl.datasets.make_factors(3300, 2, degree=1, num_columns=40, noise=0.1, random_state=0).split(3000)
     fits = {str(dim): crl.IndependentSupport(dim, nuisance_dim=0, **QUICK).fit(train.X) for dim in (1, 2, 4)}

@@ -99,6 +99,7 @@ def test_plates_are_named_or_recognised_or_new(clean, plates, tmp_path):
     assert crl.metrics.mcc(clean.Z, model.transform(pd.DataFrame(new, columns=X.columns), domain=["new"] * 1200)) > 0.97
 
 
+@pytest.mark.slow
 def test_batches_that_nothing_links_are_confounded_in_few_columns():
     data = make_miscalibrated(make_interventions(200, 2, **{**SMALL, "num_columns": 4}), gain=0, random_state=0)
     model, said = fitted(data.X, data.env, {"latent_dim": 2, "kind": "hard"}, domain=data.env)
@@ -106,6 +107,7 @@ def test_batches_that_nothing_links_are_confounded_in_few_columns():
     assert "identified" not in set(model.diagnose(data.X, data.env, domain=data.env).factors["verdict"])
 
 
+@pytest.mark.slow
 def test_batches_become_a_covariate_beside_others(clean):
     data = make_miscalibrated(clean, gain=0, offset=1, domain=PLATE, random_state=0)
     age = np.random.default_rng(0).normal(size=1200)

@@ -126,6 +126,7 @@ def test_a_lone_experiment_identifies_up_to_ancestors_until_it_is_said_to_be_per
     assert verdicts(perfect[1], perfect[0]) == ["identified"] * 3
 
 
+@pytest.mark.slow
 def test_off_target_shifts_are_among_the_targets():
     data = simulate(latent_dim=4, kind="perfect", off_target=0.5)
     model = fit(data)
@@ -200,6 +201,7 @@ def with_combination(data, acting):
     return model.fit(np.vstack([data.X, X]), [*data.env, *["env0+env1"] * 600])
 
 
+@pytest.mark.slow
 def test_a_label_that_names_a_combination_shares_its_parts(perfect, tmp_path):
     with_combination(perfect[0], ["env0", "env1"]).save(tmp_path / "model.pt")
     model = crl.load(tmp_path / "model.pt")

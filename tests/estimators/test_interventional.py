@@ -114,6 +114,7 @@ def test_partly_known_targets_name_their_factors(kind):
     assert mcc(data.Z[:, 2], model.transform(data.X)[:, 0]) > 0.99
 
 
+@pytest.mark.slow
 def test_values_give_the_factors_their_units(tmp_path):
     data = simulate(2, targets=[[0], [0], [1], [1]], value=[2, -1, 1, 3])
     values = {label: 10 - 50 * value for label, value in data.values.items()}
@@ -125,6 +126,7 @@ def test_values_give_the_factors_their_units(tmp_path):
     assert weight == pytest.approx(data.scm.mechanisms.weight[int(cause[1]), int(effect[1])].item(), abs=0.05)
 
 
+@pytest.mark.slow
 def test_contradicted_targets_are_reported():
     with pytest.warns(UserWarning, match="contradict the targets given for 'env[01]'"):
         fit(simulate(targets=[[0], [0], [1]]), targets={"env0": "a", "env1": "b"})

@@ -47,6 +47,7 @@ def test_thousands_of_domains_give_the_stable_block():
     assert len(report.predictive)
 
 
+@pytest.mark.slow
 def test_every_one_of_thousands_of_labels_gets_its_own_prior():
     data = crl.datasets.make_modulated(4200 * 25, 2, **SHAPE)
     model = crl.AuxiliaryICA(**QUIET).fit(data.X, data.env)

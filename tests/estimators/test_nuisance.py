@@ -104,4 +104,4 @@ def test_unclaimed_factors_are_principal_components_even_where_they_overlap_a_cl
     found = crl.IndependentSupport(max_steps=0, progress=False, random_state=0).fit_transform(X)
     components = np.linalg.svd((X - X.mean(0)) / X.std(0), full_matrices=False)[0][:, :3]
     assert abs(np.corrcoef(found[:, 0], Z[:, 0])[0, 1]) > 0.98
-    assert crl.metrics.mcc(components, found[:, 1:4]) > 0.995
+    assert crl.metrics.mcc(components, found[:, 1:]) > 0.995

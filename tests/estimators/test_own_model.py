@@ -213,6 +213,7 @@ def test_a_guide_may_serve_some_sites(part, own, study, tmp_path, short_start, m
     np.testing.assert_array_equal(crl.load(tmp_path / "m.pt", **programs()).transform(data.X), model.transform(data.X))
 
 
+@pytest.mark.slow
 def test_it_gets_the_labels_names_and_graph_of_experiments(short_start):
     class Shifted(Outcome):
         def forward(self, x, env):
@@ -229,6 +230,7 @@ def test_it_gets_the_labels_names_and_graph_of_experiments(short_start):
     assert model.diagnose(data.X, data.env).level == "factors"
 
 
+@pytest.mark.slow
 def test_an_interrupted_fit_resumes_from_its_checkpoint(study, tmp_path, monkeypatch):
     monkeypatch.setattr("pyrocrl.budgets.WARM_START_STEPS", 50)
     monkeypatch.setattr("pyrocrl.fitting.own._ROUND", 5)

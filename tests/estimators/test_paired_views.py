@@ -20,6 +20,7 @@ def test_views_give_the_shared_block():
     assert scores.unstable < 0.01
 
 
+@pytest.mark.slow
 def test_the_agreement_penalty_alone_turns_a_rotated_frame():
     train, test = simulate(shared_dim=2, law="uniform")
 

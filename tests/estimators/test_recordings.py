@@ -233,6 +233,7 @@ def test_independent_steps_get_a_hidden_markov_model(plain):
     assert accuracy(plain[1], model.predict(X)) > 0.97
 
 
+@pytest.mark.slow
 def test_a_regime_with_two_visits_is_counted(plain):
     X = plain[0].copy()
     X[[2, 7], 100:135] = 0.1 * np.random.default_rng(0).normal(size=(2, 35, 2)) + [1, -1]

@@ -40,6 +40,7 @@ def test_a_subclass_reloads_as_itself_or_on_request_as_its_parent(correlated, tm
         crl.load(path, cls=crl.MultiDomain)
 
 
+@pytest.mark.slow
 def test_a_class_that_is_not_defined_is_named(correlated, tmp_path):
     def save(X):
         class Gone(crl.IndependentSupport):

@@ -63,6 +63,7 @@ def test_the_row_space_keeps_products_and_weights():
     torch.testing.assert_close(x @ widened(weight), turned @ weight, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_very_wide_table_is_sized_and_solved():
     train, test = crl.datasets.make_factors(400, 2, num_columns=6000, noise=0.05, random_state=0).split(200)
     model = crl.IndependentSupport(max_steps=10, progress=False, random_state=0).fit(train.X)
