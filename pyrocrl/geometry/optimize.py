@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 
+import numpy as np
 import torch
+from scipy import optimize
 from torch import Tensor
 
 
@@ -12,36 +15,32 @@ def minimize(
     start: Tensor,
     max_iterations: int = 200,
     tolerance: float = 1e-4,
-    patience: int | None = None,
+    patience: int = 12,
 ) -> tuple[Tensor, float]:
-    """Run L-BFGS until ten iterations gain less than ``tolerance``. Return the best point seen and its loss.
+    """Run L-BFGS until ``patience`` evaluations gain less than ``tolerance``. Return the best point and its loss."""
+    best, lowest = (start := start.detach()), [math.inf]
 
-    A well-scaled problem may also stop once ``patience`` evaluations in a row gain less than a third of that.
-    """
-    point = start.detach().clone(memory_format=torch.contiguous_format).requires_grad_()
-    optimizer = torch.optim.LBFGS([point], max_iter=10, max_eval=25, history_size=20, line_search_fn="strong_wolfe")
-    best, lowest = start.detach(), [math.inf]
-
-    def closure() -> Tensor:
+    def evaluate(point: Tensor) -> tuple[float, np.ndarray]:
         nonlocal best
-        optimizer.zero_grad()
-        value = loss(point)
-        if not value.isfinite():
+        if not (value := loss(point.requires_grad_())).isfinite():
             raise FloatingPointError
-        if value.item() < lowest[-1]:
-            best = point.detach().clone()
+        best = point.detach() if value.item() < lowest[-1] else best
         lowest.append(min(lowest[-1], value.item()))
-        if patience and len(lowest) > patience and lowest[-1 - patience] - lowest[-1] < tolerance / 3:
+        if len(lowest) > patience and lowest[-1 - patience] - lowest[-1] < tolerance:
             raise StopIteration
-        value.backward()
-        return value.detach()
+        return value.item(), torch.autograd.grad(value, point)[0].flatten().double().numpy()
 
-    for _ in range(math.ceil(max_iterations / 10)):
-        before = lowest[-1]
-        try:
-            optimizer.step(closure)
-        except (FloatingPointError, torch.linalg.LinAlgError, StopIteration):
-            break  # if the line search left the domain, the best point so far stands
-        if before - lowest[-1] < tolerance:
-            break
+    # If the line search leaves the domain, the best point so far stands.
+    with suppress(FloatingPointError, torch.linalg.LinAlgError, StopIteration):
+        first = evaluate(start.clone())
+        # SciPy's first step has length 1. In this unit no entries of it add up to more than that.
+        unit = float(np.linalg.norm(first[1]) / max(1, np.abs(first[1]).sum()))
+
+        def at(step: np.ndarray) -> tuple[float, np.ndarray]:
+            moved = start + torch.from_numpy(unit * step).to(start).view(start.shape)
+            value, gradient = evaluate(moved) if step.any() else first
+            return value, unit * gradient
+
+        options = {"maxiter": max_iterations, "maxcor": 20, "ftol": 0, "gtol": 0}
+        optimize.minimize(at, np.zeros(start.numel()), jac=True, method="L-BFGS-B", options=options)
     return best, lowest[-1]

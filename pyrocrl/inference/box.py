@@ -36,8 +36,7 @@ class Box(Evidence):
     def __call__(self, temperature: float) -> None:
         frame, white = sample_frame(self.white.shape[1]), self.white
         white = white if temperature == self.temperatures[-1] else white[..., : max(200, _SOFT_ROWS // len(white))]
-        values = (frame.T / temperature) @ white
-        log_ranges = (temperature * (_soft_maximum(values) + _soft_maximum(-values))).log().mean(0)
+        log_ranges = _soft_ranges(frame.T, white, temperature).log().mean(0)
         pyro.factor("independent_support", white[:, 0].numel() * (frame.slogdet().logabsdet - log_ranges.sum()))
 
 
@@ -55,7 +54,16 @@ def smallest_box(codes: Tensor, groups: Tensor | None = None) -> Tensor:
     return whitener @ (frame / frame.norm(dim=0))
 
 
-def _soft_maximum(values: Tensor) -> Tensor:
-    """Log-sum-exp over the last axis, with negligible terms clipped: subnormal floats are very slow."""
-    peak = values.detach().amax(-1, keepdim=True)
-    return (values - peak).clamp_min(-30).exp().sum(-1).log() + peak.squeeze(-1)
+def _soft_ranges(directions: Tensor, white: Tensor, temperature: float) -> Tensor:
+    """The soft maximum less the soft minimum along each direction, ``(groups, directions)``.
+
+    The gradient of a log-sum-exp is the softly extreme point, so no graph over the rows is needed.
+    """
+    with torch.no_grad():
+        values = torch.cat([directions, -directions]) / temperature @ white
+        peak = values.amax(-1, keepdim=True)
+        weights = values.sub_(peak).clamp_min_(-30).exp_()  # subnormal floats are very slow
+        total = weights.sum(-1, keepdim=True)
+        high, low = (weights @ white.mT / total).chunk(2, 1)
+        ranges = temperature * sum((total.log() + peak)[..., 0].chunk(2, 1))
+    return ranges + ((directions - directions.detach()) * (high - low)).sum(-1)

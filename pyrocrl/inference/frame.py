@@ -1,7 +1,7 @@
 """The one optimiser of frames: the mode of a Pyro program, by annealed L-BFGS from several starts."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import pyro
 import torch
 from pyro import poutine
+from pyro.distributions.util import scale_and_mask
+from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import biject_to
@@ -19,12 +21,26 @@ from pyrocrl.models.evidence import Evidence
 # Budgets: the iterations at one temperature, and the rounds of discrete moves.
 _MAX_ITERATIONS = 100
 _MAX_MOVES = 6
-# Ten iterations that gain fewer nats than this end a descent.
+# Potentials within this many nats are the same. Ten evaluations that gain a third of it end a descent.
 _TOLERANCE = 0.3
-# So do this many evaluations that gain a third of that.
-_PATIENCE = 10
 
 Program = Callable[..., Any]
+
+
+class _LogJoint(Messenger):
+    """Give sites their ``values``, and add up the log-densities. A trace would take longer than a small program."""
+
+    def __init__(self, values: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.values, self.total = values, torch.zeros(())
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["name"] in self.values:
+            msg["value"], msg["is_observed"] = self.values[msg["name"]], True
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        if not site_is_subsample(msg):
+            self.total = self.total + scale_and_mask(msg["fn"].log_prob(msg["value"]), msg["scale"], msg["mask"]).sum()
 
 
 class Potential:
@@ -46,11 +62,12 @@ class Potential:
         self.start = torch.cat([part.flatten() for part in parts.values()])
 
     def __call__(self, vector: Tensor) -> Tensor:
-        raw, sites = self._split(vector), self.sites(vector)
-        with pyro.validation_enabled(False):
-            total: Any = poutine.trace(poutine.condition(self.program, sites)).get_trace().log_prob_sum()
+        raw = self._split(vector)
+        sites = {name: self.maps[name](part) for name, part in raw.items()}
+        with pyro.validation_enabled(False), _LogJoint(sites) as joint:
+            self.program()
         bent = [name for name in sites if sites[name] is not raw[name]]
-        return -total - sum(self.maps[name].log_abs_det_jacobian(raw[name], sites[name]).sum() for name in bent)
+        return -joint.total - sum(self.maps[name].log_abs_det_jacobian(raw[name], sites[name]).sum() for name in bent)
 
     def sites(self, vector: Tensor) -> dict[str, Tensor]:
         return {name: self.maps[name](part) for name, part in self._split(vector).items()}
@@ -92,14 +109,15 @@ def find_mode(*programs: Program, start: Mapping[str, Tensor] | None = None) -> 
     """Maximise the joint density of a program's latent sites, or that of the best of several rival programs.
 
     Each start descends through the program's temperatures, and then through its discrete moves. With several
-    temperatures only the best start takes the last one. A given ``start`` replaces the programs' own.
+    temperatures only the best start takes the last one. A given ``start`` replaces the programs' own. It is taken to
+    be near the mode, and descends through the last two only.
     """
     evidence = [each if isinstance(each, Evidence) else _Plain(each) for each in programs]
     with torch.enable_grad():
         trials = [
             _with_moves(mode, each.temperatures[:-1] or each.temperatures)
             for each in evidence
-            for mode in _annealed(each, each.starts() if start is None else [start])
+            for mode in _annealed(each, start)
         ]
         best = min(trials, key=lambda mode: mode.potential)
         if len(temperatures := best.program.temperatures) > 1:
@@ -107,9 +125,10 @@ def find_mode(*programs: Program, start: Mapping[str, Tensor] | None = None) -> 
     return best
 
 
-def _annealed(program: Evidence, starts: Sequence[Mapping[str, Tensor]]) -> list[Mode]:
+def _annealed(program: Evidence, start: Mapping[str, Tensor] | None) -> list[Mode]:
     """Starts that reach the same potential have met, and only one of them goes on."""
-    for temperature in program.temperatures[:-1] or program.temperatures:
+    starts, soft = program.starts() if start is None else [start], program.temperatures[:-1] or program.temperatures
+    for temperature in soft if start is None else soft[-1:]:
         found = sorted((_descend(program, sites, temperature) for sites in starts), key=lambda mode: mode.potential)
         modes = found[:1] + [mode for last, mode in pairwise(found) if mode.potential - last.potential > _TOLERANCE]
         starts = [mode.sites for mode in modes]
@@ -131,5 +150,5 @@ def _descend(program: Evidence, start: Mapping[str, Tensor], temperature: float)
     def loss(step: Tensor) -> Tensor:
         return potential(potential.start + sizes * step)
 
-    step, value = minimize(loss, torch.zeros_like(sizes), _MAX_ITERATIONS, _TOLERANCE, _PATIENCE)
+    step, value = minimize(loss, torch.zeros_like(sizes), _MAX_ITERATIONS, _TOLERANCE / 3, 10)
     return Mode(program, potential.sites(potential.start + sizes * step), value)

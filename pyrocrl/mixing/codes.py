@@ -83,7 +83,7 @@ def _solve(x: Tensor, fitting: Tensor, latent_dim: int, degree: int, trusted: Te
     width = int(varying.sum())
     few_columns = latent_dim < width < terms - 1 and terms * width <= MAX_COEFFICIENTS
     if few_columns and errors[fitting].median() > _CLOSE_ENOUGH:
-        rows = core[:_SURFACE_ROWS]
+        rows = core[: min(_SURFACE_ROWS, 30 * terms)]
         surface = project(x[:, varying], fit_surface(x[rows][:, varying], values[rows], degree), degree)
         # Free codes can always absorb some noise, and bend to do so. Only a large gain shows real curvature.
         if surface.errors[fitting].median() < 0.2 * errors[fitting].median():

@@ -1,6 +1,7 @@
 """Polynomial mixing among nuisance. The signatures pick the factors' subspace in a wide code; variance does not."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from pyrocrl.inference.crossfit import cross_fit
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.newton import laplace
 from pyrocrl.inference.readout import Readout
-from pyrocrl.inference.training import FitOptions
+from pyrocrl.inference.training import FitOptions, Schedule
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
 from pyrocrl.mixing.base import Examination, Guidance, start_rows
@@ -33,6 +34,10 @@ class WideMixing(PolynomialMixing):
     def holds_encoder(self, signatures: Guidance) -> bool:
         """Reconstruction would trade a faint factor for strong nuisance."""
         return True
+
+    def schedule(self, row_size: int, options: FitOptions) -> Schedule:
+        """SVI cannot move the factors here, so it ends once the noise changes by less than 1%."""
+        return replace(super().schedule(row_size, options), tolerance=0.1 + 0.01 * row_size, num_decays=1)
 
     def should_refine(self, fit: Fit, rows: Rows) -> bool:
         return fit.guide.refines == "all"
@@ -117,7 +122,8 @@ class WideMixing(PolynomialMixing):
             some = rows[usable & ~held][:128].flat()
             spread = laplace(model, guide.guess(read(some.x), some.given), read(some.x), some.given, 1).scale_tril
             guide.shared_spread.copy_(torch.linalg.cholesky((spread @ spread.mT).double().mean(0)))
-        return self._encoded(fit, inputs), usable
+        found = self._encoded(fit, inputs) if guide.refines == "all" else codes.values
+        return found.reshape(*rows.x.shape[:-1], -1), usable
 
     def _make_decoder(self) -> nn.Module:
         return NuisanceDecoder(self.latent_dim, self.spec.num_columns, self.degree, self.nuisance_dim)

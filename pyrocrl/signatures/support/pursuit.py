@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from pyrocrl.diagnostics.tolerances import MIN_FLATNESS
-from pyrocrl.inference.box import smallest_box
+from pyrocrl.inference.box import Box
+from pyrocrl.inference.frame import find_mode
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.signatures.subspace import without_functions_of
@@ -74,7 +75,8 @@ def _with_partner(codes: Tensor, found: Tensor) -> Tensor | None:
     lopsided = torch.stack([part.mean() for part in ends]).square().mean() > 0.15
     if lopsided or max(ends[0].square().mean(), ends[-1].square().mean()) > 0.6:
         return None
-    faces = normalize(pair @ smallest_box(codes @ pair), dim=0)
+    diagonals = {"frame": torch.tensor([[1.0, 1.0], [0.6, -0.6]])}
+    faces = normalize(pair @ find_mode(Box.of(codes @ pair), start=diagonals).frame, dim=0)
     # Two slight tilts of one flat direction are flat too, but they correlate closely.
     apart = (faces[:, 0] @ faces[:, 1]).abs() < 0.85
     return faces if apart and (flatness_of(codes @ faces) > MIN_FLATNESS).all() else None
