@@ -15,6 +15,7 @@ from pyrocrl.diagnostics.tolerances import MIN_FORM_GAIN
 from pyrocrl.dynamics.em import Assignment, Regression, by_stretch
 from pyrocrl.dynamics.fitting import SEARCH_STEPS, Found, Plan, candidate, finish, search_regimes
 from pyrocrl.dynamics.forms import noise_floor, simplest, with_subjects, with_tails_and_lags
+from pyrocrl.dynamics.refits import found_again
 from pyrocrl.dynamics.residuals import residuals
 from pyrocrl.dynamics.segmenters import Segmenter
 from pyrocrl.dynamics.steps import CHECKED_STEPS, Steps, usual_length
@@ -54,7 +55,7 @@ def choose_regimes(steps: Steps, count: int | None, plan: Plan, form: bool, subj
         range(least, max(least, min(_MAX_REGIMES, len(steps) // 20)) + 1) if count is None else range(count, count + 1)
     )
     provisional = max(counts[0], min(_PROVISIONAL_REGIMES, counts[-1]))
-    found, evidence, table = search_regimes(steps, provisional, plan, (0, 1)), None, None
+    found, evidence, table, agreement = search_regimes(steps, provisional, plan, (0, 1)), None, None, None
     try:
         found.run.raise_if_interrupted()
         found, tried = _choose_form(found, form, subjects)
@@ -70,9 +71,10 @@ def choose_regimes(steps: Steps, count: int | None, plan: Plan, form: bool, subj
         if count is None:
             count, evidence = _choose_count(found.steps, counts, found.plan)
         found = search_regimes(found.steps, count, found.plan, earlier=found if count == provisional else None)
+        agreement = found_again(found) if count > 1 and found.run.status != "interrupted" else None
     except KeyboardInterrupt:
         found.run.status, evidence = "interrupted", None
-    return Chosen(*finish(found), found.steps.population, evidence, table)
+    return Chosen(*finish(found), found.steps.population, evidence, table, agreement=agreement)
 
 
 def _choose_form(found: Found, form: bool, subjects: bool) -> tuple[Found, list[Found]]:

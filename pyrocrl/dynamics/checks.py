@@ -131,7 +131,12 @@ def assess_regimes(prior: MarkovSwitching, steps: Steps, names: Sequence[str], l
     if transitions.lags and whole.sum() > 50 and not lasting:
         checks.append(_markov(posterior.filtered - chain.expected(evidence), past, whole))
     if lasting and not transitions.lags:
-        checks += _abrupt(transitions, steps, chain.viterbi(evidence), names)
+        for k, share in enumerate(jumps(transitions, steps, chain.viterbi(evidence))):
+            finding = (
+                f"The readings slide in and out of {names[k]} without a jump, so it may be only a part of a drift."
+            )
+            remedy = "Remove the drift."
+            checks.append(Check("The switches are abrupt", names[k], share, MIN_JUMP, False, finding, remedy, [k]))
     return Assessment(claims, checks, [CAVEAT])
 
 
@@ -155,12 +160,16 @@ def residual_checks(found: Residuals, columns: Sequence[str], lasting: bool) -> 
     ]
 
 
-def agreement_checks(agreement: Tensor, names: Sequence[str]) -> list[Check]:
-    finding = "Refits at half and at twice the time scale divide the steps of {} otherwise."
-    return [
-        Check("Other segmenters agree", name, max(0, value), MIN_AGREEMENT, False, finding.format(name), _LABEL, [k])
-        for k, (name, value) in enumerate(zip(names, agreement.tolist(), strict=True))
-    ]
+def agreement_checks(agreement: Tensor, names: Sequence[str], lasting: bool) -> list[Check]:
+    """The theorem holds for all regimes or for none. Those that are ``lasting`` rest on their own refits."""
+    refits = "Refits at half and at twice the time scale" if lasting else "Refits on each half of the steps"
+    advice, checks = _LABEL if lasting else "Lower num_regimes, or add steps.", []
+    for k, (name, value) in enumerate(zip(names, agreement.clamp_min(0).tolist(), strict=True)):
+        finding, bearing = f"{refits} divide the steps of {name} otherwise.", [k] if lasting else None
+        checks.append(
+            Check("A refit finds the same regime", name, value, MIN_AGREEMENT, False, finding, advice, bearing)
+        )
+    return checks
 
 
 def identity_checks(weights: Tensor, steps: Steps, names: Sequence[str]) -> list[Check]:
@@ -212,8 +221,9 @@ def _least_use(steps: Steps) -> float:
     return max(10.0, MIN_REGIME_SHARE * len(steps))
 
 
-def _abrupt(transitions: Transitions, steps: Steps, path: Tensor, names: Sequence[str]) -> list[Check]:
-    """The median share of the way between two regimes' levels that the steps around a switch cover.
+@torch.no_grad()
+def jumps(transitions: Transitions, steps: Steps, path: Tensor) -> list[float]:
+    """For each regime, the median share of the way between two levels that the steps around a switch cover.
 
     A drift can be cut into high and low just as stably as two states can, but it has no jump at the cut. Levels
     within the noise of each other are not what tells their regimes apart, and count as a whole jump.
@@ -225,12 +235,8 @@ def _abrupt(transitions: Transitions, steps: Steps, path: Tensor, names: Sequenc
     axis = torch.linalg.solve((scales @ scales.mT)[new] + (scales @ scales.mT)[old], way)
     jump = steps.values[switches + _AROUND - 1] - steps.values[switches - _AROUND]
     distances = (way * axis).sum(1)
-    shares, checks = ((jump * axis).sum(1) / distances).where(distances > 1, 1), []
-    for k, name in enumerate(names):
-        share = max(0.0, float(shares[(old == k) | (new == k)].median().nan_to_num()))
-        finding = f"The readings slide in and out of {name} without a jump, so it may be only a part of a drift."
-        checks.append(Check("The switches are abrupt", name, share, MIN_JUMP, False, finding, "Remove the drift.", [k]))
-    return checks
+    shares = ((jump * axis).sum(1) / distances).where(distances > 1, 1)
+    return [max(0.0, float(shares[(old == k) | (new == k)].median().nan_to_num())) for k in range(len(levels))]
 
 
 def _curves(past: Tensor, whole: Tensor, num_rows: int) -> Tensor:

@@ -1,6 +1,6 @@
 """A switching model and its guide, and the way from a user's sequences to the states that follow its regimes."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import DataSpec
 from pyrocrl.io.stored import Observations, read
 from pyrocrl.mixing.selection import make_mixing
-from pyrocrl.models.switching import LatentSwitchingModel, MarkovSwitching, SwitchingModel
+from pyrocrl.models.switching import LatentSwitchingModel, MarkovSwitching, SwitchingModel, TemperedSwitching
 from pyrocrl.models.transitions import Transitions
 from pyrocrl.models.windows import WindowSwitching
 from pyrocrl.signatures import Factors, Identification, Signature
@@ -105,7 +105,9 @@ class Regimes:
     names
         The labels that name the first of them.
     agreement
-        Where they were made to last, how well refits found each.
+        How well refits found each.
+    temperatures
+        Where they were made to last, those of `TemperedSwitching`.
     offsets, gains
         The calibration of the subjects in training.
     """
@@ -119,12 +121,13 @@ class Regimes:
     offsets: pd.DataFrame | None = None
     gains: pd.DataFrame | None = None
     candidates: pd.DataFrame | None = None
+    temperatures: Sequence[float] | None = None
 
 
 class SequenceFit:
     """The programs of `pyrocrl.SwitchingDynamics`. Under a latent state, ``coder`` is the `Fit` of single steps.
 
-    A ``segmenter``, if there is one, says which regime a step is in, and the model what happens there.
+    A ``segmenter``, if there is one, is the law of levels or windows by which regimes that last were searched for.
     """
 
     model: Any
@@ -172,9 +175,15 @@ class SequenceFit:
         return self.model.prior
 
     @property
-    def finder(self) -> MarkovSwitching:
-        """The law under which regimes are inferred."""
+    def summary(self) -> MarkovSwitching:
+        """The law under which the regimes were searched for."""
         return self.prior if self.segmenter is None else self.segmenter.prior
+
+    @property
+    def finder(self) -> MarkovSwitching:
+        """The law under which regimes are inferred. In files of formats 3 and 4 a segmenter does that alone."""
+        temperatures = self.regimes.temperatures
+        return self.summary if temperatures is None else TemperedSwitching(self.prior, self.summary, temperatures)
 
     @property
     def weights(self) -> nn.Module:
@@ -198,7 +207,7 @@ class SequenceFit:
         return list(map(str, self.regime_labels))
 
     def get_state(self) -> dict[str, Any]:
-        programs = [self.prior] + [self.finder] * (self.segmenter is not None)
+        programs = [self.prior] + [self.summary] * (self.segmenter is not None)
         return {
             "spec": self.spec.get_state(),
             "record": vars(self.record),
@@ -209,7 +218,7 @@ class SequenceFit:
                 {"stages": each.stages, **{name: getattr(each.transitions, name) for name in _FORM}}
                 for each in programs
             ],
-            "window": [self.finder.size, *self.finder.axes.shape] if isinstance(self.finder, WindowSwitching) else None,
+            "window": [last.size, *last.axes.shape] if isinstance(last := self.summary, WindowSwitching) else None,
             "population": None if self.population is None else vars(self.population),
         }
 
@@ -278,7 +287,7 @@ class SequenceFit:
     def codes(self, data: Loaded) -> Steps:
         """`raw_states` with the gaps filled, and the subjects calibrated."""
         steps = replace(self.fillers["states"](self.raw_states(data), data.lengths), **data.known)
-        return steps if self.population is None else self.population.calibrate(steps, self.finder)
+        return steps if self.population is None else self.population.calibrate(steps, self.summary)
 
     @torch.no_grad()
     def states(self, data: Loaded, look_ahead: bool = True) -> Steps:

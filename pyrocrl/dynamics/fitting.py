@@ -147,9 +147,11 @@ def search_regimes(
     return Found(plan, steps, prior, problem, best, run)
 
 
-def candidate(steps: Steps, num_regimes: int, plan: Plan, turns: Sequence[int] | None = (0, 1)) -> Found:
+def candidate(
+    steps: Steps, num_regimes: int, plan: Plan, turns: Sequence[int] | None = (0, 1), earlier: Found | None = None
+) -> Found:
     """A search that is good enough to compare by. Ctrl-C abandons it, since half of one cannot be compared."""
-    found = search_regimes(steps, num_regimes, plan, turns)
+    found = search_regimes(steps, num_regimes, plan, turns, earlier)
     found.run.raise_if_interrupted()
     return found
 

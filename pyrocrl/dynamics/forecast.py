@@ -30,7 +30,7 @@ def forecasts(
     prior, results, lags = fit.prior, [], fit.plan.lags
     coming, member = _read_coming(fit, covariates, steps, len(states.lengths)), owners(prior.stage_counts)
     laws = states.chain(fit.finder).last_stages(states.evidence(fit.finder))
-    if fit.segmenter is not None:  # it knows nothing of stages
+    if laws.shape[1] < len(member):  # the segmenter of an earlier format knows nothing of stages
         laws = laws[:, member] / member.bincount()[member]
     matrices = chain_draws(fit.record, num_samples).values.get("transition")
     ends = states.lengths.cumsum(0).tolist()

@@ -22,6 +22,7 @@ from pyrocrl.dynamics.graphs import edge_strengths
 from pyrocrl.dynamics.options import check_known, check_switching_data, check_switching_options, least_lags
 from pyrocrl.dynamics.own import OwnTransitions, fit_own, own_options
 from pyrocrl.dynamics.steps import Steps, split_windows
+from pyrocrl.dynamics.tempering import temperatures
 from pyrocrl.fitting.description import describe_columns
 from pyrocrl.fitting.run import fit_rows
 from pyrocrl.fitting.session import Outcome, run_fit
@@ -94,10 +95,9 @@ def _fit(fit: SequenceFit, data: Loaded, options: Mapping[str, Any]) -> Outcome:
     history = pd.DataFrame(run.history)
     fit.record.history = history.assign(restart=0, kept=history.index == history["loss"].idxmin())
     _record_subjects(fit, states := fit.states(data), data)
-    findings = _describe(fit, states, run)
+    findings, weights = _describe(fit, states, run)
     some = slice(None, None, 1 + len(states) // fit.spec.affordable_rows(SEARCH_STEPS, 1))
-    factors = states.values if fit.latent_dim else states.posterior(fit.finder).smoothed
-    fit.record.description = describe_columns(factors[some], read(data.x[some]))
+    fit.record.description = describe_columns((states.values if fit.latent_dim else weights)[some], read(data.x[some]))
     return Outcome(fit, run.status, findings)
 
 
@@ -157,32 +157,34 @@ def _train_jointly(fit: SequenceFit, data: Loaded, states: Steps, options: FitOp
     return per_step(run, size)
 
 
-def _describe(fit: SequenceFit, states: Steps, run: Run) -> list[str]:
-    """Order the unnamed regimes by use, and find the durations and graphs. Return what the user should be warned of."""
-    weights, named = states.posterior(fit.finder).smoothed, len(fit.regimes.names)
+def _describe(fit: SequenceFit, states: Steps, run: Run) -> tuple[list[str], Tensor]:
+    """Order the unnamed regimes by use, and find the durations and graphs.
+
+    Return what the user should be warned of, and each step's regime probabilities.
+    """
+    weights, named = states.posterior(fit.summary).smoothed, len(fit.regimes.names)
     named = fit.regimes.count if isinstance(fit.prior.transitions, OwnTransitions) else named
     order = torch.cat([torch.arange(named), named + weights.sum(0)[named:].argsort(descending=True, stable=True)])
-    use, seen = weights.sum(0)[order], replace(states, labels=None)
+    weights, seen = weights[:, order], replace(states, labels=None)
     fit.prior.reorder(order)
-    if fit.segmenter is not None:
-        fit.finder.reorder(order)
-        states = replace(states, labels=states.path(fit.finder))
+    if lasting := fit.segmenter is not None:
+        fit.summary.reorder(order)
+        states = replace(states, labels=states.path(fit.summary))
     if fit.regimes.agreement is not None:
         fit.regimes.agreement = fit.regimes.agreement[order]
     if run.status != "interrupted":
         fit_durations(fit.prior, states)
         fit_switches(fit.prior, states)
-    describe = partial(edge_strengths, fit.prior.transitions, states, weights[:, order])
+    fit.regimes.temperatures = temperatures(fit.prior, fit.summary, states) if lasting else None
+    describe = partial(edge_strengths, fit.prior.transitions, states, weights)
     try:
         fit.regimes.strengths = describe(0 if run.status == "interrupted" else fit.plan.max_steps).numpy()
     except KeyboardInterrupt:
         fit.regimes.strengths, run.status = describe(0).numpy(), "interrupted"
     states, seen = (each.some(SEARCH_STEPS, 1000, fit.plan.lags) for each in (states, seen))
-    fit.record.sample = {"moves": effective_moves(fit.prior, states, use)}
-    if unused := (use < 2).nonzero().flatten().tolist():
-        return [
-            f"Regimes {listing(unused)} hold almost no steps. Lower num_regimes or, if they fit a glitch in the data, "
-            "mark those cells as NaN."
-        ]
-    found = assess_regimes(fit.finder, seen, fit.regime_names, fit.segmenter is not None)
-    return Assessment([], [check for check in found.checks if check.assumption == DISTINCT]).warnings()
+    fit.record.sample = {"moves": effective_moves(fit.prior, states, weights.sum(0))}
+    if unused := (weights.sum(0) < 2).nonzero().flatten().tolist():
+        advice = "Lower num_regimes or, if they fit a glitch in the data, mark those cells as NaN."
+        return [f"Regimes {listing(unused)} hold almost no steps. {advice}"], weights
+    found = assess_regimes(fit.summary, seen, fit.regime_names, lasting)
+    return Assessment([], [check for check in found.checks if check.assumption == DISTINCT]).warnings(), weights

@@ -17,6 +17,8 @@ from pyrocrl.models.windows import WindowSwitching, around
 WINDOW_DIM = 12
 # A least effect: the variance of a feature under which differences do not count, which is 3% of a spread.
 FEATURE_FLOOR = 1e-3
+# A prior: the share of the windows that lie within one stay.
+_STEADY = 0.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,13 +36,17 @@ class Segmenter:
 
     @classmethod
     def of_windows(cls, steps: Steps, num_regimes: int, plan: Plan, size: int) -> "Segmenter":
-        """A row is a window, and they lie a third of their size apart."""
+        """A row is a window, and they lie a third of their size apart.
+
+        Windows that straddle a switch are alike, and would take regimes of their own. So only steady ones are fitted.
+        """
         hop = max(1, size // 3)
         rows = (positions(steps.lengths) % hop == 0).nonzero()[:, 0]
         features, shares = around(steps.values, steps.observed.any(1), steps.lengths, rows, size)
         axes = torch.linalg.eigh(covariance(features)).eigenvectors[:, -WINDOW_DIM:]
         values, labels = (features @ axes).float(), None if steps.labels is None else steps.labels[rows]
-        seen = (shares >= shares.median() / 2).expand_as(values)
+        change = (values.roll(-1, 0) - values.roll(1, 0)).norm(dim=1, keepdim=True)
+        seen = ((shares >= shares.median() / 2) & (change <= change.quantile(_STEADY))).expand_as(values)
         windows = Steps(values, seen, torch.zeros_like(values), -(-steps.lengths // hop), labels=labels)
         priors = Priors(plan.priors.shrinkage, FEATURE_FLOOR)
         plan = replace(plan, dim=axes.shape[1], lags=0, covariate_dim=0, resolution=0.0, priors=priors)

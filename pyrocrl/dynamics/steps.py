@@ -9,7 +9,7 @@ from torch import Tensor
 from pyrocrl.geometry.chains import RegimePosterior
 from pyrocrl.geometry.semi_markov import Chain
 from pyrocrl.io.rows import Rows
-from pyrocrl.models.switching import MarkovSwitching, given_labels
+from pyrocrl.models.switching import MarkovSwitching, TemperedSwitching, given_labels
 from pyrocrl.models.transitions import lagged, past_of
 from pyrocrl.models.windows import WindowSwitching
 
@@ -94,6 +94,8 @@ class Steps:
 
     @torch.no_grad()
     def evidence(self, prior: MarkovSwitching) -> Tensor:
+        if isinstance(prior, TemperedSwitching):
+            return given_labels(prior.tempered(replace(self, labels=None).evidence), self.labels)
         if isinstance(prior, WindowSwitching):
             evidence = prior.step_evidence(self.values, self.observed.any(1), self.lengths, self.look_ahead)
             return given_labels(evidence, self.labels)

@@ -13,10 +13,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrocrl.diagnostics.tolerances import MIN_RHYTHM_GAIN
+from pyrocrl.diagnostics.tolerances import MIN_JUMP, MIN_RHYTHM_GAIN
+from pyrocrl.dynamics.checks import jumps
 from pyrocrl.dynamics.fitting import STUDENT_DF, Plan, candidate, fitted_to
 from pyrocrl.dynamics.forecast_score import ForecastScore
 from pyrocrl.dynamics.forms import possible_lags, simplest, with_subjects
+from pyrocrl.dynamics.refits import matches
 from pyrocrl.dynamics.search import merged, start
 from pyrocrl.dynamics.segmenters import WINDOW_DIM, Segmenter
 from pyrocrl.dynamics.steps import CHECKED_STEPS, Steps, usual_length
@@ -70,18 +72,22 @@ class LastingSearch:
             self.rows[each]["gain"] = float((found.scores - single.scores).nanmean())
         chosen = rivals[judged.index(simplest(judged, MIN_RHYTHM_GAIN))]
         # Windows blur the switches, so single steps are better wherever they explain most of each of the same regimes.
-        return rivals[-1] if _matches(chosen, rivals[-1]).min() ** 2 > 0.5 else chosen
+        return rivals[-1] if matches(chosen.weights, rivals[-1].weights).min() ** 2 > 0.5 else chosen
 
     def choose_count(self, segmenter: Segmenter, counts: range) -> tuple[int, list[Tensor]]:
         """Merge the most regimes down to the fewest. Return the best number, and each number's forecast scores.
 
-        A drift can be cut ever finer, and each cut helps to forecast it. So each regime has a price.
+        A drift can be cut ever finer, and each cut helps to forecast it. So each regime has a price, and levels that
+        the readings slide between are merged further.
         """
         crowded = start(problem := segmenter.found.problem, counts[-1], 0)
         stages = [crowded, *merged(problem, crowded, counts[0], one_by_one=True)]
-        scores = [self._forecast(segmenter.at(state)) for state in reversed(stages)]
-        price = _LEAST_REGIME_GAIN * _highest(scores)
-        return counts[choose([each - price * index for index, each in enumerate(scores)], 0)], scores
+        rivals = [segmenter.at(state) for state in reversed(stages)]
+        price = _LEAST_REGIME_GAIN * _highest(scores := list(map(self._forecast, rivals)))
+        chosen = choose([each - price * index for index, each in enumerate(scores)], 0)
+        while counts[chosen] > max(2, counts[0]) and _slides(rivals[chosen]):
+            chosen -= 1
+        return counts[chosen], scores
 
     def lasting(self, segmenter: Segmenter, duration: float) -> Segmenter:
         """From a low switch penalty, raise it until visits last about this long."""
@@ -94,8 +100,8 @@ class LastingSearch:
         return segmenter
 
     def agreement(self, segmenter: Segmenter) -> Tensor:
-        """How well a quicker and a slower refit find each regime: the lower of its two `_matches`."""
-        return torch.minimum(*(_matches(segmenter, self._rescaled(segmenter, factor)) for factor in (1 / 2, 2)))
+        """How well a quicker and a slower refit find each regime: the lower of its two `matches`."""
+        return torch.minimum(*(matches(segmenter.weights, self._rescaled(segmenter, by).weights) for by in (1 / 2, 2)))
 
     def best(self, candidates: list[Segmenter], least_share: float = _LEAST_FORECAST_GAIN) -> Segmenter:
         """The first that forecasts about as well as any."""
@@ -156,7 +162,7 @@ def _highest(scores: list[Tensor]) -> float:
     return max(0, *(float(each.mean()) for each in scores))
 
 
-def _matches(ours: Segmenter, theirs: Segmenter) -> Tensor:
-    """For each of our regimes, its indicator's highest correlation with one of theirs."""
-    size = ours.found.num_regimes
-    return torch.corrcoef(torch.cat([ours.weights, theirs.weights], 1).T)[:size, size:].nan_to_num().amax(1)
+def _slides(segmenter: Segmenter) -> bool:
+    if segmenter.axes is not None or segmenter.found.plan.lags:
+        return False
+    return min(jumps(segmenter.prior.transitions, segmenter.steps, segmenter.weights.argmax(1))) < MIN_JUMP

@@ -30,7 +30,7 @@ from pyrocrl.progress import stage
 @torch.no_grad()
 @stage("Testing the assumptions")
 def diagnose(fit: SequenceFit, whole: Loaded) -> Report:
-    prior, spec, regimes = fit.finder, fit.spec, fit.regime_names
+    prior, spec, regimes = fit.summary, fit.spec, fit.regime_names
     data = whole.first(CHECKED_STEPS // (10 if spec.image_shape else 1), fit.plan.lags)
     states = fit.states(data)
     with isolated():
@@ -39,7 +39,7 @@ def diagnose(fit: SequenceFit, whole: Loaded) -> Report:
         spread = spread.some(CHECKED_STEPS, 1000, fit.plan.lags)
         lasting = fit.segmenter is not None
         found, names = assess_regimes(prior, spread, regimes, lasting), regimes
-        weights = spread.posterior(prior).smoothed
+        weights = spread.posterior(fit.finder).smoothed
         left = residuals(fit.prior if isinstance(prior, WindowSwitching) else prior, spread)
         found.checks += identity_checks(weights, spread, regimes)
         found.caveats += beyond_theorem(fit.prior)
@@ -48,8 +48,8 @@ def diagnose(fit: SequenceFit, whole: Loaded) -> Report:
             if lasting or not left.are_noise:
                 found.checks += split_checks(weights, spread, regimes, lasting)
         if fit.regimes.agreement is not None:
-            found.checks += agreement_checks(fit.regimes.agreement, regimes)
-            found.caveats.append(COARSE)
+            found.checks += agreement_checks(fit.regimes.agreement, regimes, lasting)
+        found.caveats += [COARSE] * lasting
         if fit.latent_dim:
             names, sound = regimes + fit.state_names, all(check.passed for check in found.checks)
             finding, state = (
@@ -59,7 +59,7 @@ def diagnose(fit: SequenceFit, whole: Loaded) -> Report:
             found.checks[:0] = _decoder_checks(fit, data, states)
             found.checks.append(Check("The regimes are identified", "the state", sound, 0.5, False, finding, "", state))
             found.claims += [Claim(BLOCK, "Distinct regimes fix the state up to an affine map.")] * fit.latent_dim
-        smoothed = states.posterior(prior).smoothed
+        smoothed = states.posterior(fit.finder).smoothed
         sample = pd.DataFrame(smoothed.numpy(), columns=regimes)
         usable = (positions(states.lengths) >= fit.plan.lags).nonzero()[:, 0]
         some = usable[torch.randperm(len(usable))[: 2 * chunk_rows(spec.num_columns)]]
@@ -70,11 +70,7 @@ def diagnose(fit: SequenceFit, whole: Loaded) -> Report:
             spec.title,
             found,
             names,
-            best
-            if all(check.passed for check in found.checks)
-            else "none"
-            if fit.regimes.agreement is None
-            else found.level(False),
+            best if all(check.passed for check in found.checks) else found.level(False) if lasting else "none",
             basis=f"Based on {len(spread):,} of {len(whole.observed):,} steps, with an allowance for overfitting."
             + _beside_hmm(fit.regimes.candidates),
             num_draws=(num_draws := 100 if spec.image_shape else 250),

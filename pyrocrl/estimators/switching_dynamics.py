@@ -31,6 +31,7 @@ from pyrocrl.inference.isolation import isolated
 from pyrocrl.io.arrays import as_matrix, as_tensor
 from pyrocrl.io.options import as_seed, check_choice, check_count, check_level
 from pyrocrl.io.sequences import by_lengths
+from pyrocrl.models.switching import SwitchingModel
 
 
 @documented(CausalRepresentation, attributes_of=slice(0))
@@ -95,7 +96,9 @@ class SwitchingDynamics(Estimator):
     regime_names_
         Any labels, which name the first regimes, and then ``"regime 3"`` and so on.
     segmenter_, time_scale_evidence_
-        Where the regimes were made to last, the Pyro program that finds them, and the candidates for it.
+        Where the regimes were made to last, ``model_`` with the tempered evidence that finds them, and the candidates.
+    stability_
+        For each regime, how well refits find it again, as a correlation.
     offsets_, gains_
         Where subjects differ, a row for each that fitting saw.
     model_, guide_
@@ -401,6 +404,11 @@ class SwitchingDynamics(Estimator):
     def _attributes(self) -> dict[str, Any]:
         fit = self._fitted
         found, switch_weights = fit.regimes, None
+        stability = None
+        if found.agreement is not None:
+            stability = pd.Series(
+                found.agreement.clamp(0, 1), pd.Index(fit.regime_names, name="regime"), name="stability"
+            )
         if fit.layout.units is not None:
             weights = fit.prior.switch_weight.detach().numpy() / fit.layout.units[1][:, None]
             switch_weights = pd.DataFrame(
@@ -417,7 +425,8 @@ class SwitchingDynamics(Estimator):
             "lags_": fit.plan.lags,
             "latent_dim_": fit.latent_dim,
             "candidates_": found.candidates,
-            "segmenter_": fit.segmenter,
+            "segmenter_": fit.segmenter and SwitchingModel(fit.finder),
+            "stability_": stability,
             "time_scale_evidence_": found.time_scales,
             "offsets_": found.offsets,
             "gains_": found.gains,

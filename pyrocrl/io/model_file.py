@@ -20,7 +20,7 @@ from torch import Tensor
 from pyrocrl._version import __version__
 from pyrocrl.io.atomic import replacing
 
-FORMAT = 4
+FORMAT = 5
 # Types that text describes fully. A subclass stands before its base.
 _TEXT_TYPES: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
     "bytes": (bytes, bytes.hex, bytes.fromhex),

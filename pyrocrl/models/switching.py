@@ -1,7 +1,7 @@
 """Sequences whose dynamics switch between regimes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import pyro
@@ -194,6 +194,32 @@ class MarkovSwitching(nn.Module):
             states.append(state)
             regimes.append(regime)
         return Paths(torch.stack(states, 1), torch.stack(regimes, 1))
+
+
+class TemperedSwitching(MarkovSwitching):
+    """The chain and dynamics of ``prior``, with tempered evidence and that of a ``summary`` of the steps::
+
+        p(regimes | x) ~ p(regimes) * p(x | regimes) ** (1 / T[0]) * p(summary(x) | regimes) ** (1 / T[1])
+
+    One step's likelihood follows any slow level, so the summary adds where each regime lies and how much it moves.
+    The parameters are those of ``prior`` itself.
+    """
+
+    def __init__(self, prior: MarkovSwitching, summary: MarkovSwitching, temperatures: Sequence[float]) -> None:
+        nn.Module.__init__(self)
+        self.prior, self.summary, self.temperatures = prior, summary, temperatures
+        self.transitions, self.logits, self.stages = prior.transitions, prior.logits, prior.stages
+        self.start_loc, self.start_scale = prior.start_loc, prior.start_scale
+        if prior.transitions.covariate_dim:
+            self.switch_weight = prior.switch_weight
+
+    def evidence(
+        self, z: Tensor, observed: Tensor | None = None, doubt: Tensor | None = None, covariates: Tensor | None = None
+    ) -> Tensor:
+        return self.tempered(lambda law: law.evidence(z, observed, doubt, covariates))
+
+    def tempered(self, evidence: Callable[[MarkovSwitching], Tensor]) -> Tensor:
+        return evidence(self.prior) / self.temperatures[0] + evidence(self.summary) / self.temperatures[1]
 
 
 class SwitchingLaw(dist.TorchDistribution):

@@ -1,5 +1,7 @@
 """Recordings as they come: rhythms, rounding, glitches, subjects, covariates, labels, times and files."""
 
+import copy
+
 import arviz as az
 import numpy as np
 import pandas as pd
@@ -84,6 +86,25 @@ def test_a_segmented_fit_reloads_and_answers_every_query(lasting, tmp_path):
     assert lasting.forecast(X, 3)[0].regimes[0].argmax() == lasting.predict(X)[0][-1]
     assert lasting.predict(X[:2])[0].shape == (2,)
     assert pyro.poutine.trace(lasting.segmenter_).get_trace(**lasting.prepare(X)).log_prob_sum().isfinite()
+
+
+def test_one_chain_and_one_law_serve_every_query(lasting):
+    X, regimes = lasting.sample(4000, return_regimes=True, random_state=0)
+    assert (lasting.predict(X)[0] == regimes).mean() > 0.9
+    assert set(lasting.model_.parameters()) < set(lasting.segmenter_.parameters())
+    X = gaits(1)[0][:600]
+    now = lasting.predict_proba(X, kind="filtered")[0][-1]
+    np.testing.assert_allclose(lasting.forecast(X)[0].regimes[0], now @ lasting.transition_matrix_, atol=0.01)
+
+    changed = copy.deepcopy(lasting)
+    changed.model_.prior.logits.data.fill_diagonal_(300)
+    assert len(changed.segments(X := gaits(1)[0])) < len(lasting.segments(X)) / 2
+
+
+def test_regimes_are_claimed_only_if_refits_find_them(plain):
+    right, crowded = (linear(count, lags=1).fit(plain[0]) for count in (2, 4))
+    assert crowded.stability_.min() < 0.9 < right.stability_.min()
+    assert "Refits on each half" in failed(crowded.diagnose(plain[0]))
 
 
 def test_ctrl_c_among_the_candidates_keeps_the_first_fit(monkeypatch):
