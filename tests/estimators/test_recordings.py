@@ -97,10 +97,12 @@ def test_one_chain_and_one_law_serve_every_query(lasting):
     np.testing.assert_allclose(lasting.forecast(X)[0].regimes[0], now @ lasting.transition_matrix_, atol=0.01)
 
     changed = copy.deepcopy(lasting)
-    changed.model_.prior.logits.data.fill_diagonal_(300)
-    assert len(changed.segments(X := gaits(1)[0])) < len(lasting.segments(X)) / 2
+    changed.model_.prior.logits.data.zero_()
+    changed.model_.prior.stages = ()
+    assert len(changed.segments(X)) > 2 * len(lasting.segments(X))
 
 
+@pytest.mark.filterwarnings("ignore:.*have the same dynamics")
 def test_regimes_are_claimed_only_if_refits_find_them(plain):
     right, crowded = (linear(count, lags=1).fit(plain[0]) for count in (2, 4))
     assert crowded.stability_.min() < 0.9 < right.stability_.min()
