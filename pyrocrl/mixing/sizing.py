@@ -145,9 +145,9 @@ def choose_size(
             if (hopeful or power == 1) and explains(dim, power):
                 while (dim + 1, power) in candidates and lacks_factor(dim, power):
                     dim += 1
-                # A curve with directions that nothing shows must beat the line that spans just what is seen.
+                # A curve with directions that nothing shows gives way to the line that spans just what is seen.
                 lavish = 1 in powers and dim + 1 == rank < min(span(dim, power), top + 1)
-                if lavish and explains(rank, 1) and shares[rank, 1] < shares[dim, power]:
+                if lavish and explains(rank, 1):
                     return rank, 1
                 # Columns with a little noise in common add a direction or two that is no factor's.
                 lower = power - 1 in powers and rank <= span(dim, power - 1) + 2 and explains(dim, power - 1)
