@@ -11,11 +11,9 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from pyrocrl.budgets import FEW_ROWS, MAX_CELLS
 from pyrocrl.diagnostics.checks import UNIDENTIFIED, Assessment, Claim
 from pyrocrl.diagnostics.report import Picture
 from pyrocrl.geometry.subspaces import orthonormal
-from pyrocrl.inference.dependence import with_units
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.inference.fit import Fit
 from pyrocrl.io.labels import MIN_LABEL_ROWS, check_sizes
@@ -33,7 +31,7 @@ from pyrocrl.signatures.folds import assess_on_folds, refitted_factors
 from pyrocrl.signatures.inputs import rows_for, search_together
 from pyrocrl.signatures.measured import Measured
 from pyrocrl.signatures.merging import Part, combined, completed, merged, places
-from pyrocrl.signatures.refits import NUM_REFITS, Solver, agreement, components_again, refit_errors
+from pyrocrl.signatures.refits import NUM_REFITS, Solver, agreement, components_again, refit_errors, refit_rows
 
 _BENT = Claim(
     UNIDENTIFIED,
@@ -174,9 +172,8 @@ class Combination:
     @stage("Refitting")
     def stability(self, fit: Fit, rows: Rows) -> Tensor:
         """Each factor's correlation with itself as other rows find it, by the signature that finds it most surely."""
-        rows = rows[rows.some(min(FEW_ROWS, MAX_CELLS // self.mixing.spec.num_columns))]
-        z = fit.factors(rows)
-        rows = with_units(rows, z if z.dim() == 2 else z[:, 0])
+        rows = refit_rows(rows, fit.factors(rows))
+        z, rows = rows.get("z"), rows.having(z=None)
         stability = components_again(z, rows, [j for j in range(z.shape[-1]) if j not in self._claimed])
         searched = self.mixing.found_again(fit, rows, self)
         for each, columns in self._pairs():
@@ -186,7 +183,8 @@ class Combination:
             else:
                 scale = factors.z.flatten(0, -2).std(0)
                 solver = self._solver(each, error=None if factors.error is None else factors.error / scale.outer(scale))
-                found = agreement(factors.z, refitted_factors(each, factors, solver))[own]
+                found = each.found.evidence.get("stability")
+                found = (agreement(factors.z, refitted_factors(each, factors, solver)) if found is None else found)[own]
                 found = found if searched is None else found.minimum(agreement(z, searched)[columns][own])
             places = [columns[j] for j in own]
             stability[places] = stability[places].maximum(found)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from pyrocrl.budgets import FEW_ROWS, MAX_CELLS
 from pyrocrl.diagnostics.checks import Check
 from pyrocrl.diagnostics.tolerances import MIN_AGREEMENT
 from pyrocrl.geometry.linear import covariance, inverse_root
@@ -23,6 +24,13 @@ Solver = Callable[[Tensor, Rows, Tensor], Sequence[Tensor]]
 
 def standardize(z: Tensor) -> Tensor:
     return (z - z.mean(0)) / z.std(0, correction=0).clamp_min(1e-12)
+
+
+def refit_rows(rows: Rows, z: Tensor) -> Rows:
+    """As many of the rows as refits can afford, with their factors ``z`` and the units that a fold keeps whole."""
+    rows = rows.having(z=z)
+    rows = rows[rows.some(min(FEW_ROWS, MAX_CELLS // rows.x.shape[1:].numel()))]
+    return with_units(rows, rows.get("z") if z.dim() == 2 else rows.get("z")[:, 0])
 
 
 def found_again(solve: Solver, z: Tensor, rows: Rows, blocks: Blocks) -> Tensor:

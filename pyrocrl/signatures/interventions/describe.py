@@ -106,6 +106,11 @@ def describe(
         chance = probable_edges(replace(found.program, parents=edges))
         edges = _acyclic(chance) & (found.program.edge_odds(chance > 0.5) > 0)
     kinds, probability = found.program.kinds, found.program.target_probabilities()
+    if "lost_edges" in evidence:  # a label that acts keeps a target, and what the user declared stands
+        lost = evidence["lost_targets"] & ~targets & (kinds * ~evidence["lost_targets"]).any(1, keepdim=True)
+        kinds, probability = kinds * ~lost, probability.where(~lost, probability.clamp_max(_UNDETERMINED))
+        lost = evidence["lost_edges"] & ~required
+        edges, chance = edges & ~lost, chance.where(~lost, chance.clamp_max(_UNDETERMINED))
     if final and movable.any():
         found = Solved(found.frame, replace(found.program, parents=edges, searches=False)).climbed(movable)
     factors = _standardized(factors.turned(found.frame.float()), flip=False)

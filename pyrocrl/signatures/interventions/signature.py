@@ -37,6 +37,7 @@ from pyrocrl.signatures.interventions.imperfect import with_supports
 from pyrocrl.signatures.interventions.non_responders import responses
 from pyrocrl.signatures.interventions.pools import is_screen, large_labels
 from pyrocrl.signatures.interventions.programmes import is_diffuse, programme_frame, sparse_frame, sparse_unhit
+from pyrocrl.signatures.interventions.refits import refit_evidence
 from pyrocrl.signatures.interventions.solve import Solved, first_guess, solve
 from pyrocrl.signatures.interventions.starts import from_noise_axes
 from pyrocrl.signatures.interventions.subspace_search import codes_from_experiments
@@ -218,6 +219,12 @@ class Interventions(Signature):
     def start_prior(self, factors: Factors) -> nn.Module:
         factors.prior.kinds.copy_(self.found.evidence["kinds"])
         return self._describe(factors, final=False) if self.setting.init == "geometric" else factors.prior
+
+    def review(self, factors: Factors) -> Identification:
+        """Refits of the experiments alone cannot judge a frame that other signatures helped with."""
+        if "parents" not in self.found.evidence or {"settled", "programmes"} & {*self.found.evidence}:
+            return self.found
+        return self.found.having(**refit_evidence(self.identify, factors, self.found.groups, len(self.setting.labels)))
 
     def canonical(self, factors: Factors) -> tuple[Tensor, Tensor]:
         """`finish_prior` sets the units, which are those of the SCM."""
