@@ -20,6 +20,7 @@ from pyrocrl.models.evidence import Evidence
 from pyrocrl.models.parameters import SHEAR_SCALE
 from pyrocrl.signatures.interventions.moments import Moments, feature_inputs, features
 from pyrocrl.signatures.interventions.structure import Said, best_kinds, best_order, edge_odds, grams, regress
+from pyrocrl.signatures.interventions.switches import at_switches
 
 # Priors, for factors of unit variance in the control. The standard deviation of an edge's weight:
 WEIGHT_SCALE = 0.6
@@ -192,6 +193,10 @@ class Experiments(Evidence):
         error = means / (sizes - means + 1).maximum(sizes / 10).clamp_min(1)
         spread = (LABEL_SPREAD**2 + (error - 1 / used.clamp_min(1)[:, None]).clamp_min(0)).sqrt()
         moments, overcount = self.moments._replace(counts=used), (used / worth).nan_to_num(1)
+        if (switches := at_switches(x, rows.env, len(counts))) is not None:
+            linked = (switches.errors < error.amax(1))[:, None]
+            spread = (LABEL_SPREAD**2 + switches.errors[:, None]).sqrt().where(linked, spread)
+            moments = moments._replace(means=(moments.means[0] + switches.shifts).where(linked, moments.means))
         return replace(self, moments=moments, label_spread=spread, overcount=overcount)
 
     def value(self) -> float:

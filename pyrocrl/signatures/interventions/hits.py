@@ -16,6 +16,7 @@ from pyrocrl.inference.dependence import (
 )
 from pyrocrl.io.labels import MIN_LABEL_ROWS
 from pyrocrl.io.rows import Rows
+from pyrocrl.signatures.interventions.switches import at_switches
 
 # The level of false discoveries among the labels that get a target.
 FALSE_DISCOVERY_RATE = 0.05
@@ -31,14 +32,14 @@ def false_discovery_rates(values: Tensor, rows: Rows, num_labels: int) -> Tensor
     that of labels of the same size drawn from the control, so skew and heavy tails do not pass for an effect. Of
     dependent rows, the covariances compared are those of the steps between neighbours, which share no well or drift.
     """
-    pins = _pin_chances(values, rows.env)
+    pins, switches, tests = _pin_chances(values, rows.env), at_switches(values, rows.env, num_labels), 2
     rows = rows.having(x=values.double() @ slow_axes(values, rows))
     means = _clipped(rows.get("x"), rows.env)
     chances, rows = _chances(means, rows.env, design_effects(means, rows, compared=True)), rows[by_unit(rows)]
     env = rows.env
     left, kept = residuals(rows.get("x")[:, :_MAX_DIRECTIONS], env), torch.ones(len(env), dtype=torch.bool)
     if design_effects(left, rows).squared.max() > 1.1:
-        chances = chances.minimum(pins)
+        chances, tests = chances.minimum(pins), 3
         left, kept = left - left.roll(1, 0), (env == env.roll(1)) & (torch.arange(len(env)) % 2 == 1)
     kept &= (env.bincount(kept.double()) >= MIN_LABEL_ROWS)[env]
     if kept[env == 0].any():
@@ -47,8 +48,10 @@ def false_discovery_rates(values: Tensor, rows: Rows, num_labels: int) -> Tensor
         effects = second_moment_effect(left, rows)[:, None]
         spreads = _chances(left[:, first] * left[:, second], rows.env, DesignEffects(effects, effects, torch.inf))
         chances[rows.env] = chances[rows.env].minimum(spreads[rows.env])
+    if switches is not None:
+        chances, tests = chances.minimum(switches.chances), tests + 1
     present, rates = env.unique()[1:], torch.ones(num_labels)
-    rates[present] = torch.as_tensor(false_discovery_control((2 * chances[present]).clamp_max(1)))
+    rates[present] = torch.as_tensor(false_discovery_control((tests * chances[present]).clamp_max(1)))
     return rates
 
 
