@@ -72,6 +72,26 @@ def test_dependent_rows_give_idle_labels_no_target_and_no_edge(stored):
     assert claimed(model, table).all()
 
 
+@pytest.mark.parametrize("sessions", [1, 6], ids=["one recording", "a session for each label"])
+def test_a_slow_series_shows_a_shift_by_its_jumps_but_only_if_it_runs_on(sessions):
+    rng, env = np.random.default_rng(2), np.repeat(LABELS, 400)
+    Z = np.vstack([series(rng, 0.995, (2400 // sessions, 3)) for _ in range(sessions)])
+    Z[:, :2] += 2 * (env[:, None] == ["p", "q"])
+    hit = {label for label, targets in crl.Interventional(**QUICK).fit(mixed(Z, rng), env).targets_.items() if targets}
+    assert hit == {"p", "q"} if sessions == 1 else hit <= {"p", "q"}
+
+
+def test_a_target_that_refits_do_not_find_is_not_claimed():
+    """A label pins two of three factors, which leaves the third one's direction free to lean on them."""
+    rng = np.random.default_rng(0)
+    env, site, Z = rng.choice(["ctrl", "drug"], 4000), rng.integers(6, size=4000), rng.normal(size=(4000, 3))
+    Z[:, 0] = (Z[:, 0] + 0.7 * Z[:, 1]) * rng.uniform(0.5, 2, 6)[site] + rng.normal(0, 1.5, 6)[site]
+    Z[env == "drug", :2] = 1.5
+    X = Z @ rng.normal(size=(3, 20))
+    model = crl.Interventional(3, degree=1, **QUICK).fit(X + 0.05 * X.std(0) * rng.normal(size=X.shape), env)
+    assert len(model.targets_["drug"]) == 2
+
+
 def test_groups_without_replicates_are_refused():
     env = np.repeat(LABELS, 30)
     with pytest.raises(ValueError, match="no replicates"):

@@ -48,7 +48,9 @@ def program_of(
     idle = known.idle | (rates > FALSE_DISCOVERY_RATE) & known.single & ~known.mask(known.names).any(1)
     said = Said.nothing(len(known.labels), len(error))._replace(kinds=known.said(pinning), idle=idle, tails=tails)
     moments = Moments.of(rows.get("x"), rows.env, rows.get("weight"), len(known.labels))
-    return Experiments.of(moments, error, said).with_dependence(rows, fixed), rates
+    program = Experiments.of(moments, error, said).with_dependence(rows, fixed)
+    act = (rates < FALSE_DISCOVERY_RATE / 10) & ~idle & (program.overcount > 1)
+    return replace(program, said=said._replace(act=act)), rates
 
 
 def describe(

@@ -26,7 +26,8 @@ _LEAST_SHARE, _LEAST_CURVED_SHARE = 0.002, 0.01
 class Said(NamedTuple):
     """What is known beforehand: each label's ``kinds`` or 0, its ``targets``, the ``idle`` labels, and edges.
 
-    ``tails`` is how many times noisier each factor's sample variance is than a normal's.
+    ``tails`` is how many times noisier each factor's sample variance is than a normal's. Labels that surely ``act`` have a
+    target, even if their rows are too dependent to show which.
     """
 
     kinds: Tensor
@@ -35,11 +36,12 @@ class Said(NamedTuple):
     required: Tensor
     forbidden: Tensor
     tails: Tensor
+    act: Tensor
 
     @classmethod
     def nothing(cls, num_labels: int, dim: int) -> "Said":
         no, edges = torch.zeros(num_labels, dim).bool(), torch.zeros(dim, dim).bool()
-        return cls(no[:, 0].long(), no, no[:, 0], edges, edges, torch.ones(dim))
+        return cls(no[:, 0].long(), no, no[:, 0], edges, edges, torch.ones(dim), no[:, 0])
 
 
 def grams(moments: Moments, within: Tensor, between: Tensor) -> Tensor:
@@ -142,7 +144,9 @@ def best_kinds(cells: Tensor, equations: "Equations", said: Said, curved: bool) 
     least[..., 1:].masked_fill_((said.idle | (counts[:, 0] == 0))[:, None, None], -math.inf)
     least[0, :, 1:] = -math.inf
     log_prior = least + _shared_odds(cells + least, main, said.targets)
-    return _as_said((cells + log_prior).argmax(2), said.kinds, main), log_prior
+    kinds = (cells + log_prior).argmax(2)
+    lacking = (said.act & ~kinds.any(1))[:, None] & main
+    return _as_said(kinds.where(~lacking, (cells + log_prior)[..., 1:].argmax(2) + 1), said.kinds, main), log_prior
 
 
 def _shared_odds(cells: Tensor, main: Tensor, declared: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from pyrocrl.geometry.linear import covariance, group_moments, inverse_root
 from pyrocrl.inference.dependence import residuals
 
 # The log Bayes factor by which labels that come back to the control's level must show that the recording runs on.
-_LOG_ODDS = 4.0
+_LOG_ODDS = 3.0
 # A label whose steps are this many times as large or small, in variance, does more than shift the series.
 _CHANGED = 2.0
 
