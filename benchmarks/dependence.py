@@ -1,4 +1,4 @@
-"""Targets and edges where rows share a well, or are stored in time order. docs/benchmarks.md has the figures.
+"""Targets, edges and intervals where rows share a well, or are stored in time order.
 
 Three independent factors have an experiment each, of 2 standard deviations, and four more labels do nothing. The
 baseline gives a label a target if a t-test on some principal component, with Bonferroni's correction, says so.
@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 from harness import Section, grid, main
+from posteriors import aligned
 from scipy.signal import lfilter
 from scipy.stats import ttest_ind
 from sklearn.decomposition import PCA
@@ -31,7 +32,12 @@ def judged(seed: int, Z: np.ndarray, kind: str, groups: np.ndarray | None = None
     if seed == 0:
         model.diagnose(X, env, groups=groups)
     chances = [ttest_ind(codes[env == label], codes[env == "ctrl"]).pvalue.min() for label in IDLE]
+    order, scale, _ = aligned(Z[env == "ctrl"], model.transform(X[env == "ctrl"]))
+    shifts = model.shifts_.set_index("experiment").loc[ACTIVE + IDLE]
+    true = (2 * np.eye(len(ACTIVE + IDLE), 3)[:, order] * scale).ravel()
     return {
+        "shifts_covered": ((shifts["low"] <= true) & (true <= shifts["high"])).mean(),
+        "weights_covered": ((model.edges_["low"] <= 0) & (model.edges_["high"] >= 0)).mean(),
         "false_targets": np.mean([bool(model.targets_[label]) for label in IDLE]),
         "false_edges": len(model.graph_.edges) / 6,
         "found": np.mean([bool(model.targets_[label]) for label in ACTIVE]),
