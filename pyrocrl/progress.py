@@ -23,7 +23,7 @@ def shown(wanted: bool) -> Iterator[None]:
         _shown.reset(token)
 
 
-def counted(items: Iterable[Item], title: str, total: int) -> Iterable[Item]:
+def counted(items: Iterable[Item], title: str, total: int | None = None) -> Iterable[Item]:
     return tqdm(items, title, total, leave=False, delay=_SECONDS) if _shown.get() else items
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,36 +13,14 @@ from pyrocrl._version import __version__
 LABELLED = ("interventions", "domains", "auxiliary")
 _ROWS = ("support", "mixture", "non-gaussian", "measured", *LABELLED)
 _LIKELIHOODS = ("normal", "student_t", "bernoulli", "poisson", "negative_binomial")
-# The estimators' options, by the flags that set them.
-OPTIONS = {
-    "--latent-dim": "latent_dim",
-    "--nuisance-dim": "nuisance_dim",
-    "--degree": "degree",
-    "--outliers": "outliers",
-    "--control": "control",
-    "--kind": "kind",
-    "--separator": "separator",
-    "--relative": "relative",
-    "--stable-dim": "stable_dim",
-    "--num-components": "num_components",
-    "--num-regimes": "num_regimes",
-    "--lags": "lags",
-    "--dynamics": "dynamics",
-    "--expected-duration": "expected_duration",
-    "--decoder": "decoder",
-    "--likelihood": "likelihood",
-    "--covariates": "covariates",
-    "--size-factors": "size_factors",
-    "--seed": "random_state",
-    "--restarts": "num_restarts",
-    "--jobs": "n_jobs",
-    "--max-steps": "max_steps",
-    "--device": "device",
-    "--checkpoint": "checkpoint",
-}
-_FLAGS = {option: flag for flag, option in OPTIONS.items()} | {
-    name: f"--{name}" for name in ("dose", "domain", "groups", "time", "sequence")
-}
+# The estimators' options that flags set. A flag is spelled as its option, unless it is renamed.
+_OPTIONS = ["latent_dim", "nuisance_dim", "degree", "outliers", "decoder", "likelihood", "covariates", "size_factors"]
+_OPTIONS += ["control", "kind", "separator", "relative", "stable_dim", "num_components"]
+_OPTIONS += ["num_regimes", "lags", "dynamics", "expected_duration"]
+_OPTIONS += ["random_state", "num_restarts", "n_jobs", "max_steps", "device", "checkpoint"]
+_RENAMED = {"random_state": "--seed", "num_restarts": "--restarts", "n_jobs": "--jobs"}
+_OF_FIT = ("dose", "domain", "groups", "time", "sequence")
+_FLAGS = {name: f"--{name.replace('_', '-')}" for name in (*_OPTIONS, *_OF_FIT)} | _RENAMED
 _KINDS = ("auto", "hard", "perfect", "imperfect", "soft", "shift")
 # An option is told from the plain word by an underscore or a following "=". In quotes it is some column's name.
 _OPTION = re.compile(rf"(?<![\w'-])(?:({'|'.join(_FLAGS)})=|({'|'.join(name for name in _FLAGS if '_' in name)})\b)")
@@ -126,7 +105,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         usage="pyrocrl transform MODEL FILE... --out FILE [options]",
         description="Write the factors of FILE's rows, with their ids and labels. Columns are found by name.",
     )
-    transform.add_argument("model", type=_path, metavar="MODEL", help="the model.pt that fit wrote")
+    transform.add_argument("model", type=_model_path, metavar="MODEL", help="the model.pt that fit wrote")
     transform.add_argument("files", type=_path, nargs="+", metavar="FILE", help=_FILE)
     transform.add_argument("--out", required=True, type=_path, metavar="FILE", help="the CSV or TSV file to write")
     transform.add_argument("--segments", action="store_true", help="switching: write the stays in each regime instead")
@@ -137,7 +116,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="predict what experiments do, also at new doses and in new combinations",
         description="Write each column's expected change from the control's mean, with its interval.",
     )
-    predict.add_argument("model", type=_path, metavar="MODEL", help="the model.pt of a fit to interventions")
+    predict.add_argument("model", type=_model_path, metavar="MODEL", help="the model.pt of a fit to interventions")
     predict.add_argument("conditions", nargs="+", metavar="LABEL", help="an experiment, or a combination such as A+B")
     dose = "an amount, or PART=AMOUNT; repeat it for several amounts, or for each part (the full effect)"
     predict.add_argument("--dose", type=_dose, action="append", default=[], help=dose)
@@ -159,7 +138,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def estimator_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The options that were given. The others keep the estimator's defaults."""
-    return {option: value for flag, option in OPTIONS.items() if (value := _value(arguments, flag)) is not None}
+    return {option: value for option in _OPTIONS if (value := _value(arguments, _FLAGS[option])) is not None}
 
 
 def in_flags(message: str) -> str:
@@ -326,3 +305,8 @@ def _path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
     return Path(text).expanduser()
+
+
+def _model_path(text: str) -> Path:
+    """The file, or the folder that fit wrote it to."""
+    return path / "model.pt" if os.path.isdir(path := _path(text)) else path

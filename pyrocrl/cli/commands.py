@@ -4,19 +4,19 @@ import io
 import shlex
 import time
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from pyrocrl.cli.arguments import LABELLED, estimator_options, in_flags
 from pyrocrl.cli.console import Console
 from pyrocrl.cli.inputs import RowInput, SequenceInput
 from pyrocrl.cli.outputs import Outputs
-from pyrocrl.cli.screens import run_predict, write_hits, write_responses
 from pyrocrl.datasets import fetch
 from pyrocrl.demo import run_demo
 from pyrocrl.diagnostics.export import without_rows
@@ -35,6 +35,7 @@ from pyrocrl.io.files import Data, Request, read, write_csv
 from pyrocrl.io.files.names import as_text, folded
 from pyrocrl.io.matrices import annotations
 from pyrocrl.io.side import SideColumns
+from pyrocrl.responses.annotate import as_plain_table
 from pyrocrl.signatures import Measured, Mixture, NonGaussian
 
 _CHOSEN = ("latent_dim", "nuisance_dim", "degree", "stable_dim", "num_components", "num_regimes", "lags")
@@ -67,9 +68,6 @@ class _Fit:
     posterior_rows: bool
     verdict: str | None = None
 
-    def write_factors(self, path: Path) -> None:
-        write_csv(self.given.factors(self.model), path)
-
     def write_report(self, path: Path) -> None:
         report = self.given.call(self.model.diagnose)
         self.verdict = in_flags(str(report))
@@ -83,34 +81,41 @@ class _Fit:
         (tree if self.posterior_rows else without_rows(tree)).to_netcdf(buffer := io.BytesIO(), engine="h5netcdf")
         path.write_bytes(buffer.getbuffer())
 
-    def write_loadings(self, path: Path) -> None:
-        write_csv(
-            self.model.loadings_.T.rename_axis(index="column", columns=None).reset_index(allow_duplicates=True), path
-        )
 
-    def write_segments(self, path: Path) -> None:
-        write_csv(self.given.segments(self.model), path)
-
-    def write_usage(self, path: Path) -> None:
-        write_csv(self.given.call(self.model.usage), path)
-
-    def write_edges(self, path: Path) -> None:
-        edges, graph = self.model.edges_, self.model.graph_
-        write_csv(edges.assign(in_graph=list(map(graph.has_edge, edges["cause"], edges["effect"]))), path)
-
-    def write_experiments(self, path: Path) -> None:
-        table = self.model.experiments_.rename_axis("experiment").reset_index()
-        write_csv(table.assign(targets=table["targets"].map(", ".join)), path)
+def _csv(table: Callable[[_Fit], pd.DataFrame]) -> Callable[[_Fit, Path], None]:
+    return lambda fit, path: write_csv(table(fit), path)
 
 
-DERIVED = {"factors.csv": _Fit.write_factors, "report.html": _Fit.write_report, "posterior.nc": _Fit.write_posterior}
-_LOADINGS = {"loadings.csv": _Fit.write_loadings}
-_CAUSAL = {"edges.csv": _Fit.write_edges, "experiments.csv": _Fit.write_experiments}
-_SCREEN = {"hits.csv": write_hits, "responses.csv": write_responses}
-_PARTICULAR: dict[str, dict[str, Any]] = dict.fromkeys(METHODS, _LOADINGS) | {
-    "interventions": _LOADINGS | _CAUSAL | _SCREEN,
-    "switching": {"segments.csv": _Fit.write_segments, "usage.csv": _Fit.write_usage},
+def _loadings(fit: _Fit) -> pd.DataFrame:
+    return fit.model.loadings_.T.rename_axis(index="column", columns=None).reset_index(allow_duplicates=True)
+
+
+def _edges(fit: _Fit) -> pd.DataFrame:
+    edges = fit.model.edges_
+    return edges.assign(in_graph=list(map(fit.model.graph_.has_edge, edges["cause"], edges["effect"])))
+
+
+def _experiment_table(fit: _Fit) -> pd.DataFrame:
+    table = fit.model.experiments_.rename_axis("experiment").reset_index()
+    return table.assign(targets=table["targets"].map(", ".join))
+
+
+DERIVED = {
+    "factors.csv": _csv(lambda fit: fit.given.factors(fit.model)),
+    "report.html": _Fit.write_report,
+    "posterior.nc": _Fit.write_posterior,
 }
+_LOADINGS = {"loadings.csv": _csv(_loadings)}
+_CAUSAL = {"edges.csv": _csv(_edges), "experiments.csv": _csv(_experiment_table)}
+_SCREEN = {
+    "hits.csv": _csv(lambda fit: as_plain_table(fit.model.hits_).reset_index()),
+    "responses.csv": _csv(lambda fit: fit.model.response().reset_index(allow_duplicates=True)),
+}
+_REGIMES = {
+    "segments.csv": _csv(lambda fit: fit.given.segments(fit.model)),
+    "usage.csv": _csv(lambda fit: fit.given.call(fit.model.usage)),
+}
+_PARTICULAR = {"interventions": _LOADINGS | _CAUSAL | _SCREEN, "switching": _REGIMES}
 
 
 def run(arguments: Namespace) -> int:
@@ -158,7 +163,7 @@ def run_fetch(arguments: Namespace, console: Console) -> int:
 
 
 def run_fit(arguments: Namespace, console: Console) -> int:
-    derived = _PARTICULAR.get(arguments.method, {}) | DERIVED
+    derived = _PARTICULAR.get(arguments.method, _LOADINGS) | DERIVED
     outputs = (
         Outputs(arguments.out, ["model.pt", *derived], _inputs(arguments), arguments.force) if console.leads else None
     )
@@ -188,7 +193,7 @@ def run_fit(arguments: Namespace, console: Console) -> int:
 def run_transform(arguments: Namespace, console: Console) -> int:
     if not console.leads:
         return 0
-    target, source = arguments.out, arguments.model / "model.pt" if arguments.model.is_dir() else arguments.model
+    target, source = arguments.out, arguments.model
     if target.is_dir() or target.suffix.lower() not in (".csv", ".tsv", ".txt", ".gz", ""):
         raise ValueError(f"--out must name a CSV or TSV file, such as factors.csv, got {target}.")
     outputs = Outputs(target.parent, [target.name], [*_inputs(arguments), source], arguments.force)
@@ -215,15 +220,39 @@ def run_transform(arguments: Namespace, console: Console) -> int:
         options = found | options
         data = read(arguments.files, **options)
     console.describe(data)
-    if data.domain is not None and not switching:  # a model from Python may have labels that are no text
-        known = {as_text(label): label for label in model.domains_}
-        data.domain = pd.Series([known.get(text, text) for text in data.domain], dtype=object).to_numpy()
+    if data.domain is not None and not switching:
+        data.domain = _as_fitted(data.domain, model.domains_)
     if "covariates" in options and not switching:
         _match_covariates(data, model.spec_.side)
     given: Any = _sequences(data, options, console) if switching else RowInput(data)
     factors = given.segments(model) if arguments.segments else given.factors(model)
     outputs.write(target.name, lambda path: write_csv(factors, path, "\t" if ".tsv" in target.name.lower() else ","))
     console.say(f"Wrote {len(factors):,} rows to {outputs.folder / target.name}.")
+    return 0
+
+
+def run_predict(arguments: Namespace, console: Console) -> int:
+    if not console.leads:
+        return 0
+    target, source = arguments.out, arguments.model
+    if target.is_dir() or target.suffix.lower() != ".csv":
+        raise ValueError(f"--out must name a CSV file, such as predicted.csv, got {target}.")
+    outputs, model = Outputs(target.parent, [target.name], [source], arguments.force), load(source)
+    if not hasattr(model, "response"):
+        raise ValueError(f"predict needs a fit with --method interventions, and this is {type(model).__name__}.")
+    by_part = {part: amount for part, amount in arguments.dose if part is not None}
+    doses = [amount for part, amount in arguments.dose if part is None]
+    if by_part and doses:
+        raise ValueError("--dose gives both plain amounts and PART=AMOUNT. Keep one form.")
+    env, tables = _as_fitted(arguments.conditions, getattr(model, "environments_", ())).tolist(), []
+    for dose in doses or [by_part or None]:
+        found = model.response(env, dose, arguments.level)
+        shown = ", ".join(f"{part}={amount:g}" for part, amount in by_part.items()) or dose
+        index = pd.MultiIndex.from_product([arguments.conditions, [shown], found.mean.columns])
+        values = {name: table.to_numpy().ravel() for name, table in zip(("change", "low", "high"), found, strict=True)}
+        tables.append(pd.DataFrame(values, index.set_names(["experiment", "dose", "column"])).reset_index())
+    outputs.write(target.name, lambda path: write_csv(pd.concat(tables, ignore_index=True), path))
+    console.say(f"Wrote {len(env) * len(tables):,} conditions to {outputs.folder / target.name}.")
     return 0
 
 
@@ -240,12 +269,17 @@ def _was_auto(model: Any, options: dict[str, Any], name: str) -> bool:
     return options.get(name, getattr(model, name, "auto")) == "auto"
 
 
+def _as_fitted(texts: Iterable[str], labels: Sequence[Hashable]) -> np.ndarray:
+    """Each text as the label that it spells, if any. A model from Python may have labels that are no text."""
+    known = {spell(label): label for spell in (as_text, str) for label in labels}
+    return np.fromiter((known.get(text, text) for text in texts), object)
+
+
 def _match_covariates(data: Data, side: SideColumns) -> None:
     """Give each covariate the type that it had in fitting, which text alone cannot show."""
     columns: Any = annotations(data.X)
     for name, levels in side.levels.items():
-        known = {as_text(level): level for level in levels}
-        columns[name] = pd.Series([known.get(text, text) for text in data.rows[name]], columns.index, object)
+        columns[name] = pd.Series(_as_fitted(data.rows[name], levels), columns.index, object)
     for name in side.units:
         columns[name] = pd.to_numeric(columns[name], errors="coerce")
 

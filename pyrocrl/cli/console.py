@@ -11,10 +11,8 @@ from tqdm import tqdm
 
 from pyrocrl.cli.arguments import in_flags
 from pyrocrl.inference import ranks
-from pyrocrl.io.arrays import listing
+from pyrocrl.io.arrays import MAX_NAMES, listing
 from pyrocrl.io.files import Data
-
-_MAX_NAMES = 40
 
 
 class Console:
@@ -50,7 +48,7 @@ class Console:
             self.note(note)
         if data.features:
             self.say(
-                f"Read {len(data.rows):,} rows. {len(data.features):,} features: {listing(data.features, _MAX_NAMES)}."
+                f"Read {len(data.rows):,} rows. {len(data.features):,} features: {listing(data.features, MAX_NAMES)}."
             )
         else:
             self.say(f"Read {len(data.rows):,} rows, each of shape {data.X.shape[1:]}.")
@@ -58,7 +56,7 @@ class Console:
         for name, reason in data.left_out.items():
             names[reason].append(name)
         for reason, group in names.items():
-            self.say(f"Not used as a feature: {listing(group, _MAX_NAMES)} ({reason}).")
+            self.say(f"Not used as a feature: {listing(group, MAX_NAMES)} ({reason}).")
 
     @contextmanager
     def plain_warnings(self) -> Iterator[None]:

@@ -13,8 +13,7 @@ from pyrocrl.datasets.images import (
 from pyrocrl.datasets.observational import make_factors
 from pyrocrl.datasets.pairs import Pairs, make_pairs
 from pyrocrl.datasets.published import Published, fetch
-from pyrocrl.datasets.rough import make_rough
-from pyrocrl.datasets.sensors import make_miscalibrated
+from pyrocrl.datasets.rough import make_miscalibrated, make_rough
 from pyrocrl.datasets.simulation import Simulation
 from pyrocrl.datasets.switching import Sequences, make_switching
 from pyrocrl.datasets.unlabelled import make_mixture, make_non_gaussian

@@ -16,7 +16,7 @@ from pyrocrl.datasets.observational import LAWS
 from pyrocrl.datasets.scms import SCMS, draw, two_block_scm
 from pyrocrl.datasets.simulation import Simulation, observe
 from pyrocrl.docstrings import documented
-from pyrocrl.io.options import check_choice, check_count, check_number
+from pyrocrl.io.options import check_choice, check_count, check_counts, check_number
 from pyrocrl.models.scm import Intervention, LatentSCM
 
 
@@ -105,8 +105,7 @@ def make_interventions(
     off_target
         Each experiment also shifts one other factor by 1 to 2 times this many standard deviations.
     """
-    check_count("rows_each", rows_each)
-    check_count("latent_dim", latent_dim)
+    check_counts(rows_each=rows_each, latent_dim=latent_dim)
     check_choice("law", law, {**LAWS, **SCMS})
     check_number("off_target", off_target)
     if not 0 < efficacy <= 1:

@@ -10,7 +10,7 @@ import torch
 from pyrocrl.datasets.scms import SCMS, draw
 from pyrocrl.datasets.simulation import Simulation, observe
 from pyrocrl.docstrings import documented
-from pyrocrl.io.options import check_choice, check_count
+from pyrocrl.io.options import check_choice, check_count, check_counts
 
 
 @documented(Simulation)
@@ -157,8 +157,7 @@ def make_modulated(
 def _labels(
     num_rows: int, latent_dim: int, num_domains: int, seed: int | None
 ) -> tuple[np.ndarray, np.random.Generator]:
-    check_count("latent_dim", latent_dim)
-    check_count("num_domains", num_domains)
+    check_counts(latent_dim=latent_dim, num_domains=num_domains)
     check_count("num_rows", num_rows, minimum=num_domains)
     rng = np.random.default_rng(seed)
     return rng.permutation(num_rows) % num_domains, rng

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_CHUNK_IMAGES = 200
+from pyrocrl.io.stored import chunk_rows
 
 
-def _render(paint: Callable[..., Tensor], *parts: np.ndarray) -> np.ndarray:
+def _render(paint: Callable[..., Tensor], size: int, *parts: np.ndarray) -> np.ndarray:
     """Call ``paint`` on each chunk of the arrays, and gather its images, with values in [0, 1], as uint8."""
-    chunks = zip(*(torch.tensor(np.array(part, np.float32)).split(_CHUNK_IMAGES) for part in parts), strict=True)
+    count = chunk_rows(3 * size**2)
+    chunks = zip(*(torch.tensor(np.array(part, np.float32)).split(count) for part in parts), strict=True)
     return np.concatenate([paint(*chunk).mul_(255).round_().byte().numpy() for chunk in chunks])
 
 
@@ -35,6 +36,7 @@ def draw_balls(
 
     return _render(
         paint,
+        size,
         np.floor(size * Z).reshape(-1, 2, 2),
         np.broadcast_to(colours, (len(Z), 2, 3)),
         np.full((len(Z), 2), max(1, int(0.08 * size))) if radii is None else size * radii,
@@ -57,7 +59,7 @@ def draw_sprites(Z: np.ndarray, size: int) -> np.ndarray:
         distance = (along.abs().pow(power) + beside.abs().pow(power)).pow(1 / power)
         return (size * (0.1 * (1 + scale) - distance) + 0.5).clamp(0, 1)
 
-    return _render(paint, Z)
+    return _render(paint, size, Z)
 
 
 def draw_disc(Z: np.ndarray) -> np.ndarray:
@@ -70,7 +72,7 @@ def draw_disc(Z: np.ndarray) -> np.ndarray:
         blurred = torch.nn.functional.avg_pool2d(disc, 2, 1)[..., None]
         return (torch.tensor([81, 88, 93]) + blurred * torch.tensor([173, 146, 0])) / 255
 
-    return _render(paint, np.floor((Z.reshape(-1, 2) + [3, 4]) * 32 / 7)).reshape(*Z.shape[:-1], 32, 32, 3)
+    return _render(paint, 32, np.floor((Z.reshape(-1, 2) + [3, 4]) * 32 / 7)).reshape(*Z.shape[:-1], 32, 32, 3)
 
 
 def draw_squares(Z: np.ndarray, size: int) -> np.ndarray:
@@ -85,4 +87,4 @@ def draw_squares(Z: np.ndarray, size: int) -> np.ndarray:
         )
         return up[..., None] * across[:, None]
 
-    return _render(paint, Z)
+    return _render(paint, size, Z)

@@ -13,7 +13,7 @@ from pyrocrl.datasets.domains import Domains
 from pyrocrl.datasets.drawing import draw_balls, draw_sprites, draw_squares
 from pyrocrl.datasets.simulation import Simulation
 from pyrocrl.docstrings import documented
-from pyrocrl.io.options import check_choice, check_count
+from pyrocrl.io.options import check_choice, check_counts
 
 _BALL_FACTORS = ["x1", "y1", "x2", "y2"]
 _SPRITE_LEVELS = np.array([3, 6, 40, 32, 32])
@@ -39,8 +39,7 @@ def make_balls(
     hard
         Give every image its own textured background, and every ball its own brightness and radius.
     """
-    for name, value in {"num_rows": num_rows, "num_values": num_values, "size": size}.items():
-        check_count(name, value)
+    check_counts(num_rows=num_rows, num_values=num_values, size=size)
     check_choice("law", law, ("uniform", "linear", "nonlinear"))
     rng = np.random.default_rng(random_state)
     levels = np.linspace(0.25, 0.75, num_values) if num_values > 1 else np.array([0.5])
@@ -83,8 +82,7 @@ def make_ball_domains(
     red ball is redrawn while it touches the blue one, which makes it depend a little on the domain. With ``overlap``
     it is exactly stable, and hides the blue one instead.
     """
-    for name, value in {"num_rows": num_rows, "num_domains": num_domains, "size": size}.items():
-        check_count(name, value)
+    check_counts(num_rows=num_rows, num_domains=num_domains, size=size)
     check_choice("law", law, ("independent", "dynamic"))
     rng = np.random.default_rng(random_state)
     env = rng.permutation(num_rows) % num_domains
@@ -149,8 +147,7 @@ def make_coloured_digits(
     Each digit appears ``copies`` times, in rows next to each other. Splitting off a multiple of ``copies`` rows thus
     leaves no digit on both sides. ``mixing`` colours the same digits anew.
     """
-    check_count("num_domains", num_domains)
-    check_count("copies", copies)
+    check_counts(num_domains=num_domains, copies=copies)
     if images is None:
         digits = load_digits()
         images, digit = digits.images, digits.target
@@ -183,8 +180,7 @@ def make_sprites(
     3, 6, 40, 32 and 32 levels of dSprites. Such a sample never reaches most corners of the support. It does if a share
     ``independent`` of the rows is drawn with no correlation.
     """
-    check_count("num_rows", num_rows)
-    check_count("size", size)
+    check_counts(num_rows=num_rows, size=size)
     if not 0 <= correlation < 1:
         raise ValueError(f"correlation must be at least 0 and below 1, got {correlation!r}.")
     if not 0 <= independent <= 1:
@@ -206,8 +202,7 @@ def make_squares(
     Each is uniform. In a quarter of the rows they are independent, and in the rest a normal copula ties them so that
     every pair has the given ``correlation`` over all rows.
     """
-    check_count("num_rows", num_rows)
-    check_count("size", size)
+    check_counts(num_rows=num_rows, size=size)
     if not 0 <= correlation < 0.75:
         raise ValueError(f"correlation must be at least 0 and below 0.75, got {correlation!r}.")
     rng = np.random.default_rng(random_state)

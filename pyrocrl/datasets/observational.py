@@ -7,7 +7,7 @@ import numpy as np
 
 from pyrocrl.datasets.scms import SCMS, draw
 from pyrocrl.datasets.simulation import Simulation, observe
-from pyrocrl.io.options import check_choice, check_count
+from pyrocrl.io.options import check_choice, check_counts
 
 
 def _uniform(num_rows: int, dim: int, rng: np.random.Generator) -> np.ndarray:
@@ -98,8 +98,7 @@ def make_factors(
     noise
         The standard deviation of the observation noise, as a share of each column's.
     """
-    check_count("num_rows", num_rows)
-    check_count("latent_dim", latent_dim)
+    check_counts(num_rows=num_rows, latent_dim=latent_dim)
     check_choice("law", law, LAWS)
     rng = np.random.default_rng(random_state)
     return observe(LAWS[law](num_rows, latent_dim, rng), num_columns, degree, noise, rng, mixing)

@@ -9,7 +9,7 @@ from pyrocrl.datasets.observational import LAWS
 from pyrocrl.datasets.scms import SCMS, draw
 from pyrocrl.datasets.simulation import Simulation, observe
 from pyrocrl.docstrings import documented
-from pyrocrl.io.options import check_choice, check_count
+from pyrocrl.io.options import check_choice, check_counts
 
 
 @documented(Simulation)
@@ -51,8 +51,7 @@ def make_pairs(
     or more of noise to each of the others. Without it, one factor in each pair is set to another row's value, and its
     descendants respond.
     """
-    check_count("num_rows", num_rows)
-    check_count("latent_dim", latent_dim)
+    check_counts(num_rows=num_rows, latent_dim=latent_dim)
     check_choice("law", law, {**LAWS, **SCMS})
     if shared_dim is not None and shared_dim not in range(latent_dim):
         raise ValueError(f"shared_dim must be between 0 and latent_dim - 1 = {latent_dim - 1}, got {shared_dim!r}.")

@@ -1,13 +1,14 @@
-"""The troubles of real measurements, laid over the factors of any simulation."""
+"""The troubles of real measurements, laid over any simulation: nuisance, and sensors that differ by site."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from pyrocrl.datasets.simulation import Simulation
-from pyrocrl.io.options import check_choice, check_count, check_number
+from pyrocrl.io.labels import sorted_labels
+from pyrocrl.io.options import check_choice, check_count, check_numbers
 
 Kind = TypeVar("Kind", bound=Simulation)
 
@@ -50,9 +51,7 @@ def make_rough(
     check_count("nuisance_dim", nuisance_dim, minimum=0)
     check_count("num_columns", num_columns)
     check_choice("nuisance_law", nuisance_law, ("normal", "student_t"))
-    amounts = {"nuisance": nuisance, "noise": noise, "saturation": saturation, "drift": drift, "curvature": curvature}
-    for name, value in amounts.items():
-        check_number(name, value)
+    check_numbers(nuisance=nuisance, noise=noise, saturation=saturation, drift=drift, curvature=curvature)
     if shares is None:
         ratios = np.geomspace(0.7, 0.003, Z.shape[1])
         shares = [max(0.05, 1 - nuisance - drift - curvature - ratios[1:].sum()), *ratios[1:]]
@@ -85,3 +84,35 @@ def make_rough(
             noise_correlation * errors[:, column - 1] + (1 - noise_correlation**2) ** 0.5 * errors[:, column]
         )
     return replace(simulation, X=X + noise * X.std(0) * errors, mixing=lambda Z: sensors(signal(Z)))
+
+
+def make_miscalibrated(
+    simulation: Kind,
+    *,
+    gain: float = 0.3,
+    offset: float = 0.3,
+    noise: float = 0.0,
+    domain: Any = None,
+    random_state: int | None = None,
+) -> Kind:
+    """Give every column of a labelled table a gain and an offset under each label. ``mixing`` stays without them.
+
+    Parameters
+    ----------
+    gain
+        The standard deviation of the gains' logs.
+    offset
+        That of the offsets, as a share of each column's.
+    noise
+        That of further noise, in the same units, which is added afterwards and so does not grow with the gain.
+    domain
+        Each row's plate or site, if the sensors differ by that and not by the simulation's label.
+    """
+    check_numbers(gain=gain, offset=offset, noise=noise)
+    X, env = simulation.X, getattr(simulation, "env", None) if domain is None else domain
+    if env is None or X.ndim != 2:
+        raise ValueError("simulation must be a table with a label env for each row, such as one from make_domains.")
+    (codes, labels), rng = sorted_labels(env, len(X), "domain"), np.random.default_rng(random_state)
+    gains, offsets = rng.standard_normal((2, len(labels), X.shape[1]))[:, codes.numpy()]
+    added = offset * offsets + noise * rng.standard_normal(X.shape)
+    return replace(simulation, X=X * np.exp(gain * gains) + added * X.std(0))

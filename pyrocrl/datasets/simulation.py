@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from pyrocrl.datasets.mixing import MLPMixing, PolynomialMixing
-from pyrocrl.io.options import check_choice, check_count, check_number
+from pyrocrl.io.options import check_choice, check_counts, check_number
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,7 @@ def observe(
     Z: np.ndarray, num_columns: int, degree: int, noise: float, rng: np.random.Generator, kind: str = "polynomial"
 ) -> Simulation:
     """Mix factors at random, and add normal noise of ``noise`` times each column's standard deviation."""
-    check_count("num_columns", num_columns)
-    check_count("degree", degree)
+    check_counts(num_columns=num_columns, degree=degree)
     check_number("noise", noise)
     check_choice("mixing", kind, ("polynomial", "mlp"))
     mixing = PolynomialMixing(Z, num_columns, degree, rng) if kind == "polynomial" else MLPMixing(Z, num_columns, rng)

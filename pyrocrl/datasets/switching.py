@@ -12,7 +12,7 @@ from pyrocrl.docstrings import documented
 from pyrocrl.geometry.chains import smooth
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.io.arrays import as_tensor
-from pyrocrl.io.options import check_choice, check_count, check_number
+from pyrocrl.io.options import check_choice, check_counts, check_number
 
 _NOISE = 0.05**0.5
 _STAY = 0.9
@@ -96,9 +96,8 @@ def make_switching(
         ``None`` observes the state. ``"vector"`` maps it to ``num_columns`` by a leaky-ReLU network, with ``noise``
         times each column's standard deviation. ``"video"`` draws a disc at a state of 2 dimensions, in 32 × 32 frames.
     """
-    counts = {"num_sequences": num_sequences, "num_steps": num_steps, "dim": dim, "num_regimes": num_regimes}
-    for name, value in {**counts, "num_columns": num_columns}.items():
-        check_count(name, value)
+    check_counts(num_sequences=num_sequences, num_steps=num_steps, dim=dim)
+    check_counts(num_regimes=num_regimes, num_columns=num_columns)
     check_choice("dynamics", dynamics, ("cosine", "softplus", "polynomial"))
     check_number("noise", noise)
     if emission is not None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pyrocrl.datasets.simulation import Simulation, observe
-from pyrocrl.io.options import check_choice, check_count, check_number
+from pyrocrl.io.options import check_choice, check_counts, check_number
 
 _SHAPES: dict[str, Callable[[np.random.Generator, int], np.ndarray]] = {
     "laplace": lambda rng, size: rng.laplace(0, 0.5**0.5, size),
@@ -45,9 +45,7 @@ def make_mixture(
     noise
         The standard deviation of the observation noise, as a share of each column's.
     """
-    check_count("num_rows", num_rows)
-    check_count("latent_dim", latent_dim)
-    check_count("num_components", num_components)
+    check_counts(num_rows=num_rows, latent_dim=latent_dim, num_components=num_components)
     check_number("separation", separation)
     check_choice("covariance", covariance, ("diagonal", "shared", "rotated"))
     rng, shape = np.random.default_rng(random_state), (num_components, latent_dim)
@@ -86,8 +84,7 @@ def make_non_gaussian(
     noise
         The standard deviation of the observation noise, as a share of each column's.
     """
-    check_count("num_rows", num_rows)
-    check_count("latent_dim", latent_dim)
+    check_counts(num_rows=num_rows, latent_dim=latent_dim)
     check_choice("dependence", dependence, _DEPENDENCES)
     rng = np.random.default_rng(random_state)
     if isinstance(law, str):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import xarray
 
 from pyrocrl._version import __version__
 from pyrocrl.inference.laplace import METHODS
@@ -90,8 +91,6 @@ def container(groups: Groups, num_chains: int = 1) -> Any:
     The posterior's chains lie end to end along ``"draw"``. The version decides the container: 0.23
     takes the other's arguments without complaint, and builds something wrong.
     """
-    import xarray
-
     datasets: dict[str, Any] = {}
     for name, (variables, coordinates) in groups.items():
         chains = 1 if name.startswith("prior") else num_chains
@@ -128,7 +127,5 @@ def import_arviz() -> ModuleType:
 
 def without_rows(draws: Any) -> Any:
     """An ``xarray.DataTree`` of the parameters' draws alone: no variable or coordinate that is about single rows."""
-    import xarray
-
     groups = {name: draws[name].to_dataset() for name in ("posterior", "sample_stats") if name in draws}
     return xarray.DataTree.from_dict({name: each.drop_dims("row", errors="ignore") for name, each in groups.items()})

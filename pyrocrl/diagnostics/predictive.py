@@ -5,9 +5,8 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import pandas as pd
 
+from pyrocrl.diagnostics.checks import min_rows
 from pyrocrl.diagnostics.tolerances import MAX_LOG_RATIO, MAX_SHIFT, RATIO_ERRORS, SHIFT_ERRORS
-
-_MIN_ROWS = 10
 
 
 def predictive_table(
@@ -39,4 +38,4 @@ def predictive_table(
     )
     parts = {"rows": count, "shift": shift, "spread": spread, "flagged": flagged}
     table = pd.DataFrame({name: part.to_numpy().ravel() for name, part in parts.items()}, index)
-    return table[(table["rows"] >= _MIN_ROWS) & table["shift"].notna()]
+    return table[(table["rows"] >= min_rows(1)) & table["shift"].notna()]

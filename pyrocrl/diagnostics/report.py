@@ -13,13 +13,13 @@ from pyrocrl.diagnostics.checks import ANCESTRAL, BLOCK, IDENTIFIED, UNIDENTIFIE
 from pyrocrl.diagnostics.page import render
 from pyrocrl.inference import ranks
 from pyrocrl.inference.importance import reliable_k
+from pyrocrl.io.arrays import MAX_NAMES, listing
 from pyrocrl.io.atomic import replacing
 
 # A caption, the name of a function in `pyrocrl.plots`, and its arguments.
 Picture = tuple[str, str, dict[str, Any]]
 
 _MAX_FINDINGS = 6
-_MAX_LABELS = 20
 _HEADLINES = {
     "factors": "Every {noun} is identified, up to {freedom}, provided that {premise}.",
     "blocks": "Part of the structure is identified, provided that {premise}, but not every {noun} by itself.",
@@ -151,9 +151,7 @@ class Report:
         said, failed = " ".join(self.factors["reason"]), self.checks[~self.checks["passed"]]
         unseen = failed["assumption"] == VISIBLE
         if unseen.any():
-            subjects = failed["subject"][unseen].tolist()
-            more = f" and {len(subjects) - _MAX_LABELS:,} more" * (len(subjects) > _MAX_LABELS)
-            notes.append(f"No visible effect: {', '.join(subjects[:_MAX_LABELS])}{more}.")
+            notes.append(f"No visible effect: {listing(failed['subject'][unseen].tolist(), MAX_NAMES, str)}.")
         return notes + [found for found in failed["finding"][~unseen].unique() if found not in said][:_MAX_FINDINGS]
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:

@@ -1,18 +1,17 @@
 """Factors that are independent given a label."""
 
-import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
-
 from pyrocrl.docstrings import documented
-from pyrocrl.estimators.representation import CausalRepresentation
+from pyrocrl.estimators.representation import CausalRepresentation, OneSignature
 from pyrocrl.signatures import Auxiliary, Signature
 
 
 @documented(Auxiliary, CausalRepresentation)
-class AuxiliaryICA(CausalRepresentation):
+@dataclass(eq=False, repr=False)
+class AuxiliaryICA(OneSignature):
     """Recover factors that are independent given a label, as in the iVAE of Khemakhem et al. (AISTATS 2020).
 
     {assumptions}
@@ -25,29 +24,7 @@ class AuxiliaryICA(CausalRepresentation):
     True
     """
 
-    def __init__(
-        self,
-        latent_dim: int | str = "auto",
-        *,
-        nuisance_dim: int | str = "auto",
-        decoder: str | nn.Module = "auto",
-        encoder: nn.Module | None = None,
-        degree: int | str = "auto",
-        likelihood: str = "normal",
-        covariates: Hashable | Sequence[Hashable] | None = None,
-        size_factors: Hashable | None = None,
-        outliers: str = "auto",
-        init: str = "geometric",
-        num_restarts: int = 1,
-        max_steps: int = 3000,
-        batch_size: int | None = None,
-        device: str = "cpu",
-        n_jobs: int | None = None,
-        checkpoint: str | os.PathLike[str] | None = None,
-        progress: bool = True,
-        random_state: int | None = None,
-    ) -> None:
-        self._keep_options(locals())
+    penalty_weight: None = field(init=False)
 
     def _signatures(self, options: Mapping[str, Any]) -> Sequence[Signature]:
         return [Auxiliary()]

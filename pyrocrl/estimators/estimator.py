@@ -157,9 +157,8 @@ class Estimator(BaseEstimator):
         check_memory(16 * int(count) * width, f"{name}={count:,}", f"Lower {name}, or draw in several calls.")
 
     def _gives_frames(self) -> bool:
-        return (
-            getattr(self, "_sklearn_output_config", {}).get("transform", get_config()["transform_output"]) == "pandas"
-        )
+        own = getattr(self, "_sklearn_output_config", {})
+        return own.get("transform", get_config()["transform_output"]) == "pandas"
 
     def _from_state(self, state: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
         """The result that a model file describes, with untrained weights."""

@@ -1,18 +1,17 @@
 """Factors from unlabelled rows."""
 
-import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
-from torch import nn
-
 from pyrocrl.docstrings import documented
-from pyrocrl.estimators.representation import CausalRepresentation
+from pyrocrl.estimators.representation import CausalRepresentation, OneSignature
 from pyrocrl.signatures import Signature, Support
 
 
 @documented(Support, CausalRepresentation)
-class IndependentSupport(CausalRepresentation):
+@dataclass(eq=False, repr=False)
+class IndependentSupport(OneSignature):
     """Recover bounded factors, correlated or not, from unlabelled rows.
 
     {assumptions}
@@ -25,30 +24,8 @@ class IndependentSupport(CausalRepresentation):
     (2, 'factors')
     """
 
-    def __init__(
-        self,
-        latent_dim: int | str = "auto",
-        *,
-        nuisance_dim: int | str = "auto",
-        decoder: str | nn.Module = "auto",
-        encoder: nn.Module | None = None,
-        degree: int | str = "auto",
-        likelihood: str = "normal",
-        covariates: Hashable | Sequence[Hashable] | None = None,
-        size_factors: Hashable | None = None,
-        penalty_weight: float = 100.0,
-        outliers: str = "auto",
-        init: str = "geometric",
-        num_restarts: int = 1,
-        max_steps: int = 3000,
-        batch_size: int | None = None,
-        device: str = "cpu",
-        n_jobs: int | None = None,
-        checkpoint: str | os.PathLike[str] | None = None,
-        progress: bool = True,
-        random_state: int | None = None,
-    ) -> None:
-        self._keep_options(locals())
+    _: KW_ONLY
+    penalty_weight: float = 100.0
 
     def fit(self, X: Any, y: Any = None, *, measured: Any = None, groups: Any = None) -> Self:  # type: ignore[override]
         """Fit to rows ``X``, of shape ``(rows, columns)``. ``y`` is ignored.

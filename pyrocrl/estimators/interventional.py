@@ -1,19 +1,18 @@
 """Causally connected factors, from experiments."""
 
-import os
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from torch import nn
-
 from pyrocrl.docstrings import documented
-from pyrocrl.estimators.representation import CausalRepresentation
+from pyrocrl.estimators.representation import CausalRepresentation, OneSignature
 from pyrocrl.signatures import Interventions, Signature
 from pyrocrl.signatures.changes import Changes
 
 
 @documented(Interventions, CausalRepresentation)
-class Interventional(CausalRepresentation):
+@dataclass(eq=False, repr=False)
+class Interventional(OneSignature):
     """Recover factors that cause each other, and their graph, from rows labelled by experiment.
 
     {assumptions}
@@ -32,40 +31,18 @@ class Interventional(CausalRepresentation):
     ('hard', (5, 10))
     """
 
-    def __init__(
-        self,
-        latent_dim: int | str = "auto",
-        control: Any = "ctrl",
-        targets: Mapping[Hashable, Any] | None = None,
-        values: Mapping[Hashable, Any] | None = None,
-        kind: str | Mapping[Hashable, str] = "auto",
-        *,
-        direction: Mapping[Hashable, int] | None = None,
-        required: Any = None,
-        forbidden: Any = None,
-        mechanisms: str = "auto",
-        separator: str | None = None,
-        relative: bool = False,
-        nuisance_dim: int | str = "auto",
-        decoder: str | nn.Module = "auto",
-        encoder: nn.Module | None = None,
-        degree: int | str = "auto",
-        likelihood: str = "normal",
-        covariates: Hashable | Sequence[Hashable] | None = None,
-        size_factors: Hashable | None = None,
-        penalty_weight: float = 10.0,
-        outliers: str = "auto",
-        init: str = "geometric",
-        num_restarts: int = 1,
-        max_steps: int = 3000,
-        batch_size: int | None = None,
-        device: str = "cpu",
-        n_jobs: int | None = None,
-        checkpoint: str | os.PathLike[str] | None = None,
-        progress: bool = True,
-        random_state: int | None = None,
-    ) -> None:
-        self._keep_options(locals())
+    control: Any = "ctrl"
+    targets: Mapping[Hashable, Any] | None = None
+    values: Mapping[Hashable, Any] | None = None
+    kind: str | Mapping[Hashable, str] = "auto"
+    _: KW_ONLY
+    direction: Mapping[Hashable, int] | None = None
+    required: Any = None
+    forbidden: Any = None
+    mechanisms: str = "auto"
+    separator: str | None = None
+    relative: bool = False
+    penalty_weight: float = 10.0
 
     def _signatures(self, options: Mapping[str, Any]) -> Sequence[Signature]:
         if options["relative"]:

@@ -1,18 +1,17 @@
 """Stable and unstable factors, from many domains."""
 
-import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from torch import nn
-
 from pyrocrl.docstrings import documented
-from pyrocrl.estimators.representation import CausalRepresentation
+from pyrocrl.estimators.representation import CausalRepresentation, OneSignature
 from pyrocrl.signatures import Domains, Signature
 
 
 @documented(Domains, CausalRepresentation)
-class MultiDomain(CausalRepresentation):
+@dataclass(eq=False, repr=False)
+class MultiDomain(OneSignature):
     """Separate the factors that are the same in every domain from those that are not.
 
     {assumptions}
@@ -25,32 +24,10 @@ class MultiDomain(CausalRepresentation):
     (2000, 1)
     """
 
-    def __init__(
-        self,
-        latent_dim: int | str = "auto",
-        stable_dim: int | str = "auto",
-        invariance: str | Sequence[str] = ("support", "distribution"),
-        *,
-        nuisance_dim: int | str = "auto",
-        decoder: str | nn.Module = "auto",
-        encoder: nn.Module | None = None,
-        degree: int | str = "auto",
-        likelihood: str = "normal",
-        covariates: Hashable | Sequence[Hashable] | None = None,
-        size_factors: Hashable | None = None,
-        penalty_weight: float = 10.0,
-        outliers: str = "auto",
-        init: str = "geometric",
-        num_restarts: int = 1,
-        max_steps: int = 3000,
-        batch_size: int | None = None,
-        device: str = "cpu",
-        n_jobs: int | None = None,
-        checkpoint: str | os.PathLike[str] | None = None,
-        progress: bool = True,
-        random_state: int | None = None,
-    ) -> None:
-        self._keep_options(locals())
+    stable_dim: int | str = "auto"
+    invariance: str | Sequence[str] = ("support", "distribution")
+    _: KW_ONLY
+    penalty_weight: float = 10.0
 
     def _signatures(self, options: Mapping[str, Any]) -> Sequence[Signature]:
         return [Domains(stable_dim=options["stable_dim"], invariance=options["invariance"])]

@@ -1,21 +1,22 @@
 """Factors from pairs of rows."""
 
-import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyrocrl.diagnostics.report import Report
 from pyrocrl.docstrings import documented
 from pyrocrl.estimators.estimator import entry_points
-from pyrocrl.estimators.representation import CausalRepresentation
+from pyrocrl.estimators.representation import CausalRepresentation, OneSignature
 from pyrocrl.signatures import Pairs, Signature
 
 
 @documented(Pairs, CausalRepresentation)
 @entry_points
-class PairedViews(CausalRepresentation):
+@dataclass(eq=False, repr=False)
+class PairedViews(OneSignature):
     """Recover what two views of the same thing share, or single factors from before-and-after pairs.
 
     {assumptions}
@@ -27,32 +28,10 @@ class PairedViews(CausalRepresentation):
     2
     """
 
-    def __init__(
-        self,
-        latent_dim: int | str = "auto",
-        shared_dim: int | str = "auto",
-        kind: str = "auto",
-        *,
-        nuisance_dim: int | str = "auto",
-        decoder: str | nn.Module = "auto",
-        encoder: nn.Module | None = None,
-        degree: int | str = "auto",
-        likelihood: str = "normal",
-        covariates: Hashable | Sequence[Hashable] | None = None,
-        size_factors: Hashable | None = None,
-        penalty_weight: float = 10.0,
-        outliers: str = "auto",
-        init: str = "geometric",
-        num_restarts: int = 1,
-        max_steps: int = 3000,
-        batch_size: int | None = None,
-        device: str = "cpu",
-        n_jobs: int | None = None,
-        checkpoint: str | os.PathLike[str] | None = None,
-        progress: bool = True,
-        random_state: int | None = None,
-    ) -> None:
-        self._keep_options(locals())
+    shared_dim: int | str = "auto"
+    kind: str = "auto"
+    _: KW_ONLY
+    penalty_weight: float = 10.0
 
     def fit(self, X: Any, X_other: Any = None, *, measured: Any = None, groups: Any = None) -> Self:  # type: ignore[override]
         """Fit to pairs: row i of ``X_other`` is the other view of row i of ``X``, or its state afterwards.

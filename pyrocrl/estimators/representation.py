@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any, Self
 
@@ -16,7 +17,6 @@ from torch import Tensor, nn
 from pyrocrl.budgets import SOLVER_ROWS
 from pyrocrl.diagnostics.report import Report
 from pyrocrl.estimators.estimator import Estimator, entry_point, entry_points
-from pyrocrl.estimators.screens import ScreenQueries, has_experiments
 from pyrocrl.fitting import answers
 from pyrocrl.fitting.description import description_tables, readings
 from pyrocrl.fitting.design import sensor_tables
@@ -30,12 +30,16 @@ from pyrocrl.inference.isolation import isolated, shielded
 from pyrocrl.inference.laplace import NO_SAMPLE
 from pyrocrl.io.arrays import as_matrix, as_tensor
 from pyrocrl.io.options import as_seed, check_count, check_level
+from pyrocrl.io.side import DOSE_WITHOUT_ENV
 from pyrocrl.programs import queries as own
 from pyrocrl.programs.export import as_program
 from pyrocrl.programs.export import to_arviz as export_program
 from pyrocrl.programs.guide import AutoEncoder
 from pyrocrl.programs.representation import ProgramRepresentation, adopt, fit_program, needs_program
 from pyrocrl.programs.verdict import diagnose as diagnose_program
+from pyrocrl.responses import tables
+from pyrocrl.responses.annotate import annotate
+from pyrocrl.responses.tables import Interval
 from pyrocrl.signatures import Interventions, Signature
 from pyrocrl.signatures.interventions import effects, queries
 from pyrocrl.signatures.interventions.effects import Effect
@@ -56,7 +60,8 @@ _RESPONSE_TABLES = ("response_evidence_", "hits_", "similarity_")
 
 
 @entry_points
-class CausalRepresentation(TransformerMixin, Estimator, ScreenQueries):
+@dataclass(eq=False, repr=False)
+class CausalRepresentation(TransformerMixin, Estimator):
     """Find the factors behind rows, from any signatures, under the built-in Pyro model or one of your own.
 
     Parameters
@@ -162,36 +167,30 @@ class CausalRepresentation(TransformerMixin, Estimator, ScreenQueries):
     # A pipeline's labels are for `fit`. Only a model of the user's reads them in `transform`.
     __metadata_request__transform = {"env": UNUSED}
 
-    _fitted: Any  # a Representation or, for a model that shapes its own start, a ProgramRepresentation
-
-    def __init__(
-        self,
-        signatures: Sequence[Signature],
-        latent_dim: int | str = "auto",
-        *,
-        model: Callable[..., Any] | None = None,
-        factors: Sequence[str] | None = None,
-        guide: nn.Module | None = None,
-        nuisance_dim: int | str = "auto",
-        decoder: str | nn.Module = "auto",
-        encoder: nn.Module | None = None,
-        degree: int | str = "auto",
-        likelihood: str = "normal",
-        covariates: Hashable | Sequence[Hashable] | None = None,
-        size_factors: Hashable | None = None,
-        penalty_weight: float | None = None,
-        outliers: str = "auto",
-        init: str = "geometric",
-        num_restarts: int = 1,
-        max_steps: int = 3000,
-        batch_size: int | None = None,
-        device: str = "cpu",
-        n_jobs: int | None = None,
-        checkpoint: str | os.PathLike[str] | None = None,
-        progress: bool = True,
-        random_state: int | None = None,
-    ) -> None:
-        self._keep_options(locals())
+    signatures: Sequence[Signature]
+    latent_dim: int | str = "auto"
+    _: KW_ONLY
+    model: Callable[..., Any] | None = None
+    factors: Sequence[str] | None = None
+    guide: nn.Module | None = None
+    nuisance_dim: int | str = "auto"
+    decoder: str | nn.Module = "auto"
+    encoder: nn.Module | None = None
+    degree: int | str = "auto"
+    likelihood: str = "normal"
+    covariates: Hashable | Sequence[Hashable] | None = None
+    size_factors: Hashable | None = None
+    penalty_weight: float | None = None
+    outliers: str = "auto"
+    init: str = "geometric"
+    num_restarts: int = 1
+    max_steps: int = 3000
+    batch_size: int | None = None
+    device: str = "cpu"
+    n_jobs: int | None = None
+    checkpoint: str | os.PathLike[str] | None = None
+    progress: bool = True
+    random_state: int | None = None
 
     def fit(
         self,
@@ -303,12 +302,12 @@ class CausalRepresentation(TransformerMixin, Estimator, ScreenQueries):
         self._check_draws("n", n)
         held = self._fitted.held_factors(do)
         if env is None and dose is not None:
-            raise ValueError("dose says how much of an experiment to apply. Name the experiment in env.")
+            raise ValueError(DOSE_WITHOUT_ENV)
         if self._is_program():
             with isolated(as_seed(random_state)), torch.no_grad():
                 rows = self._fitted.labelled(self._fitted.fit.blank(n), env)
                 return self._fitted.fit.spec.scaling.restore(own.draw(self._fitted.fit, rows, held))
-        if env is not None and not has_experiments(self):
+        if env is not None and not self._has_experiments():
             raise ValueError("env applies experiments, which needs Interventions and the built-in model. Leave it out.")
         with isolated(as_seed(random_state)), torch.no_grad():
             return answers.sample(self._fitted, n, held, env, dose)
@@ -390,11 +389,17 @@ class CausalRepresentation(TransformerMixin, Estimator, ScreenQueries):
         options = self._fitted_options if self.__sklearn_is_fitted__() else self._options()
         return options.get("model") is None and any(isinstance(s, Interventions) for s in self._signatures(options))
 
+    def _is_relative(self) -> bool:
+        return bool(vars(self).get("_fitted_options", vars(self)).get("relative"))
+
+    def _has_experiments(self) -> bool:
+        return self._is_causal() or self._is_relative()
+
     def _is_program(self) -> bool:
         return self.__sklearn_is_fitted__() and isinstance(self._fitted, ProgramRepresentation)
 
     def _answers_queries(self) -> bool:
-        return has_experiments(self) or self._is_program()
+        return self._has_experiments() or self._is_program()
 
     @available_if(_answers_queries)
     @entry_point
@@ -496,6 +501,42 @@ class CausalRepresentation(TransformerMixin, Estimator, ScreenQueries):
         drawn = None if (uncertainty := fitted.uncertainty()) is None else uncertainty.drawn
         return effects.effect(fitted.fit, fitted.summary, drawn, rows, outcome, index, level, family, contrast)
 
+    @available_if(_has_experiments)
+    @entry_point
+    def response(self, env: Any = None, dose: Any = None, level: float | None = None) -> pd.DataFrame | Interval:
+        """Under `Interventions`, tabulate the expected change of each column from the control's mean, in its units.
+
+        Parameters
+        ----------
+        env
+            A label, or a list of them with a row for each. A combination, which need never have been seen, is a tuple
+            of labels or a text that ``separator`` divides. By default, every condition that `fit` saw.
+        dose
+            One value for all, or one for each: a number or, for a combination, part -> number. By default, the full
+            effect.
+        level
+            With a level such as 0.9, the result is three tables: ``mean``, ``low`` and ``high``. Where the rows had no
+            replicates, the interval is for a repeat measurement.
+        """
+        return tables.response(self._fitted.predictor(), env, dose, level)
+
+    @available_if(_has_experiments)
+    @entry_point
+    def interactions(self, level: float | None = None) -> pd.DataFrame | Interval:
+        """Under `Interventions`, tabulate how far each combination that `fit` saw departs from adding its parts.
+
+        Counts are compared as the log of one more than their mean. ``level`` is as in `response`.
+        """
+        return tables.interactions(self._fitted.predictor(), level)
+
+    def annotate(self, adata: Any, key: str = "pyrocrl", **side: Any) -> None:
+        """Write the results into an AnnData, in place. ``side`` is as in `transform`.
+
+        ``obsm["X_pyrocrl"]`` gets the factors, ``varm["pyrocrl_loadings"]`` their loadings, and ``uns["pyrocrl"]`` the
+        tables. Under `Interventions`, ``varm["pyrocrl_response"]`` has each condition's effect on each column.
+        """
+        annotate(self, adata, np.asarray(self.transform(adata, **side)) if hasattr(adata, "obsm") else None, key)
+
     @entry_point
     def __getattr__(self, name: str) -> Any:
         if name in _CAUSAL_ATTRIBUTES and (summary := self._fitted.summary) is not None:
@@ -551,6 +592,16 @@ class CausalRepresentation(TransformerMixin, Estimator, ScreenQueries):
             **{"outliers_": fit.record.outliers, "outlier_columns_": fit.record.outlier_columns},
             **{"nuisance_dim_": mixing.nuisance_dim, "restart_agreement_": fit.record.agreement},
         }
+
+
+@dataclass(eq=False, repr=False)
+class OneSignature(CausalRepresentation):
+    """An estimator that makes its signature from options of its own, and always has the built-in model."""
+
+    signatures: Sequence[Signature] = field(init=False)
+    model: None = field(init=False)
+    factors: None = field(init=False)
+    guide: None = field(init=False)
 
 
 def from_pyro(model: Callable[..., Any], guide: Callable[..., Any], *args: Any, **kwargs: Any) -> CausalRepresentation:

@@ -21,7 +21,7 @@ from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.sensor_guide import calibrated_rows
 from pyrocrl.inference.training import FitOptions
 from pyrocrl.io.arrays import listing
-from pyrocrl.io.labels import check_sizes, labels_in, ordered, read_labels
+from pyrocrl.io.labels import check_sizes, labels_in, sorted_labels
 from pyrocrl.io.matrices import side_by_side, without_columns
 from pyrocrl.io.options import is_auto
 from pyrocrl.io.rows import Rows
@@ -146,7 +146,7 @@ def read_input(
         rows = spec.rows(X)
     given = {"env": env} if labelled else {}
     given |= {} if side["domain"] is None else {"domain": side["domain"]}
-    labels = {name: ordered(read_labels(labels_in(X, each, name), len(rows), name)[1]) for name, each in given.items()}
+    labels = {name: sorted_labels(labels_in(X, each, name), len(rows), name)[1] for name, each in given.items()}
     units = {} if side["measured"] is None else learn_units(measured_table(X, side["measured"], len(rows)))
     spec = replace(spec, labels=labels, measured=units, dosed=side["dose"] is not None)
     return spec, spec.attach(rows, X, env, **side)

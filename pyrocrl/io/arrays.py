@@ -1,8 +1,7 @@
 """The one check on numeric input, and the conversion of other libraries' containers to those that it knows."""
 
-import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import narwhals as nw
@@ -14,8 +13,10 @@ from PIL import Image
 from scipy import sparse
 
 from pyrocrl.io.frames import pixels_of
-from pyrocrl.io.stored import chunk_rows
+from pyrocrl.io.stored import chunk_blocks
 
+# The most names in a line that is meant to show them all.
+MAX_NAMES = 40
 _KNOWN = (np.ndarray, pd.DataFrame, pd.Series, pd.Index, torch.Tensor, str, int, float, type(None))
 
 
@@ -55,9 +56,8 @@ def as_matrix(
     names = column_names(X)
     if columns is not None and names is None and isinstance(X, pd.DataFrame) and {*map(str, X.columns)} == {*columns}:
         names = list(map(str, X.columns))
-    if columns is not None and names is not None and names != list(columns):
-        check_names(names, columns, name)
-        X, names = X.iloc[:, pd.Index(names).get_indexer(columns)], list(columns)
+    if (order := column_order(names, columns, name)) is not None:
+        X, names = X.iloc[:, order], list(columns or ())
     values = as_array(X, name)
     if values.ndim == 1 and vector_is_column:
         values = values[:, None]
@@ -101,8 +101,7 @@ def check_cells(values: Any, name: str, names: Sequence[str] | None, allow_missi
 
 def blocks(values: Any) -> Iterator[tuple[int, np.ndarray]]:
     """Each block of rows, with the position of its first."""
-    size = chunk_rows(math.prod(values.shape[1:]))
-    return ((start, values[start : start + size]) for start in range(0, len(values), size))
+    return ((rows.start, values[rows]) for rows in chunk_blocks(values.shape))
 
 
 def as_tensor(values: np.ndarray, dtype: Any = np.float32) -> torch.Tensor:
@@ -110,13 +109,16 @@ def as_tensor(values: np.ndarray, dtype: Any = np.float32) -> torch.Tensor:
     return torch.from_numpy(np.array(values, dtype=dtype, order="C"))
 
 
-def listing(items: Sequence[Any], limit: int = 8) -> str:
+def listing(items: Sequence[Any], limit: int = 8, show: Callable[[Any], str] = repr) -> str:
     """Show the first few items in a message."""
-    shown = ", ".join(map(repr, items[:limit]))
-    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+    shown = ", ".join(map(show, items[:limit]))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
 
 
-def check_names(names: Sequence[str], columns: Sequence[str], name: str) -> None:
+def column_order(names: Sequence[str] | None, columns: Sequence[str] | None, name: str) -> np.ndarray | None:
+    """Where each of the expected ``columns`` is among ``names``, unless they are in order or either is unknown."""
+    if columns is None or names is None or list(names) == list(columns):
+        return None
     problems = [
         f"{what} {listing(sorted(found))}"
         for what, found in (("lacks", set(columns) - set(names)), ("has the unknown", set(names) - set(columns)))
@@ -124,6 +126,7 @@ def check_names(names: Sequence[str], columns: Sequence[str], name: str) -> None
     ]
     if problems:
         raise ValueError(f"{name} has other columns than expected: it {' and '.join(problems)}. Pass the same columns.")
+    return pd.Index(names).get_indexer(columns)
 
 
 def as_array(X: Any, name: str) -> np.ndarray:

@@ -4,9 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import tifffile
-from PIL import Image, ImageSequence
-
-_ORIENTATION = 274
+from PIL import ExifTags, Image, ImageSequence
 
 
 class AmbiguousStackError(ValueError):
@@ -26,7 +24,7 @@ def read_frames(path: Path) -> np.ndarray:
                 full = [each for each in full if 2 * each.keyframe.imagewidth > page.imagewidth]  # no thumbnails
                 stack = np.concatenate([_channels_last(each.asarray(), each.axes) for each in full])
                 clear = bool(page.extrasamples) and page.extrasamples[-1] != 0 and page.photometric == 2
-                return _upright(_on_white(stack) if clear else stack, page.tags.valueof(_ORIENTATION, 1))
+                return _upright(_on_white(stack) if clear else stack, page.tags.valueof(ExifTags.Base.Orientation, 1))
     with path.open("rb") as source, Image.open(source) as image:  # given a name, Pillow scrambles a turned TIFF
         if image.format == "PNG" and ";16" in str(image.tile[0][3]) and not image.mode.startswith("I"):
             import imagecodecs
@@ -36,7 +34,7 @@ def read_frames(path: Path) -> np.ndarray:
         else:
             frames = [image] if image.format == "MPO" else ImageSequence.Iterator(image)
             stack = np.stack([np.atleast_3d(pixels_of(frame)) for frame in frames])
-        return _upright(stack, image.getexif().get(_ORIENTATION, 1))
+        return _upright(stack, image.getexif().get(ExifTags.Base.Orientation, 1))
 
 
 def pixels_of(image: Image.Image) -> np.ndarray:

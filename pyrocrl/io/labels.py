@@ -71,6 +71,13 @@ def code_labels(
     return torch.tensor([position.get(label, len(known)) for label in labels])[codes]
 
 
+def sorted_labels(env: Any, num_rows: int, name: str = "env") -> tuple[torch.Tensor, list[Hashable]]:
+    """As `read_labels`, with the labels `ordered`."""
+    codes, labels = read_labels(env, num_rows, name)
+    position = {label: index for index, label in enumerate(ordered(labels))}
+    return torch.tensor([position[label] for label in labels])[codes], list(position)
+
+
 def unseen_labels(
     unknown: Sequence[Hashable], known: Sequence[Hashable], name: str, combines: bool = False
 ) -> ValueError:

@@ -1,7 +1,6 @@
 """Rows as the estimators take them, never copied whole: dense, sparse, on disk, in an AnnData, images or two views."""
 
 import importlib
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +9,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pyrocrl.io.arrays import as_array, as_matrix, blocks, check_cells, check_names, check_shape, column_names, listing
-from pyrocrl.io.stored import check_memory, chunk_rows
+from pyrocrl import budgets
+from pyrocrl.io.arrays import as_array, as_matrix, blocks, check_cells, check_shape, column_names, column_order, listing
+from pyrocrl.io.stored import check_memory, chunk_blocks, row_blocks
 from pyrocrl.progress import counted
 
 _MAX_CHANNELS = 8
@@ -71,9 +71,7 @@ Matrix = np.ndarray | LazyMatrix
 
 def all_values(X: Matrix, test: Callable[[np.ndarray], np.ndarray]) -> bool:
     """Whether every cell passes a test that 0 does. Sparse rows are not made dense for it."""
-    size = chunk_rows(math.prod(X.shape[1:]))
-    for start in counted(starts := range(0, len(X), size), "Checking the cells", len(starts)):
-        rows = slice(start, start + size)
+    for rows in counted(chunk_blocks(X.shape), "Checking the cells"):
         block = X.stored(np.arange(*rows.indices(len(X)))) if isinstance(X, LazyMatrix) else X[rows]
         if not test(np.asarray(block.data) if sparse.issparse(block) else block).all():
             return False
@@ -126,9 +124,8 @@ def as_rows(X: Any, name: str = "X", columns: Sequence[str] | None = None) -> Ma
             raise ValueError(
                 f"{name}.X is empty. Put the measurements there, as in {name}.X = {name}.layers['counts']."
             )
-        if columns is not None and names is not None and names != list(columns):
-            check_names(names, columns, name)
-            order, names = pd.Index(names).get_indexer(columns), list(columns)
+        if (order := column_order(names, columns, name)) is not None:
+            names = list(columns or ())
         X = X.X
     elif not (sparse.issparse(X) or is_on_disk(X)) and not (
         type(X) in (np.ndarray, np.memmap) and X.dtype.kind in "biuf"
@@ -157,10 +154,10 @@ def check_measured(values: Matrix, names: Sequence[str] | None, row: str = "row"
 
 def some_variables(X: Any, kept: Mapping[str, int]) -> Any:
     """An AnnData with the columns at these positions, under these names. It is in memory, and sparse if it was."""
-    parts, step = [], max(1, 20_000_000 // X.n_vars)
-    for start in range(0, X.n_obs, step):
-        parts.append(X.X[start : start + step][:, list(kept.values())])
-        if not start:
+    parts = []
+    for rows in row_blocks(X.n_obs, max(1, budgets.MAX_CELLS // X.n_vars)):
+        parts.append(X.X[rows][:, list(kept.values())])
+        if not rows.start:
             size = 2 * parts[0].data.nbytes if sparse.issparse(parts[0]) else parts[0].nbytes
             check_memory(
                 2.5 * size * X.n_obs / parts[0].shape[0], "Choosing these variables", "Save a file of only them."

@@ -13,6 +13,16 @@ def check_count(name: str, value: Any, minimum: int = 1) -> None:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
 
 
+def check_counts(**values: Any) -> None:
+    for name, value in values.items():
+        check_count(name, value)
+
+
+def check_numbers(**values: Any) -> None:
+    for name, value in values.items():
+        check_number(name, value)
+
+
 def check_number(name: str, value: Any) -> None:
     if check_value(name, value) < 0:
         raise ValueError(f"{name} must be at least 0, got {value!r}.")

@@ -7,15 +7,13 @@ import joblib
 import torch
 from torch import Tensor
 
-from pyrocrl.io.labels import MANY_LABELS
-from pyrocrl.io.stored import Observations, StoredRows, chunk_rows, one_view, read
+from pyrocrl.io.labels import MANY_LABELS, MIN_LABEL_ROWS
+from pyrocrl.io.stored import Observations, StoredRows, chunk_blocks, chunk_rows, one_view, read
 from pyrocrl.progress import counted
 
 CONDITIONS = ("dose", "parts")
 _MIN_ROWS_EACH = 16
 _FEW_MEASURED = 2000
-# An environment with fewer rows has none to spare for certain.
-_MIN_TO_HOLD_OUT = 20
 _ROWS_A_TURN = 32
 _ROWS_TO_DESCRIBE = 50
 
@@ -61,31 +59,29 @@ class Rows:
 
     @property
     def env(self) -> Tensor:
-        return read(self.tensors["env"])
+        return self.get("env")
 
     @property
     def code(self) -> Tensor:
         """The encoder's output for each row."""
-        return read(self.tensors["code"])
+        return self.get("code")
 
     @property
     def given(self) -> dict[str, Tensor]:
         """What the decoder and the encoder are told of each row, besides its cells."""
-        return {name: read(self.tensors[name]) for name in ("covariates", "size") if name in self.tensors}
+        return {name: self.get(name) for name in ("covariates", "size") if name in self.tensors}
 
     @property
     def conditions(self) -> dict[str, Tensor]:
         """What the prior is told of each row, besides its label."""
-        return {name: read(self.tensors[name]) for name in CONDITIONS if name in self.tensors}
+        return {name: self.get(name) for name in CONDITIONS if name in self.tensors}
 
     def get(self, name: str) -> Tensor:
         return read(self.tensors[name])
 
     def chunks(self, copies: int = 1) -> Iterator["Rows"]:
         """Consecutive parts, small enough to hold ``copies`` of each in memory."""
-        size = chunk_rows(copies * self.x.shape[1:].numel())
-        starts = range(0, len(self), size)
-        return (self[start : start + size] for start in counted(starts, "Passing over the rows", len(starts)))
+        return (self[rows] for rows in counted(chunk_blocks(self.x.shape, copies), "Passing over the rows"))
 
     def mapped(self, function: Callable[["Rows"], Tensor]) -> Tensor:
         """Apply ``function`` to the chunks. Filling one tensor keeps their results from fragmenting the heap."""
@@ -156,7 +152,7 @@ class Rows:
     def hold_out(self, share: float = 0.1, limit: int = 2048) -> Tensor:
         """Choose validation rows at random, as a mask: from every environment, unless there are many small ones."""
         held, share = torch.zeros(len(self), dtype=torch.bool), min(share, limit / len(self))
-        groups, small = self._by_size(_MIN_TO_HOLD_OUT)
+        groups, small = self._by_size(MIN_LABEL_ROWS)  # a smaller one has no rows to spare for certain
         groups, crowd = self._without_crowd(groups, int(share * len(self)))
         if small := small + crowd:  # each keeps two rows, unless that leaves too few to choose from
             for kept in (2, 1):

@@ -10,7 +10,7 @@ import torch
 from pyrocrl import budgets
 from pyrocrl.io.arrays import blocks
 from pyrocrl.io.matrices import Matrix, all_values
-from pyrocrl.io.stored import Observations, StoredRows, chunk_rows
+from pyrocrl.io.stored import Observations, StoredRows, chunk_blocks
 from pyrocrl.notices import warn
 
 # A standardised value is clipped here, so that its powers stay finite in float32.
@@ -95,9 +95,8 @@ class Scaling:
             return torch.from_numpy(np.rint(X, out=np.empty(X.shape, np.float32), casting="unsafe"))
         if X.dtype == np.uint8 and self.image_shape:
             return torch.tensor(X).float().sub_(float(self.centre[0])).div_(float(divisor[0]))
-        result, size = np.empty(X.shape, np.float32), chunk_rows(X.shape[1])
-        for start in range(0, len(X), size):
-            chunk = slice(start, start + size)
+        result = np.empty(X.shape, np.float32)
+        for chunk in chunk_blocks(X.shape):
             cells = X[chunk] - self.centre
             np.clip(np.divide(cells, divisor, out=cells), -_LIMIT, _LIMIT, out=result[chunk], casting="unsafe")
         return torch.from_numpy(result)

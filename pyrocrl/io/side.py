@@ -16,6 +16,10 @@ from pyrocrl.notices import warn
 
 MAX_LEVELS = 1000
 MIN_ROWS = 5
+# A budget: the doses that are kept apart for one label. More are binned.
+_MAX_DOSES = 12
+NO_DOSE = "dose was not given to fit, so the model has no dose curve. Leave it out, or fit with it."
+DOSE_WITHOUT_ENV = "dose says how much of an experiment to apply. Name the experiment in env."
 _SITES = ("rows", "hidden causes")
 
 # The centre and spread of each measured factor, by its name.
@@ -128,6 +132,14 @@ def read_dose(X: Any, dose: Any, num_rows: int) -> Tensor:
             f"dose is negative at rows {listing(rows.tolist())}. Give the amounts themselves, not their logarithms."
         )
     return as_tensor(values[:, 0])
+
+
+def binned_doses(dose: pd.Series) -> pd.Series:
+    """One label's doses as they are or, if many differ, each replaced by the median of its quantile bin."""
+    if (given := dose[dose > 0]).nunique() <= _MAX_DOSES:
+        return dose
+    bins = pd.qcut(given, _MAX_DOSES, labels=False, duplicates="drop")
+    return given.groupby(bins).transform("median").combine_first(dose)
 
 
 def read_data(X: Any, data: Any, num_rows: int, taken: Sequence[str]) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from pyrocrl.io.arrays import by_position
-from pyrocrl.io.labels import code_labels, labels_in, ordered, parts_of, read_labels, unseen_labels
+from pyrocrl.io.labels import code_labels, labels_in, parts_of, read_labels, sorted_labels, unseen_labels
 from pyrocrl.io.matrices import (
     Matrix,
     annotations,
@@ -28,7 +28,7 @@ from pyrocrl.io.matrices import (
 )
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.scaling import Scaling
-from pyrocrl.io.side import SideColumns, measured_table, named_columns, read_data, read_dose, standardized
+from pyrocrl.io.side import NO_DOSE, SideColumns, measured_table, named_columns, read_data, read_dose, standardized
 from pyrocrl.io.stored import chunk_rows, paired
 from pyrocrl.notices import warn
 
@@ -190,7 +190,7 @@ class DataSpec:
 
     def doses(self, X: Any, dose: Any, num_rows: int) -> Tensor:
         if not self.dosed:
-            raise ValueError("dose was not given to fit, so the model has no dose curve. Leave it out, or fit with it.")
+            raise ValueError(NO_DOSE)
         return read_dose(X, dose, num_rows)
 
     def examine(self, X: Any, env: Any = None, **side: Any) -> Examined:
@@ -201,8 +201,7 @@ class DataSpec:
             return Examined(rows, names, torch.zeros(len(rows), dtype=torch.long), ["all"])
         if "env" in self.labels:
             return Examined(rows, names, rows.env, self.labels["env"])
-        labels = ordered(read_labels(labels_in(X, env), len(rows))[1])
-        return Examined(rows, names, code_labels(labels_in(X, env), len(rows), labels), labels)
+        return Examined(rows, names, *sorted_labels(labels_in(X, env), len(rows)))
 
     def values(self, X: Any, env: Any = None) -> np.ndarray:
         """The features of a table, in the user's units and in the order of training."""

@@ -1,7 +1,7 @@
 """Work within memory: rows stay in the user's array until they are needed, and what cannot fit is refused."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -75,15 +75,22 @@ def chunk_rows(row_size: int) -> int:
     return max(1, min(budgets.SOLVER_ROWS, budgets.CHUNK_CELLS // row_size))
 
 
+def row_blocks(num_rows: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, num_rows, size)]
+
+
+def chunk_blocks(shape: Sequence[int], copies: int = 1) -> list[slice]:
+    """The rows of an array of this shape, in blocks that are small enough to hold ``copies`` of each."""
+    return row_blocks(shape[0], chunk_rows(copies * math.prod(shape[1:])))
+
+
 def cached_blocks(x: Tensor) -> list[slice]:
     """Rows in blocks that stay in the processor's cache, where arithmetic on each cell is several times faster."""
-    size = max(1, budgets.CACHE_CELLS // x.shape[1:].numel())
-    return [slice(start, start + size) for start in range(0, len(x), size)]
+    return row_blocks(len(x), max(1, budgets.CACHE_CELLS // x.shape[1:].numel()))
 
 
 def chunks(x: Observations) -> Iterator[Tensor]:
-    size = chunk_rows(x.shape[1:].numel())
-    return (read(x[start : start + size]) for start in range(0, len(x), size))
+    return (read(x[rows]) for rows in chunk_blocks(x.shape))
 
 
 def some_rows(x: Observations, count: int) -> Tensor:

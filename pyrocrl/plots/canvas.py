@@ -1,6 +1,7 @@
 """What all pictures share."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,9 @@ import numpy as np
 import pandas as pd
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+    from matplotlib.axes import Axes as Axes
+else:
+    Axes = Any  # Matplotlib is imported on first use
 
 
 RISES, FALLS, NEITHER = "#b8433b", "#3a6ea8", "#8b949e"
@@ -30,7 +33,7 @@ def detached() -> Iterator[None]:
         _detached.reset(token)
 
 
-def axes(ax: "Axes | None", size: tuple[float, float]) -> "Axes":
+def axes(ax: Axes | None, size: tuple[float, float]) -> Axes:
     if ax is not None:
         return ax
     if _detached.get():
@@ -42,14 +45,32 @@ def axes(ax: "Axes | None", size: tuple[float, float]) -> "Axes":
     return plt.subplots(figsize=size, layout="constrained")[1]
 
 
-def canvas(ax: "Axes | None", size: tuple[float, float]) -> tuple[Any, "Axes"]:
-    """As `axes`, with seaborn, which takes a while to import."""
-    import seaborn as sns
+def panels(
+    ax: Axes | None, size: tuple[float, float], count: int, across: int, box: tuple[float, float, float, float]
+) -> tuple[Axes, list[Axes]]:
+    """Empty axes with ``count`` panels, in rows. ``box`` is a panel's left, bottom, width and height in its cell."""
+    ax, down, (left, bottom, width, height) = axes(ax, size), math.ceil(count / across), box
+    ax.set_axis_off()
+    cells = (divmod(index, across) for index in range(count))
+    corners = (((column + left) / across, 1 - (row + 1 - bottom) / down) for row, column in cells)
+    return ax, [ax.inset_axes((*corner, width / across, height / down)) for corner in corners]
 
-    return sns, axes(ax, size)
+
+def legend(ax: Axes, lines: Sequence[Any], names: Sequence[str]) -> None:
+    """To the right, as plain text. Given no handles, Matplotlib would drop the names that begin with an underscore."""
+    for text in ax.legend(lines, names, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False).texts:
+        text.set(**PLAIN)
 
 
-def heatmap(table: pd.DataFrame, ax: "Axes", **style: Any) -> None:
+def fitted_table(model: Any, name: str, columns: Collection[str] = ()) -> pd.DataFrame:
+    """An estimator's attribute ``name``, or ``model`` itself if it is such a table."""
+    table = model if isinstance(model, pd.DataFrame) else getattr(model, name, None)
+    if table is None or not set(columns) <= set(table):
+        raise ValueError(f"This picture needs a fitted estimator that has {name}, or that table, got {model!r:.60}.")
+    return table
+
+
+def heatmap(table: pd.DataFrame, ax: Axes, **style: Any) -> None:
     """Seaborn's, with the names as plain text. It draws them at once, and would take ``$`` for mathematics."""
     import seaborn as sns
 
@@ -71,7 +92,7 @@ def clustered(values: np.ndarray) -> np.ndarray:
     )
 
 
-def intervals(ax: "Axes", names: Sequence[str], centres: Any, lows: Any, highs: Any, solid: Any) -> None:
+def intervals(ax: Axes, names: Sequence[str], centres: Any, lows: Any, highs: Any, solid: Any) -> None:
     """A row for each name, coloured by its sign where its interval leaves out 0."""
     places = np.arange(len(names))
     colours = np.where(np.asarray(lows) > 0, RISES, np.where(np.asarray(highs) < 0, FALLS, NEITHER))

@@ -1,18 +1,15 @@
 """Pictures of what ``diagnose`` measures. Each takes a table from a report."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pyrocrl.plots.canvas import PLAIN, axes, intervals
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from pyrocrl.plots.canvas import PLAIN, Axes, axes, intervals, panels
 
 
-def top_columns(table: pd.DataFrame, *, top: int = 8, ax: "Axes | None" = None) -> "Axes":
+def top_columns(table: pd.DataFrame, *, top: int = 8, ax: Axes | None = None) -> Axes:
     """Signed loadings of the columns that each factor moves most, from ``top_columns`` or a report's ``columns``.
 
     Red columns rise with the factor and blue ones fall. A hollow one responds mostly in a curve.
@@ -22,13 +19,10 @@ def top_columns(table: pd.DataFrame, *, top: int = 8, ax: "Axes | None" = None) 
     groups = [(factor, group.head(top)) for factor, group in table.groupby("factor", sort=False)]
     across, size = min(3, len(groups)), max(len(group) for _, group in groups) + 2
     down = math.ceil(len(groups) / across)
-    ax = axes(ax, (3.4 * across, (0.2 * size + 0.6) * down))
-    ax.set_axis_off()
+    ax, grid = panels(ax, (3.4 * across, (0.2 * size + 0.6) * down), len(groups), across, (0.33, 0.22, 0.63, 0.66))
     ends = ["low", "high"] if "low" in table else ["slope", "slope"]
     longest = 1.1 * max(float(table[ends].abs().max(axis=None)), 1e-9)
-    for index, (factor, group) in enumerate(groups):
-        left, bottom = (index % across + 0.33) / across, 1 - (index // across + 0.78) / down
-        panel = ax.inset_axes((left, bottom, 0.63 / across, 0.66 / down))
+    for panel, (factor, group) in zip(grid, groups, strict=True):
         names = [name if len(name) <= 16 else f"{name[:5]}…{name[-10:]}" for name in map(str, group["column"])]
         intervals(
             panel, names, group["slope"], group[ends[0]], group[ends[1]], group["slope"].abs() > group["effect"] / 2
@@ -40,7 +34,7 @@ def top_columns(table: pd.DataFrame, *, top: int = 8, ax: "Axes | None" = None) 
     return ax
 
 
-def pareto_k(k: Any, *, limit: float = 0.7, ax: "Axes | None" = None) -> "Axes":
+def pareto_k(k: Any, *, limit: float = 0.7, ax: Axes | None = None) -> Axes:
     """A histogram of the rows' Pareto k, with a line at ``limit``. Values beyond -1 and 2 are drawn at those ends."""
     ax = axes(ax, (6, 2.6))
     ax.hist(np.clip(np.asarray(k, float), -1, 2), 60, range=(-1, 2), histtype="stepfilled")
@@ -49,7 +43,7 @@ def pareto_k(k: Any, *, limit: float = 0.7, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def predictive_checks(table: pd.DataFrame, *, ax: "Axes | None" = None) -> "Axes":
+def predictive_checks(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Scatter a report's ``predictive`` table: the error of each mean against that of each spread. Flagged is red."""
     ax = axes(ax, (6, 3.4))
     for flagged, group in table.groupby("flagged"):

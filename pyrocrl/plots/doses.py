@@ -1,18 +1,16 @@
 """The picture of dose curves."""
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pyrocrl.io.arrays import listing
-from pyrocrl.plots.canvas import PLAIN, axes
+from pyrocrl.io.side import binned_doses
+from pyrocrl.plots.canvas import Axes, axes, legend
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-_MAX_CURVES, _MAX_POINTS = 10, 12
+_MAX_CURVES = 10
 
 
 def dose_response(
@@ -22,8 +20,8 @@ def dose_response(
     dose: Any = None,
     *,
     labels: Sequence[Hashable] | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Draw how far each experiment moves the mean of its main target, dotted beyond the doses that were tried.
 
     ``model`` is a fitted estimator, or its ``experiments_``. With rows ``X``, and their ``env`` and ``dose`` as in
@@ -57,9 +55,7 @@ def dose_response(
     ax.set(xscale="log", xlabel="dose", ylabel="move of the target's mean")
     ax.xaxis.set_major_formatter("{x:g}")  # the report draws text as it is, so powers of ten would show their source
     ax.tick_params(which="minor", labelbottom=False)
-    # Given no handles, a legend would drop the labels that begin with an underscore.
-    for text in ax.legend(lines, [*lines.values()], loc="center left", bbox_to_anchor=(1, 0.5), frameon=False).texts:
-        text.set(**PLAIN)
+    legend(ax, [*lines], [*lines.values()])
     return ax
 
 
@@ -72,8 +68,5 @@ def _observed(model: Any, X: Any, env: Any, dose: Any) -> tuple[pd.DataFrame, np
 
 
 def _means(moves: pd.Series, dose: np.ndarray) -> pd.DataFrame:
-    rows = pd.DataFrame({"move": moves.to_numpy(), "dose": dose})[dose > 0]
-    levels = rows["dose"]
-    if levels.nunique() > _MAX_POINTS:
-        levels = pd.qcut(levels, _MAX_POINTS, labels=False, duplicates="drop")
-    return rows.groupby(levels.to_numpy()).agg(dose=("dose", "median"), mean=("move", "mean"), sem=("move", "sem"))
+    treated = moves[dose > 0].groupby(binned_doses(pd.Series(dose[dose > 0])).to_numpy())
+    return treated.agg(["mean", "sem"]).reset_index(names="dose")

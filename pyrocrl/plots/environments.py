@@ -1,21 +1,16 @@
 """Pictures of experiments and domains."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pyrocrl.io.arrays import as_matrix, listing
-from pyrocrl.io.labels import code_labels, ordered, read_labels
-from pyrocrl.plots.canvas import PLAIN, axes, clustered, heatmap, names_of
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from pyrocrl.io.labels import sorted_labels
+from pyrocrl.plots.canvas import PLAIN, Axes, axes, clustered, heatmap, names_of, panels
 
 
-def environment_shifts(
-    Z: Any, env: Any, *, control: Any = None, targets: Any = None, ax: "Axes | None" = None
-) -> "Axes":
+def environment_shifts(Z: Any, env: Any, *, control: Any = None, targets: Any = None, ax: Axes | None = None) -> Axes:
     """A heat map, environments by factors, of each mean's distance from the ``control``'s, or else from the pooled one.
 
     Distances are in that reference's standard deviations. Pass an estimator's ``targets_`` to outline what was hit.
@@ -45,20 +40,19 @@ def environment_shifts(
     return ax
 
 
-def domain_ranges(Z: Any, env: Any, *, stable_dim: int = 0, ax: "Axes | None" = None) -> "Axes":
+def domain_ranges(Z: Any, env: Any, *, stable_dim: int = 0, ax: Axes | None = None) -> Axes:
     """A panel for each factor, with each domain's range, middle half and median. In a stable factor they line up.
 
     The range leaves out 0.5% at each end. The first ``stable_dim`` factors are blue.
     """
     table, codes, labels = _labelled(Z, env)
     dim, places = table.shape[1], np.arange(len(labels))
-    ax = axes(ax, (1.5 * dim + 1.5, 0.22 * len(labels) + 1.5))
-    ax.set_axis_off()
+    ax, grid = panels(ax, (1.5 * dim + 1.5, 0.22 * len(labels) + 1.5), dim, dim, (0, 0, 0.92, 1))
     for index, name in enumerate(table):
         low, lower, median, upper, high = (
             table[name].groupby(codes).quantile([0.005, 0.25, 0.5, 0.75, 0.995]).unstack().T.to_numpy()
         )
-        panel, colour = ax.inset_axes((index / dim, 0, 0.92 / dim, 1)), "C0" if index < stable_dim else "C1"
+        panel, colour = grid[index], "C0" if index < stable_dim else "C1"
         panel.hlines(places, low, high, colour, linewidth=1)
         panel.hlines(places, lower, upper, colour, linewidth=5)
         panel.plot(median, places, "k|")
@@ -70,5 +64,5 @@ def domain_ranges(Z: Any, env: Any, *, stable_dim: int = 0, ax: "Axes | None" = 
 
 def _labelled(Z: Any, env: Any) -> tuple[pd.DataFrame, np.ndarray, list[Any]]:
     table = pd.DataFrame(as_matrix(Z, "Z"), columns=names_of(Z, "z"))
-    labels = ordered(read_labels(env, len(table))[1])
-    return table, code_labels(env, len(table), labels).numpy(), labels
+    codes, labels = sorted_labels(env, len(table))
+    return table, codes.numpy(), labels

@@ -1,25 +1,22 @@
 """Pictures of factors, and of the fit that found them."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pyrocrl import metrics
 from pyrocrl.io.arrays import as_matrix
-from pyrocrl.plots.canvas import PLAIN, axes, canvas, heatmap, names_of
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from pyrocrl.plots.canvas import PLAIN, Axes, axes, fitted_table, heatmap, names_of, panels
 
 
-def support_pairs(Z: Any, *, max_rows: int = 3000, ax: "Axes | None" = None) -> "Axes":
+def support_pairs(Z: Any, *, max_rows: int = 3000, ax: Axes | None = None) -> Axes:
     """Scatter every pair of factors, with histograms on the diagonal. Independent support shows as full rectangles."""
     values = as_matrix(Z, "Z")
     dim, names = values.shape[1], names_of(Z, "z")
     ax = axes(ax, (1.2 * dim + 1, 1.2 * dim + 1))
     ax.set_axis_off()
-    shown = _some_rows(len(values), max_rows)
+    shown = np.random.default_rng(0).permutation(len(values))[:max_rows]
     for row in range(dim):
         for column in range(row + 1):
             panel = ax.inset_axes((column / dim, 1 - (row + 1) / dim, 0.94 / dim, 0.94 / dim))
@@ -33,7 +30,7 @@ def support_pairs(Z: Any, *, max_rows: int = 3000, ax: "Axes | None" = None) -> 
     return ax
 
 
-def recovery(Z_true: Any, Z_estimated: Any, *, method: str = "pearson", ax: "Axes | None" = None) -> "Axes":
+def recovery(Z_true: Any, Z_estimated: Any, *, method: str = "pearson", ax: Axes | None = None) -> Axes:
     """A heat map of absolute correlations, with matched factors on the diagonal."""
     matching = metrics.match_factors(Z_true, Z_estimated, method)
     table = pd.DataFrame(np.abs(matching.matrix), names_of(Z_true, "true "), names_of(Z_estimated, "z"))
@@ -47,25 +44,19 @@ def recovery(Z_true: Any, Z_estimated: Any, *, method: str = "pearson", ax: "Axe
     return ax
 
 
-def training_curves(history: Any, *, ax: "Axes | None" = None) -> "Axes":
+def training_curves(history: Any, *, ax: Axes | None = None) -> Axes:
     """Draw a fitted estimator's ``history_``: a panel each for the held-out ELBO and penalties, a line per restart."""
-    history = getattr(history, "history_", history)
-    if not isinstance(history, pd.DataFrame) or "elbo" not in history:
-        raise ValueError("training_curves needs a fitted estimator or its history_.")
+    import seaborn as sns
+
+    history = fitted_table(history, "history_", ["elbo"])
     terms = [name for name in history if name not in ("restart", "step", "loss", "training_loss", "kept")]
-    sns, ax = canvas(ax, (6.5, 2 * len(terms) + 1))
-    ax.set_axis_off()
+    ax, grid = panels(ax, (6.5, 2 * len(terms) + 1), len(terms), 1, (0, 0, 1, 0.92))
     hue = "restart" if history["restart"].nunique() > 1 else None
-    for index, term in enumerate(terms):
-        last = index == len(terms) - 1
-        panel = ax.inset_axes((0, 1 - (index + 1) / len(terms), 1, 0.92 / len(terms)))
-        sns.lineplot(history, x="step", y=term, hue=hue, palette=hue and "deep", legend=index == 0, ax=panel)
+    for panel, term in zip(grid, terms, strict=True):
+        last = panel is grid[-1]
+        sns.lineplot(history, x="step", y=term, hue=hue, palette=hue and "deep", legend=panel is grid[0], ax=panel)
         sns.scatterplot(history[history["kept"]], x="step", y=term, color="black", zorder=3, ax=panel)
         panel.tick_params(labelbottom=last)
         panel.set_ylabel(term, **PLAIN)
         panel.set(xlabel="step (the dot marks the weights kept)" if last else "")
     return ax
-
-
-def _some_rows(num_rows: int, max_rows: int) -> np.ndarray:
-    return np.random.default_rng(0).permutation(num_rows)[:max_rows]

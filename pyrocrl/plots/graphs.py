@@ -1,16 +1,13 @@
 """Pictures of the causal graph, and forest plots of its weights and of the experiments' shifts."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import networkx as nx
 import numpy as np
 import pandas as pd
 
 from pyrocrl.io.options import check_count
-from pyrocrl.plots.canvas import FALLS, PLAIN, RISES, axes, intervals
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from pyrocrl.plots.canvas import FALLS, PLAIN, RISES, Axes, axes, fitted_table, intervals
 
 # Edges are dashed below this probability.
 _SURE = 0.9
@@ -19,7 +16,7 @@ _MAX_LABELLED = 30
 _RADIUS = 0.2
 
 
-def graph(model: Any, *, edges: pd.DataFrame | None = None, ax: "Axes | None" = None) -> "Axes":
+def graph(model: Any, *, edges: pd.DataFrame | None = None, ax: Axes | None = None) -> Axes:
     """Draw a fitted estimator's graph, or any acyclic one, in causal order from left to right.
 
     Red edges raise their effect and blue ones lower it. Widths and numbers are weights, and an edge in doubt is dashed,
@@ -47,9 +44,10 @@ def graph(model: Any, *, edges: pd.DataFrame | None = None, ax: "Axes | None" = 
     return ax
 
 
-def edges(model: Any, *, top: int = 30, ax: "Axes | None" = None) -> "Axes":
+def edges(model: Any, *, top: int = 30, ax: Axes | None = None) -> Axes:
     """A forest plot of the ``top`` most probable rows of ``edges_``. Those less likely than not are hollow."""
-    table = _table(model, "edges_", {"cause", "effect", "probability", "weight"}, top)
+    check_count("top", top)
+    table = fitted_table(model, "edges_", ["cause", "effect", "probability", "weight", "low", "high"])
     table = table[table["low"] < table["high"]].round({"probability": 2})
     table = table.assign(size=table["weight"].abs()).nlargest(top, ["probability", "size"])
     names = [f"{row.cause} → {row.effect}  ({row.probability:.2f})" for row in table.itertuples()]
@@ -59,9 +57,10 @@ def edges(model: Any, *, top: int = 30, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def shifts(model: Any, *, top: int = 30, ax: "Axes | None" = None) -> "Axes":
+def shifts(model: Any, *, top: int = 30, ax: Axes | None = None) -> Axes:
     """A forest plot of the ``top`` rows of ``shifts_``: targets first, and then, hollow, the largest other shifts."""
-    table = _table(model, "shifts_", {"experiment", "factor", "target", "shift"}, top)
+    check_count("top", top)
+    table = fitted_table(model, "shifts_", ["experiment", "factor", "target", "shift", "low", "high"])
     table = table.assign(size=np.maximum(table["low"], -table["high"]))
     table = table[table["target"] | (table["size"] > 0)].nlargest(top, ["target", "size"]).sort_index()
     names = [f"{row.experiment} on {row.factor}" for row in table.itertuples()]
@@ -69,14 +68,6 @@ def shifts(model: Any, *, top: int = 30, ax: "Axes | None" = None) -> "Axes":
     intervals(ax, names, table["shift"], table["low"], table["high"], table["target"])
     ax.set(xlabel="shift of the mean from the control's, with its 90% interval")
     return ax
-
-
-def _table(model: Any, name: str, columns: set[str], top: int) -> pd.DataFrame:
-    check_count("top", top)
-    table = model if isinstance(model, pd.DataFrame) else getattr(model, name, None)
-    if table is None or not columns | {"low", "high"} <= set(table):
-        raise ValueError(f"{name.rstrip('_')} needs a fitted Interventional, or its {name}.")
-    return table
 
 
 def _with_posterior(fitted: nx.DiGraph, table: pd.DataFrame | None) -> nx.DiGraph:
@@ -88,7 +79,7 @@ def _with_posterior(fitted: nx.DiGraph, table: pd.DataFrame | None) -> nx.DiGrap
     return drawn
 
 
-def _arrow(ax: "Axes", start: int, end: int, edge: dict[str, Any], largest: float, labelled: bool) -> None:
+def _arrow(ax: Axes, start: int, end: int, edge: dict[str, Any], largest: float, labelled: bool) -> None:
     """Neighbours are joined straight. Longer edges are arcs, above and below by turns, that meet a factor apart."""
     weight, chance, span = edge.get("weight"), edge.get("probability", 1.0), end - start
     side, angle = (-1) ** span * (span > 1), np.pi / 2 * (1 - 1 / (0.3 + 0.7 * span))
@@ -108,10 +99,5 @@ def _arrow(ax: "Axes", start: int, end: int, edge: dict[str, Any], largest: floa
     if labelled and text:
         x, y = (start + end) / 2, dy + bend * (span - 2 * dx) / 2
         box = {"facecolor": "white", "edgecolor": "none", "pad": 1}
-        where = {"va": "center", "bbox": box} if side else {"va": "bottom", "y": 0.05}
-        ax.text(
-            **{"x": x, "y": y, "s": (" " if side else "\n").join(text), "ha": "center", **where},
-            fontsize=8,
-            color=colour,
-            zorder=5,
-        )
+        y, where = (y, {"va": "center", "bbox": box}) if side else (0.05, dict[str, Any](va="bottom"))
+        ax.text(x, y, (" " if side else "\n").join(text), ha="center", fontsize=8, color=colour, zorder=5, **where)

@@ -1,20 +1,17 @@
 """Grids of images from an estimator that was fitted on images."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.matrices import as_images
 from pyrocrl.io.options import check_count
-from pyrocrl.plots.canvas import PLAIN, axes
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from pyrocrl.plots.canvas import PLAIN, Axes, axes
 
 
-def reconstructions(model: Any, X: Any, *, num_images: int = 8, ax: "Axes | None" = None) -> "Axes":
+def reconstructions(model: Any, X: Any, *, num_images: int = 8, ax: Axes | None = None) -> Axes:
     """The first images of ``X``, above what the decoder makes of their factors."""
     check_count("num_images", num_images)
     images = _images(model, X)[:num_images]
@@ -23,8 +20,8 @@ def reconstructions(model: Any, X: Any, *, num_images: int = 8, ax: "Axes | None
 
 
 def traversals(
-    model: Any, X: Any, *, factors: Sequence[str] | None = None, num_steps: int = 7, ax: "Axes | None" = None
-) -> "Axes":
+    model: Any, X: Any, *, factors: Sequence[str] | None = None, num_steps: int = 7, ax: Axes | None = None
+) -> Axes:
     """A row for each factor, which runs from its 5% to its 95% point in ``X``.
 
     The other factors stay at their values in the first image, even those that it causes.
@@ -45,8 +42,8 @@ def traversals(
 
 
 def counterfactuals(
-    model: Any, X: Any, factor: str, values: Sequence[float], *, num_images: int = 4, ax: "Axes | None" = None
-) -> "Axes":
+    model: Any, X: Any, factor: str, values: Sequence[float], *, num_images: int = 4, ax: Axes | None = None
+) -> Axes:
     """A strip for each of the first images: as it is, then had ``factor`` been held at each of the ``values``."""
     check_count("num_images", num_images)
     if not hasattr(model, "counterfactual"):
@@ -63,7 +60,7 @@ def _images(model: Any, X: Any) -> np.ndarray:
     return as_images(X, "X", model.spec_.scaling.image_shape)
 
 
-def _mosaic(model: Any, grid: np.ndarray, rows: Sequence[str], columns: Sequence[str], ax: "Axes | None") -> "Axes":
+def _mosaic(model: Any, grid: np.ndarray, rows: Sequence[str], columns: Sequence[str], ax: Axes | None) -> Axes:
     """Tile ``(rows, columns, height, width[, channels])`` images. Channels that are not colours are averaged."""
     grid = ((grid - model.spec_.scaling.centre[0]) / (model.spec_.scaling.spread[0] or 1)).clip(0, 1)
     grid = grid.reshape(*grid.shape[:4], -1)

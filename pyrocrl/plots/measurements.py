@@ -1,15 +1,12 @@
 """Pictures for spectra and other measurements: loadings, variance explained, and readings of measured rows."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pyrocrl.plots.canvas import NEITHER, PLAIN, axes
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from pyrocrl.plots.canvas import NEITHER, PLAIN, Axes, axes, fitted_table, legend, panels
 
 
 def wavelengths(columns: pd.Index) -> np.ndarray | None:
@@ -20,21 +17,18 @@ def wavelengths(columns: pd.Index) -> np.ndarray | None:
     return numbers.to_numpy() if len(numbers) >= 20 and ordered and numbers.is_unique and not counted else None
 
 
-def spectra(model: Any, *, top: int = 6, ax: "Axes | None" = None) -> "Axes":
+def spectra(model: Any, *, top: int = 6, ax: Axes | None = None) -> Axes:
     """Draw the first ``top`` rows of an estimator's ``loadings_``, or of that table, as spectra."""
-    table = getattr(model, "loadings_", model)
-    if not isinstance(table, pd.DataFrame):
-        raise ValueError("spectra needs a fitted estimator or its loadings_.")
+    table = fitted_table(model, "loadings_")
     ax, places = axes(ax, (7.5, 3.4)), wavelengths(table.columns)
     lines = ax.plot(np.arange(table.shape[1]) if places is None else places, table[:top].T.to_numpy(), linewidth=1.2)
-    for text in ax.legend(lines, map(str, table.index[:top]), loc="center left", bbox_to_anchor=(1, 0.5)).get_texts():
-        text.set(**PLAIN)
+    legend(ax, lines, [str(name) for name in table.index[:top]])
     ax.axhline(0, color="black", linewidth=0.6)
     ax.set(xlabel="column", ylabel="correlation with the factor")
     return ax
 
 
-def explained_variance(model: Any, *, ax: "Axes | None" = None) -> "Axes":
+def explained_variance(model: Any, *, ax: Axes | None = None) -> Axes:
     """A bar for each entry of an estimator's ``explained_variance_ratio_``, or of a Series of such shares."""
     shares = (
         model if isinstance(model, pd.Series) else pd.Series(model.explained_variance_ratio_, model.loadings_.index)
@@ -46,17 +40,13 @@ def explained_variance(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def calibration(table: pd.DataFrame, *, ax: "Axes | None" = None) -> "Axes":
+def calibration(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Each ``quantity``'s ``measured`` values against the ``reading`` and ``ridge``'s, from a report's ``readings``."""
     groups = list(table.groupby("quantity", sort=False))
     across = min(4, len(groups))
-    down = math.ceil(len(groups) / across)
-    ax = axes(ax, (3 * across + 0.3, 3 * down))
-    ax.set_axis_off()
-    for index, (name, rows) in enumerate(groups):
-        panel = ax.inset_axes(
-            ((index % across + 0.2) / across, 1 - (index // across + 0.84) / down, 0.76 / across, 0.72 / down)
-        )
+    size = (3 * across + 0.3, 3 * math.ceil(len(groups) / across))
+    ax, grid = panels(ax, size, len(groups), across, (0.2, 0.16, 0.76, 0.72))
+    for index, (panel, (name, rows)) in enumerate(zip(grid, groups, strict=True)):
         for column, marker, colour in (("ridge", "x", NEITHER), ("reading", "o", "C0")):
             label = f"{column}, r = {rows[column].corr(rows['measured']):.2f}"
             panel.scatter(rows["measured"], rows[column], 12, linewidths=0.7, label=label, marker=marker, color=colour)

@@ -1,7 +1,7 @@
 """Pictures of regimes."""
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -9,10 +9,7 @@ import pandas as pd
 
 from pyrocrl.io.arrays import as_matrix, listing
 from pyrocrl.io.labels import read_labels
-from pyrocrl.plots.canvas import PLAIN, axes, canvas, heatmap, names_of
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from pyrocrl.plots.canvas import PLAIN, Axes, axes, heatmap, names_of, panels
 
 _MAX_LINES = 6
 
@@ -23,13 +20,15 @@ def regime_probabilities(
     X: Any = None,
     labels: Any = None,
     columns: Sequence[Hashable] | str | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Stack one sequence's regime probabilities over time.
 
     Above them go columns of the sequence ``X``, standardised, and any known ``labels`` of its steps. ``columns`` lists
     names or positions, or is ``"all"``. By default they are the six that tell the regimes apart best.
     """
+    import seaborn as sns
+
     if isinstance(probabilities, list) and np.ndim(probabilities[0]) == 2:
         raise ValueError("probabilities is a list of sequences. Pass one of them, such as predict_proba(X)[0].")
     table = as_matrix(probabilities, "probabilities")
@@ -40,28 +39,28 @@ def regime_probabilities(
         "regimes": 2.0,
     }
     heights = {name: height for name, height in heights.items() if height}
-    sns, ax = canvas(ax, (10, 0.6 * sum(heights.values()) + 0.8))
+    ax = axes(ax, (10, 0.6 * sum(heights.values()) + 0.8))
     ax.set_axis_off()
-    panels, top, steps = {}, 1.0, np.arange(len(table))
+    strips, top, steps = {}, 1.0, np.arange(len(table))
     for name, height in heights.items():
         share = height / sum(heights.values())
-        panels[name], top = ax.inset_axes((0, top - share, 1, share - 0.03)), top - share
-        panels[name].set(xlim=(0, len(table) - 1), yticks=[])
-        panels[name].tick_params(labelbottom=name == "regimes")
+        strips[name], top = ax.inset_axes((0, top - share, 1, share - 0.03)), top - share
+        strips[name].set(xlim=(0, len(table) - 1), yticks=[])
+        strips[name].tick_params(labelbottom=name == "regimes")
     if X is not None:
         offsets = -4.0 * np.arange(shown.shape[1])
-        panels["data"].plot(((shown - shown.mean()) / shown.std()).to_numpy() + offsets, color="0.25", linewidth=0.8)
-        panels["data"].set_yticks(offsets, shown.columns, fontsize=8, **PLAIN)
+        strips["data"].plot(((shown - shown.mean()) / shown.std()).to_numpy() + offsets, color="0.25", linewidth=0.8)
+        strips["data"].set_yticks(offsets, shown.columns, fontsize=8, **PLAIN)
     if labels is not None:
         codes, names = read_labels(labels, len(table))
         for run in np.split(steps, np.flatnonzero(codes.diff()) + 1):
-            panels["labels"].axvline(run[0], color="0.6", linewidth=0.8)
+            strips["labels"].axvline(run[0], color="0.6", linewidth=0.8)
             if len(run) > len(table) / 25:
                 name = str(names[codes[run[0]]])
-                panels["labels"].text(
+                strips["labels"].text(
                     run.mean(), 0.5, name, ha="center", va="center", fontsize=7, clip_on=True, **PLAIN
                 )
-    colours, panel = sns.color_palette("deep" if table.shape[1] <= 10 else "tab20", table.shape[1]), panels["regimes"]
+    colours, panel = sns.color_palette("deep" if table.shape[1] <= 10 else "tab20", table.shape[1]), strips["regimes"]
     panel.stackplot(steps, table.T, colors=colours, labels=map(str, range(table.shape[1])), linewidth=0, step="mid")
     panel.set(xlabel="step", ylabel="probability", ylim=(0, 1), yticks=[0, 1])
     panel.legend(
@@ -95,17 +94,15 @@ def _separation(values: pd.DataFrame, probabilities: np.ndarray) -> np.ndarray:
     return information
 
 
-def regime_graphs(model: Any, *, ax: "Axes | None" = None) -> "Axes":
+def regime_graphs(model: Any, *, ax: Axes | None = None) -> Axes:
     """A heat map for each regime of a fitted `pyrocrl.SwitchingDynamics`: the strength of each cause on each effect."""
     graphs = model.graphs_
     tables = [nx.to_pandas_adjacency(graph, weight="strength") for graph in graphs]
     across, size = min(4, len(graphs)), min(5, 1.8 + 0.25 * len(tables[0]))
     down, largest = -(-len(graphs) // across), max(table.max().max() for table in tables)
-    ax = axes(ax, (size * across + 0.5, size * down + 0.6))
-    ax.set_axis_off()
-    for index, table in enumerate(tables):
+    ax, grid = panels(ax, (size * across + 0.5, size * down + 0.6), len(tables), across, (0, 0, 0.78, 0.78))
+    for index, (panel, table) in enumerate(zip(grid, tables, strict=True)):
         row, column = divmod(index, across)
-        panel = ax.inset_axes((column / across, 1 - (row + 1) / down, 0.78 / across, 0.78 / down))
         style = {"annot": len(table) <= 8, "fmt": ".1f", "cbar": False, "cmap": "Blues", "linewidths": 0.5}
         heatmap(table, panel, mask=table.to_numpy() == 0, vmin=0, vmax=largest or 1, **style)
         panel.set(title=f"regime {index}", xlabel="effect" * (row == down - 1), ylabel="cause" * (column == 0))

@@ -1,19 +1,16 @@
 """Pictures of a screen as a whole."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pyrocrl.io.arrays import as_matrix
 from pyrocrl.io.labels import read_labels
-from pyrocrl.plots.canvas import NEITHER, PLAIN, RISES, axes, clustered, heatmap
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from pyrocrl.plots.canvas import NEITHER, RISES, Axes, axes, clustered, fitted_table, heatmap, legend
 
 
-def embedding(Z: Any, env: Any, *, top: int = 9, ax: "Axes | None" = None) -> "Axes":
+def embedding(Z: Any, env: Any, *, top: int = 9, ax: Axes | None = None) -> Axes:
     """Rows on the first two principal components of their factors. The ``top`` furthest labels are coloured."""
     values = as_matrix(Z, "Z")
     values = np.pad(values - values.mean(0), [(0, 0), (0, 1)])
@@ -28,15 +25,14 @@ def embedding(Z: Any, env: Any, *, top: int = 9, ax: "Axes | None" = None) -> "A
         )
     others = [str(label) for code, label in enumerate(labels) if code not in chosen]
     names = [others[0] if len(others) == 1 else "others", *(str(labels[code]) for code in chosen)]
-    for text in ax.legend(lines, names, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False).texts:
-        text.set(**PLAIN)
+    legend(ax, lines, names)
     ax.set(xlabel="first principal component of the factors", ylabel="second")
     return ax
 
 
-def similarity(model: Any, *, ax: "Axes | None" = None) -> "Axes":
+def similarity(model: Any, *, ax: Axes | None = None) -> Axes:
     """A heat map of a fitted estimator's ``similarity_``, or of part of that table, with similar labels together."""
-    table = model if isinstance(model, pd.DataFrame) else _attribute(model, "similarity_")
+    table = fitted_table(model, "similarity_")
     order, size = clustered(table.to_numpy()), min(9.0, 0.2 * len(table) + 3.5)
     ax = axes(ax, (size + 1, size))
     heatmap(table.iloc[order, order], ax, vmin=-1, vmax=1, cmap="vlag", cbar_kws={"label": "cosine", "shrink": 0.5})
@@ -44,9 +40,9 @@ def similarity(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def response_errors(model: Any, *, ax: "Axes | None" = None) -> "Axes":
+def response_errors(model: Any, *, ax: Axes | None = None) -> Axes:
     """Bars of a fitted estimator's ``response_evidence_``: the error of ``response`` beside that of its baselines."""
-    table = model if isinstance(model, pd.DataFrame) else _attribute(model, "response_evidence_")
+    table = fitted_table(model, "response_evidence_")
     if table.empty:
         raise ValueError("No condition could be left out and predicted. Fit to combinations, or to several doses.")
     errors = table.drop(columns=["conditions", "coverage"]).stack().dropna()
@@ -57,9 +53,3 @@ def response_errors(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     ax.set(xlabel="root mean squared error on left-out conditions")
     ax.spines[["top", "right"]].set_visible(False)
     return ax
-
-
-def _attribute(model: Any, name: str) -> Any:
-    if not hasattr(model, name):
-        raise ValueError(f"This picture needs a fitted estimator that has {name}, got {model!r:.60}.")
-    return getattr(model, name)

@@ -21,13 +21,13 @@ def annotate(model: Any, adata: Any, factors: np.ndarray | None, key: str) -> No
             tables[name] = table
     if "hits" in tables:
         by_column["response"] = model.response()
-    adata.obsm[f"X_{key}"], adata.uns[key] = factors, {name: as_text(table) for name, table in tables.items()}
+    adata.obsm[f"X_{key}"], adata.uns[key] = factors, {name: as_plain_table(table) for name, table in tables.items()}
     for name, table in by_column.items():
         named = table.reindex(columns=adata.var_names) if hasattr(model, "feature_names_in_") else table
-        adata.varm[f"{key}_{name}"] = as_text(named.T).set_axis(adata.var_names)
+        adata.varm[f"{key}_{name}"] = as_plain_table(named.T).set_axis(adata.var_names)
 
 
-def as_text(table: pd.DataFrame) -> pd.DataFrame:
+def as_plain_table(table: pd.DataFrame) -> pd.DataFrame:
     """With names and lists as plain text. A column's name cannot hold a slash, which in HDF5 would make a folder."""
 
     def text(value: Any) -> str:

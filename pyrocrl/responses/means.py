@@ -13,15 +13,13 @@ from torch import Tensor
 from pyrocrl import budgets
 from pyrocrl.inference.dependence import design_effects
 from pyrocrl.inference.fit import Fit
+from pyrocrl.io.arrays import listing
 from pyrocrl.io.labels import labels_in, parts_of, read_labels
 from pyrocrl.io.rows import Rows
-from pyrocrl.io.side import read_dose
+from pyrocrl.io.side import binned_doses, read_dose
 from pyrocrl.io.stored import read
 from pyrocrl.responses.process import Condition
 
-NO_DOSE = "dose was not given to fit, so the model has no dose curve. Leave it out, or fit with it."
-# A budget: the doses that are kept apart for one label. More are binned.
-_MAX_DOSES = 12
 # Priors: the rows that a guess at a variance is worth, and the share of noise in responses that have no replicates.
 _PRIOR_ROWS, _NOISE_SHARE = 4, 0.1
 
@@ -44,8 +42,8 @@ class Naming:
         if unknown := [part for part in parts if part not in self.parts]:
             raise ValueError(
                 f"{label!r} names {unknown[0]!r}, which fit did not see, alone or in a combination. Choose from "
-                f"{', '.join(map(repr, self.parts[:20]))}{', ...' * (len(self.parts) > 20)}. A combination is a tuple "
-                "of those, or a text that the option separator divides."
+                f"{listing(self.parts, 20)}. A combination is a tuple of those, or a text that the option separator "
+                "divides."
             )
         doses = [dose.get(part, dose.get(label)) if isinstance(dose, Mapping) else dose for part in parts]
         amounts = [math.inf if each is None or each != each else float(each) for each in doses]
@@ -72,7 +70,7 @@ def group_rows(X: Any, env: Any, dose: Any, num_rows: int, naming: Naming) -> Gr
     dose = [] if dose is None or np.ndim(dose := labels_in(X, dose, "dose")) != 1 else list(np.asarray(dose))
     if any(own := [isinstance(each, Mapping) for each in dose]):
         rows["own"] = np.where(own, pd.factorize(np.array([repr(each) for each in dose]))[0], -1)
-    rows["dose"] = rows.groupby("label")["dose"].transform(binned)
+    rows["dose"] = rows.groupby("label")["dose"].transform(binned_doses)
     found: dict[tuple, tuple[int, Hashable]] = {(): (0, None)}
     positions = torch.zeros(num_rows, dtype=torch.long)
     for (code, amount, own_code), members in rows.fillna(math.inf).groupby([*rows]).indices.items():
@@ -80,16 +78,6 @@ def group_rows(X: Any, env: Any, dose: Any, num_rows: int, naming: Naming) -> Gr
         key = tuple(naming.condition(labels[code], given).items())
         positions[members] = found.setdefault(key, (len(found), labels[code]))[0]
     return Grouping(naming, [dict(key) for key in found], [label for _, label in found.values()], positions)
-
-
-def binned(dose: pd.Series) -> pd.Series:
-    if (given := dose[dose > 0]).nunique() <= _MAX_DOSES:
-        return dose
-    return (
-        given.groupby(pd.qcut(given, _MAX_DOSES, labels=False, duplicates="drop"))
-        .transform("median")
-        .combine_first(dose)
-    )
 
 
 @dataclass(frozen=True)

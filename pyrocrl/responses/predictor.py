@@ -34,14 +34,11 @@ class Predictor:
         self.fit, self.means, self.causal = fit, means, causal
         self._decoded: dict[tuple, Tensor] = {}
 
-    def predict(self, queries: Sequence[Condition], contrast: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The mean and standard deviation of each query's change, or of ``contrast @`` them, on the modelled scale."""
-        return self.predict_with(self.posterior, queries, contrast)
-
-    def predict_with(
-        self, posterior: Posterior, queries: Sequence[Condition], contrast: Tensor | None = None
+    def predict(
+        self, queries: Sequence[Condition], contrast: Tensor | None = None, posterior: Posterior | None = None
     ) -> tuple[Tensor, Tensor]:
-        (weights, process), means = posterior, self.means
+        """The mean and standard deviation of each query's change, or of ``contrast @`` them, on the modelled scale."""
+        (weights, process), means = posterior or self.posterior, self.means
         mean, variance = process.predict(self._scaled(queries), contrast)
         mixed = torch.eye(len(queries)).double() if contrast is None else contrast
         treated = torch.tensor([bool(query) for query in queries]).double()

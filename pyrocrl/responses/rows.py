@@ -9,8 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrocrl.io.side import read_dose
-from pyrocrl.responses.means import NO_DOSE, binned
+from pyrocrl.io.side import NO_DOSE, binned_doses, read_dose
 from pyrocrl.responses.predictor import Predictor
 
 # The dose of each label that is applied: none, a number, or one for each row.
@@ -86,7 +85,8 @@ def _means(predictor: Predictor, applied: Applied, num_rows: int) -> tuple[Tenso
     given = [
         read_dose(None, math.nan if dose is None else dose, num_rows) for dose in (*parts.values(), *labels.values())
     ]
-    table = np.array([np.zeros(num_rows), *(binned(pd.Series(dose.numpy())).fillna(math.inf) for dose in given)]).T
+    doses = [binned_doses(pd.Series(dose.numpy())).fillna(math.inf) for dose in given]
+    table = np.array([np.zeros(num_rows), *doses]).T
     settings, which = np.unique(table, axis=0, return_inverse=True)
     queries = [
         means.naming.condition(tuple(parts), dict(zip(parts, own[1:], strict=False))) if parts else {}

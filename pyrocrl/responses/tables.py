@@ -14,8 +14,8 @@ from pyrocrl.inference.crossfit import NUM_FOLDS
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.labels import plain
 from pyrocrl.io.options import check_level
-from pyrocrl.io.side import read_dose
-from pyrocrl.responses.means import NO_DOSE, Means
+from pyrocrl.io.side import DOSE_WITHOUT_ENV, NO_DOSE, read_dose
+from pyrocrl.responses.means import Means
 from pyrocrl.responses.predictor import Predictor
 from pyrocrl.responses.process import Condition
 
@@ -33,7 +33,7 @@ class Interval(NamedTuple):
 def response(predictor: Predictor, env: Any, dose: Any, level: float | None) -> pd.DataFrame | Interval:
     means = predictor.means
     if env is None and dose is not None:
-        raise ValueError("dose says how much of an experiment to apply. Name the experiment in env.")
+        raise ValueError(DOSE_WITHOUT_ENV)
     queries, index = (means.conditions, _index(means)) if env is None else _queries(means, env, dose)
     return _tables(predictor, *predictor.predict(queries), index, level, predictor.in_units)
 
@@ -59,25 +59,18 @@ def interactions(predictor: Predictor, level: float | None) -> pd.DataFrame | In
 
 def similarity(predictor: Predictor) -> pd.DataFrame:
     """The cosine between the labels' responses, summed over their doses, in units of the columns' noise."""
-    means = predictor.means
-    profiles = (predictor.predict(means.conditions)[0] / means.unit).numpy()
-    codes, labels = pd.factorize(np.fromiter(means.labels, object))
-    unit = torch.nn.functional.normalize(torch.tensor(pd.DataFrame(profiles).groupby(codes).sum().to_numpy()))
-    return pd.DataFrame((unit @ unit.T).numpy(), _labelled(labels), _labelled(labels))
+    changes, codes, labels = _by_label(predictor)
+    unit = torch.nn.functional.normalize(torch.tensor(pd.DataFrame(changes.numpy()).groupby(codes).sum().to_numpy()))
+    return pd.DataFrame((unit @ unit.T).numpy(), labels, labels)
 
 
 def hits(predictor: Predictor, experiments: pd.DataFrame | None) -> pd.DataFrame:
     """For each label, at the dose where it is largest, the size of its response and the columns that lead it."""
     means, names = predictor.means, np.array(predictor.fit.spec.column_names, object)
-    changes, (codes, labels) = (
-        predictor.predict(means.conditions)[0] / means.unit,
-        pd.factorize(np.fromiter(means.labels, object)),
-    )
+    changes, codes, labels = _by_label(predictor)
     sizes = pd.Series(changes.square().mean(1).sqrt().numpy())
     best = sizes.groupby(codes).idxmax().to_numpy()
-    table = pd.DataFrame(
-        {"rows": np.bincount(codes, means.rows).astype(int), "size": sizes[best].to_numpy()}, _labelled(labels)
-    )
+    table = pd.DataFrame({"rows": np.bincount(codes, means.rows).astype(int), "size": sizes[best].to_numpy()}, labels)
     for name, signed in (("rises", changes[best]), ("falls", -changes[best])):
         values, columns = signed.topk(min(5, len(names)))
         table[name] = [names[own[kept].numpy()].tolist() for own, kept in zip(columns, values > 0, strict=True)]
@@ -107,17 +100,12 @@ def evidence(predictor: Predictor) -> pd.DataFrame:
                 continue
             posterior = predictor.conditioned(rest, causal, theta)
             theta, queries, true = posterior.process.theta, [seen[row] for row in rows], means.changes[rows]
-            mean, spread = predictor.predict_with(posterior, queries)
+            mean, spread = predictor.predict(queries, posterior=posterior)
             added = torch.stack(
                 [torch.stack([_nearest(means, rest, *each) for each in own.items()]).sum(0) for own in queries]
             )
-            guesses = [
-                predictor.in_units(mean),
-                0 * added,
-                means.changes[rest].nanmean(0).expand_as(added),
-                added,
-                added,
-            ]
+            usual = means.changes[rest].nanmean(0).expand_as(added)
+            guesses = [predictor.in_units(mean), 0 * added, usual, added, added]
             errors.append(torch.stack(guesses, -1) - true[..., None])
             spread = (spread.square() + means.replicated * means.errors[rows, None] * means.unit.square()).sqrt()
             covered.append(
@@ -132,6 +120,13 @@ def evidence(predictor: Predictor) -> pd.DataFrame:
                 "coverage": float(torch.cat(covered).double().mean()),
             }
     return pd.DataFrame(found.values(), pd.Index(found, name="left_out"), ["conditions", *_ERRORS, "coverage"])
+
+
+def _by_label(predictor: Predictor) -> tuple[Tensor, np.ndarray, pd.Index]:
+    """Each condition's response in units of the columns' noise, the code of its label, and the labels."""
+    means = predictor.means
+    codes, labels = pd.factorize(np.fromiter(means.labels, object))
+    return predictor.predict(means.conditions)[0] / means.unit, codes, _labelled(labels)
 
 
 def _nearest(means: Means, rows: Tensor, part: int, dose: float) -> Tensor:

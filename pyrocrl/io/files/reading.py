@@ -70,10 +70,8 @@ def _suffix(path: Path) -> str:
 
 def _opened(paths: list[Path], request: Request) -> tuple[Table, str | None]:
     """The table, and its column that holds the names of several files or subfolders."""
-    folder, label = (
-        Path(os.path.commonpath([path.absolute().parent for path in paths])),
-        request.env or request.sequence,
-    )
+    folder = Path(os.path.commonpath([path.absolute().parent for path in paths]))
+    label = request.env or request.sequence
     if listed := len(paths) == 1 and paths[0].is_dir() and _suffix(paths[0]) not in (".parquet", ".pq", ".zarr"):
         folder, files = paths[0].absolute(), files_in(paths[0])
         files = [file for file in files if not (request.samples and file.samefile(request.samples))]
