@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from pyrocrl.dynamics.steps import Steps
 from pyrocrl.inference.isolation import isolated
+from pyrocrl.inference.program import Program
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.options import is_auto
 from pyrocrl.models.switching import MarkovSwitching, given_labels
 from pyrocrl.models.transitions import Transitions
 from pyrocrl.programs.frame import Globals, maximize
 from pyrocrl.programs.parameters import KeptParameters
-from pyrocrl.programs.program import Program
 
 _ADVICE = 'Draw it as pyro.sample("regime", dist.Categorical(torch.ones(num_regimes))) inside the plate over steps.'
 

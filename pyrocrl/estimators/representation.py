@@ -31,7 +31,6 @@ from pyrocrl.inference.laplace import NO_SAMPLE
 from pyrocrl.io.arrays import as_matrix, as_tensor
 from pyrocrl.io.options import as_seed, check_count, check_level
 from pyrocrl.programs import queries as own
-from pyrocrl.programs.export import as_program
 from pyrocrl.programs.export import to_arviz as export_program
 from pyrocrl.programs.guide import AutoEncoder
 from pyrocrl.programs.representation import ProgramRepresentation, adopt, fit_program, needs_program
@@ -355,7 +354,7 @@ class CausalRepresentation(TransformerMixin, Estimator, ScreenQueries):
         data = self._fitted.examine(X, env, **side)
         if self._fitted_options.get("model") is not None:
             with isolated(as_seed(random_state)):
-                fit = self._fitted.fit if self._is_program() else as_program(self._fitted.own, data.rows)
+                fit = self._fitted.fit
                 return export_program(fit, data, list(self.get_feature_names_out()), method, num_draws)
         return to_arviz(self._fitted, data, method, num_draws, as_seed(random_state))
 
@@ -510,7 +509,7 @@ class CausalRepresentation(TransformerMixin, Estimator, ScreenQueries):
 
     def __dir__(self) -> list[str]:
         causal = (*_CAUSAL_ATTRIBUTES, *_POSTERIOR_TABLES) if hasattr(self, "graph_") else ()
-        responses = self.__sklearn_is_fitted__() and self._fitted.builtin.record.responses is not None
+        responses = self.__sklearn_is_fitted__() and self._fitted.fit.record.responses is not None
         return sorted({*super().__dir__(), *causal, *_RESPONSE_TABLES * responses})
 
     def __sklearn_tags__(self) -> Any:

@@ -20,6 +20,7 @@ from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.objective import PenalizedELBO
 from pyrocrl.inference.own_fit import OwnFit, programs
 from pyrocrl.inference.own_guide import OwnGuide
+from pyrocrl.inference.program_fit import ProgramFit, forms_of
 from pyrocrl.inference.residuals import lack_of_fit
 from pyrocrl.inference.training import FitOptions, Run, Schedule, train
 from pyrocrl.io.options import is_auto
@@ -69,8 +70,7 @@ def fit_own(
     """Return the fit, its status, and what the user should be warned of. ``status`` is that of the built-in fit."""
     if status == "interrupted":
         raise KeyboardInterrupt
-    arrays = _arrays(rows, names).having(x=None).read()
-    forms = {name: (tuple(part.shape[1:]), not part.is_floating_point()) for name, part in arrays.items()}
+    forms = forms_of(_arrays(rows, names).having(x=None).read())
     fit = OwnFit(builtin, options["model"], options.get("guide"), forms)
     usable, held = torch.ones(len(rows), dtype=torch.bool), torch.zeros(len(rows), dtype=torch.bool)
     usable[builtin.record.outliers], held[builtin.record.held_out] = False, True
@@ -98,7 +98,7 @@ def fit_own(
     if not run.history:
         raise KeyboardInterrupt
     fit.record.history = history_table({0: run}, 0)
-    if fit.global_names and run.status != "interrupted":
+    if fit.program.shared and run.status != "interrupted":
         # A posterior cannot overfit, so it gets the held-out rows too. Its mean must settle within its own spread.
         in_model = {id(parameter) for parameter in model.parameters()}
         given = [] if guide.has_z else [parameter for parameter in theirs if id(parameter) not in in_model]
@@ -114,20 +114,24 @@ def fit_own(
 def own_checks(fit: OwnFit, rows: Rows, names: Sequence[str]) -> list[Check]:
     """Test that the model explains ``rows``, which have codes, and that its factors are still the signatures'."""
     rows = rows[:: 1 + len(rows) // fit.spec.affordable_rows(3000, 2)]
-    z, x = fit.factors(rows), read(rows.x)
-    signal = fit.expected(rows, z)
-    left = lack_of_fit(z, signal, (x - signal).nan_to_num(), 1).share
-    finding = f"Your model leaves structure in its residuals, {left:.1%} of the signal, that is not noise."
-    advice = "Give it a more flexible decoder, or more factors."
-    checks = [Check("Your model explains the data", "all columns", left, EXPLAINED_BY_NETWORK, True, finding, advice)]
-    if fit.spec.image_shape:  # an image's residuals are always alike in neighbouring pixels
-        checks = []
+    z = fit.factors(rows)
+    # An image's residuals are always alike in neighbouring pixels.
+    checks = [] if fit.spec.image_shape else [explains_rows(fit, rows, z)]
     for j, name in enumerate(names):
         kept = float(torch.stack([z[:, j], rows.code[:, 0, j]]).corrcoef()[0, 1].abs().nan_to_num())
         finding = f"Your model's {name} correlates at only {kept:.2f} with the factor that the signatures found."
         advice = "Loosen its prior on z, raise penalty_weight, or leave guide= out."
         checks.append(Check("Your model keeps the factor", name, kept, MIN_KEPT, False, finding, advice, [j], True))
     return checks
+
+
+def explains_rows(fit: ProgramFit, rows: Rows, z: Tensor) -> Check:
+    """Test that what a user's model leaves of the ``rows``, given their factors ``z``, is noise."""
+    layout, signal = fit.program.factors, fit.expected(rows, z)
+    left = lack_of_fit(layout.free(layout.values(z)), signal, (read(rows.x) - signal).nan_to_num(), 1).share
+    finding = f"Your model leaves structure in its residuals, {left:.1%} of the signal, that is not noise."
+    advice = "Give it a more flexible decoder, or more factors."
+    return Check("Your model explains the data", "all columns", left, EXPLAINED_BY_NETWORK, True, finding, advice)
 
 
 class _Imitation(nn.Module):

@@ -159,7 +159,7 @@ class Representation:
             check_combination(members, env if "env" in spec.labels else None, domain, X_other)
         elif X_other is not None:
             check_combination(members, None, None, X_other)
-        if unknown := [name for name in data or {} if self.own is None or name not in self.own.arrays]:
+        if unknown := [name for name in data or {} if self.own is None or name not in self.own.data]:
             raise ValueError(f"data has {listing(unknown)}, which fit was not given. Leave it out.")
         if measured is not None and not spec.measured:
             raise ValueError(
@@ -225,7 +225,7 @@ class Representation:
             "record": vars(self.builtin.record),
             "refines": self.builtin.guide.refines,
             "sensor_rank": self.sensors and self.sensors.loadings.shape[1],
-            "own": self.own and {"arrays": self.own.arrays, "history": self.own.record.history},
+            "own": self.own and {"arrays": self.own.data, "history": self.own.record.history},
         }
 
     @classmethod

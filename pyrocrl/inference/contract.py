@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pyro import poutine
-from pyro.poutine.util import site_is_subsample
 from pyro.util import check_site_shape
 from torch import Tensor
 
-Sites = dict[str, Any]
+from pyrocrl.inference.layout import cell_support
+from pyrocrl.inference.objective import Sites, samples
+
+_INTERVALS = ("_Real", "_GreaterThan", "_GreaterThanEq", "_LessThan", "_Interval", "_HalfOpenInterval")
 
 
 def sites_of(program: Callable[..., Any], batch: Mapping[str, Tensor], role: str = "model") -> Sites:
@@ -21,24 +23,12 @@ def sites_of(program: Callable[..., Any], batch: Mapping[str, Tensor], role: str
             f"Calling {role} with {', '.join(batch)} failed ({type(cause).__name__}: {cause}). Its forward must take "
             "(x, env=None, **data), and whatever else it needs must be passed in data={...}."
         ) from error
-    nodes: Sites = trace.nodes
-    return {
-        name: site
-        for name, site in nodes.items()
-        if site["type"] == "sample" and not site_is_subsample(site) and not site["infer"].get("_deterministic")
-    }
+    return {name: site for name, site in samples(trace).items() if not site["infer"].get("_deterministic")}
 
 
-def row_plate(site: Any) -> Any:
+def _row_plate(site: Any) -> Any:
     """The site's plate over rows, or ``None``."""
     return next((plate for plate in site["cond_indep_stack"] if plate.name == "rows" and plate.vectorized), None)
-
-
-def by_row(site: Any) -> Tensor:
-    """The log-density of each row at a site in the plate over rows."""
-    density = site["fn"].log_prob(site["value"]) * site["scale"]
-    density = density if site["mask"] is None else density * site["mask"]
-    return density.movedim(row_plate(site).dim, 0).reshape(row_plate(site).size, -1).sum(1)
 
 
 def check_model(sites: Sites, others: Sites, x: Tensor, latent_dim: int | None) -> int:
@@ -46,7 +36,7 @@ def check_model(sites: Sites, others: Sites, x: Tensor, latent_dim: int | None) 
     for name, example in (("z", 'z = pyro.sample("z", prior.to_event(1))'), ("x", 'pyro.sample("x", noise, obs=x)')):
         if name not in sites:
             raise ValueError(f"model has no site {name!r}; its sites are {list(sites)}. Add {example} for each row.")
-        if (plate := row_plate(sites[name])) is None or not plate.size == (plate.full_size or plate.size) == len(x):
+        if (plate := _row_plate(sites[name])) is None or not plate.size == (plate.full_size or plate.size) == len(x):
             raise ValueError(
                 f'Site {name!r} must be inside pyro.plate("rows", len(x)). Move it there; fit draws the batches.'
             )
@@ -59,7 +49,7 @@ def check_model(sites: Sites, others: Sites, x: Tensor, latent_dim: int | None) 
             f"Site 'z' has event shape {tuple(z['fn'].event_shape)} and shape {shape}, but each row needs an event of "
             f"size latent_dim{'' if latent_dim is None else f'={latent_dim}'}. Use .expand([latent_dim]).to_event(1)."
         )
-    if type(_elementwise(z["fn"].support)).__name__ not in _INTERVALS:
+    if type(cell_support(z["fn"])).__name__ not in _INTERVALS:
         raise ValueError(
             f"Site 'z' has the support {z['fn'].support}. Give each factor a continuous law on an interval."
         )
@@ -79,7 +69,7 @@ def check_guide(model: Sites, guide: Sites) -> None:
                 f"Site {name!r} is a discrete latent. If it is measured, pass it in data={{...}}. Otherwise sum it "
                 "out, with MixtureSameFamily say."
             )
-        if name not in guide and name != "z" and row_plate(site):
+        if name not in guide and name != "z" and _row_plate(site):
             raise ValueError(
                 f"Site {name!r} is a latent of each row, besides 'z'. If it is measured, pass it in data={{...}}. If "
                 "all rows share it, move it out of the plate. Otherwise pass a guide= that samples both."
@@ -94,34 +84,21 @@ def check_guide(model: Sites, guide: Sites) -> None:
             raise ValueError(f"The guide's site {name!r} is not reparameterised. Use a law that has rsample.")
         if (
             name in latents
-            and bool(row_plate(site)) != bool(row_plate(latents[name]))
-            or row_plate(site)
+            and bool(_row_plate(site)) != bool(_row_plate(latents[name]))
+            or _row_plate(site)
             and "z" not in guide
         ):
             raise ValueError(f"Site {name!r} of guide must be in the plate 'rows' if it is in the model's, beside 'z'.")
 
 
-def bounds(site: Any) -> tuple[Any, Any]:
-    """The ends of a site's support, ``None`` where it has none."""
-    support = _elementwise(site["fn"].support)
-    return getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
-
-
-_INTERVALS = ("_Real", "_GreaterThan", "_GreaterThanEq", "_LessThan", "_Interval", "_HalfOpenInterval")
-
-
-def _elementwise(support: Any) -> Any:
-    return _elementwise(support.base_constraint) if hasattr(support, "base_constraint") else support
-
-
 def _check_site(name: str, site: Any, smaller: Any) -> None:
     if smaller is None:
         raise ValueError(f"Site {name!r} appears in some calls of model only. Every call must have the same sites.")
-    if not row_plate(site) and site["value"].shape != smaller["value"].shape:
+    if not _row_plate(site) and site["value"].shape != smaller["value"].shape:
         raise ValueError(f'Site {name!r} has an entry for each row. Move it inside pyro.plate("rows", len(x)).')
     try:
         site["log_prob"] = site["fn"].log_prob(site["value"])
-        if row_plate(site):
+        if _row_plate(site):
             check_site_shape(site, float("inf"))  # type: ignore[arg-type]
     except (ValueError, RuntimeError) as error:
         raise ValueError(f"Site {name!r} cannot be scored. Check its shape and its values. {error}") from error

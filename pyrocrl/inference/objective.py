@@ -12,9 +12,9 @@ from torch import Tensor, distributions, nn
 
 from pyrocrl.inference.isolation import bookmark
 
-_EVALUATION_PAIRS = 4
 Sites = Mapping[str, Any]
 
+_EVALUATION_PAIRS = 4
 _ROW_PLATES = ("rows", "sequences")
 _NORMALS = (distributions.Normal, distributions.MultivariateNormal, distributions.LowRankMultivariateNormal)
 
@@ -90,7 +90,7 @@ class PenalizedELBO(nn.Module):
         whole_batch = {"x": x, **context}
         context = {name: part for name, part in context.items() if name != "code"}  # that is for the guide alone
         replayed: Callable[..., Any] = poutine.replay(self.model, trace=guide_trace)
-        model, guide = _samples(poutine.trace(replayed).get_trace(x, **context)), _samples(guide_trace)
+        model, guide = samples(poutine.trace(replayed).get_trace(x, **context)), samples(guide_trace)
         _check_guide(model, guide)
         plates = row_plates([*model.values(), *guide.values()], x)
         shared = global_names(model, guide, plates, {"x": x, **context})
@@ -129,7 +129,8 @@ class PenalizedELBO(nn.Module):
         return {name for name in factors if self._sums_rows.get(name)}
 
 
-def _samples(trace: poutine.Trace) -> Sites:
+def samples(trace: poutine.Trace) -> Sites:
+    """A trace's sample statements, without those of its plates."""
     sites: Sites = trace.nodes
     return {name: site for name, site in sites.items() if site["type"] == "sample" and not site_is_subsample(site)}
 

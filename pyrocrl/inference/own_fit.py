@@ -1,9 +1,9 @@
-"""The `Fit` of a user's own model, whose every answer comes from running that model."""
+"""The `Fit` of a user's own module, which follows the factors of a built-in fit."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any
 
 import pyro
 import pyro.distributions as dist
@@ -12,17 +12,16 @@ from pyro import poutine
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
-from pyrocrl.inference.contract import Sites, by_row, row_plate, sites_of
+from pyrocrl.inference.contract import sites_of
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.importance import Draws
 from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.own_guide import GlobalGuide, LocalGuide, OwnGuide
+from pyrocrl.inference.program import Program, mean_of
+from pyrocrl.inference.program_fit import Forms, ProgramFit, pick, zeros
 from pyrocrl.io.rows import CONDITIONS, Rows
 from pyrocrl.io.stored import read
 from pyrocrl.models.own import LooseParameters, OwnModel, OwnProgram, Units
-
-# For each per-row array that a model takes besides ``x``: the shape of an entry, and whether it holds whole numbers.
-Arrays = Mapping[str, tuple[tuple[int, ...], bool]]
 
 
 def programs(
@@ -37,45 +36,45 @@ def programs(
     return OwnProgram(model.float().cpu(), loose), None if guide is None else OwnProgram(guide.float().cpu(), loose)
 
 
-class OwnFit(Fit):
-    """Untrained at first, beside the ``builtin`` fit in which the signatures found the factors."""
+class OwnFit(ProgramFit):
+    """Untrained at first, beside the ``builtin`` fit in which the signatures found the factors.
 
-    def __init__(self, builtin: Fit, model: nn.Module, guide: nn.Module | None, arrays: Arrays) -> None:
-        self.builtin, self.arrays, self.spec = builtin, arrays, builtin.spec
-        batch, side, units = self.blank(3).read(), builtin.spec.side, Units(builtin.latent_dim)
-        unused = ["covariates"] * bool(side.covariate_dim) + ["size"] * (side.size is not None) + ["measured"]
-        unused += [name for name in CONDITIONS if name not in arrays]
+    The model takes arrays of the forms in ``data``, besides ``x``.
+    """
+
+    def __init__(self, builtin: Fit, model: nn.Module, guide: nn.Module | None, data: Forms) -> None:
+        spec, units, self.data = builtin.spec, Units(builtin.latent_dim), data
+        batch = zeros({"x": ((spec.num_columns,), False), **data}, 3)
+        unused = ["covariates"] * bool(spec.side.covariate_dim) + ["size"] * (spec.side.size is not None)
+        unused += ["measured", "code", *(name for name in CONDITIONS if name not in data)]
         with pyro.validation_enabled(False):
             own, given = programs(model, guide, batch)
-            sites, guided = sites_of(own, batch), {} if given is None else sites_of(given, batch, "guide")
-        shared = {name: site for name, site in sites.items() if not site["is_observed"] and not row_plate(site)}
-        self.global_names = list(shared)
+            program = Program(OwnModel(own.module, own.loose, units, nn.ModuleDict(), unused), batch, None)
+            sites, guided = program.sites, {} if given is None else sites_of(given, batch, "guide")
+            shared = GlobalGuide({name: sites[name] for name in program.shared if name not in guided})
+        local = LocalGuide(builtin.guide, units, program.factors.ends["z"], spec.num_columns)
+        super().__init__(spec, program, OwnGuide(given, local, shared, "z" in guided, unused), "env")
         # A factor statement of the user's takes the place of a penalty with its name.
         penalties = nn.ModuleDict({name: each for name, each in builtin.model.penalties.items() if name not in sites})
-        local = LocalGuide(builtin.guide, units, sites["z"], builtin.spec.num_columns)
-        with pyro.validation_enabled(False):
-            ours = GlobalGuide({name: site for name, site in shared.items() if name not in guided})
-        whole = (
-            OwnModel(own.module, own.loose, units, penalties, unused),
-            OwnGuide(given, local, ours, "z" in guided, unused),
-        )
-        super().__init__(builtin.spec, *whole)
-        self.record = replace(builtin.record)
+        self.model, self.record = OwnModel(own.module, own.loose, units, penalties, unused), replace(builtin.record)
+        self.unscored = [name for name, site in sites.items() if isinstance(site["fn"], dist.Unit)]
 
-    @property
-    def latent_dim(self) -> int:
-        return self.builtin.latent_dim
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self.weights.eval()
+        yield
 
-    def blank(self, num_rows: int) -> Rows:
-        """Rows that are 0 throughout: the first label, and no covariate."""
-        arrays = {
-            name: torch.zeros(num_rows, *shape, dtype=torch.long if whole else torch.float32)
-            for name, (shape, whole) in self.arrays.items()
-        }
-        return Rows(x=torch.zeros(num_rows, self.spec.num_columns), **arrays)
+    def sample_globals(self, x: Tensor, **arrays: Tensor) -> None:
+        self.guide.shared()
+        if self.guide.given is not None:
+            self.guide.given(x, **arrays)
+
+    def arrays(self, rows: Rows) -> dict[str, Tensor]:
+        """The guide also reads what only the built-in fit was given."""
+        return rows.read()
 
     def plain(self, rows: Rows) -> Rows:
-        return rows.having(**{name: None for name in self.arrays if name != "env"})
+        return rows.having(**{name: None for name in self.data if name != "env"})
 
     def in_builtin_units(self, z: Tensor) -> Tensor:
         return self.model.units.inverse(z).detach()
@@ -90,95 +89,11 @@ class OwnFit(Fit):
         with isolated():
             return rows.mapped(lambda part: mean_of(sites_of(self.guide.eval(), part.read(), "guide")["z"]["fn"]))
 
-    def decode(self, z: Tensor) -> Tensor:
-        return self.expected(self.blank(len(z)), z)
-
-    @torch.no_grad()
-    def expected(self, rows: Rows, z: Tensor) -> Tensor:
-        """The mean of each row's ``x`` given its factors, with the global latents at their posterior mean."""
-        with isolated(), pyro.validation_enabled(False):
-            shared = {name: draws.mean(0) for name, draws in self.draw_globals(50).items()}
-            return rows.having(code=z).mapped(
-                lambda part: mean_of(self._run(part, {**shared, "z": part.code})["x"]["fn"])
-            )
-
-    def emit(self, z: Tensor) -> Tensor:
-        with pyro.validation_enabled(False):
-            return self.simulate(self.blank(len(z)), z)[1]
-
-    @torch.no_grad()
-    def simulate(
-        self, rows: Rows, z: Tensor | None = None, shared: dict[str, Tensor] | None = None
-    ) -> tuple[Tensor, Tensor]:
-        if shared is None:
-            shared = {name: draws[0] for name, draws in self.draw_globals(1).items()}
-
-        def draw(part: Rows) -> Tensor:
-            sites = self._run(part, shared if z is None else {**shared, "z": part.code})
-            return torch.cat([sites["z"]["value"], sites["x"]["fn"].sample().expand(part.x.shape)], 1)
-
-        drawn = rows.having(code=z).mapped(draw)
-        return drawn[:, : self.latent_dim], drawn[:, self.latent_dim :]
-
-    def response(self, rows: Rows) -> tuple[Callable[[Tensor], Tensor], Tensor]:
-        return self.decode, read(rows.x).nan_to_num().std(0)
-
-    def score(self, rows: Rows) -> float:
-        """The mean ELBO of a row, over all that it observes. Global latents are drawn from their posterior."""
-        total, num_draws = 0.0, 20
-        with isolated():
-            for found in self.draw_chunks(rows, num_draws, self.draw_globals(num_draws)):
-                total += float(sum(found.observed.values(), found.log_ratio).mean(0).sum())
-        return total / len(rows)
-
-    @torch.no_grad()
-    def draw_globals(self, num_draws: int) -> dict[str, Tensor]:
-        def program(x: Tensor, **arrays: Tensor) -> None:
-            self.guide.shared()
-            if self.guide.given is not None:
-                self.guide.given.eval()(x, **arrays)
-
-        with pyro.validation_enabled(False):
-            runs = [
-                sites_of(program, self.blank(2).read(), "guide") for _ in range(num_draws if self.global_names else 0)
-            ]
-        return {name: torch.stack([run[name]["value"] for run in runs]) for name in self.global_names}
-
     @torch.no_grad()
     def draws(self, rows: Rows, num_draws: int, shared: dict[str, Tensor]) -> Draws:
-        """A site that was observed in fitting, and is not given now, is drawn by the model and left out."""
-        rows = Rows(**(rows if "code" in rows.tensors else self.with_codes(rows)).read())
-        z, observed, ratios = [], dict[str, list[Tensor]](), list[Any]()
-        for index in range(num_draws):
-            drawn = {name: values[index] for name, values in shared.items()}
-            with pyro.validation_enabled(index == 0):
-                guide = sites_of(poutine.condition(self.guide.eval(), drawn), rows.read(), "guide")
-                local = {name: site for name, site in guide.items() if row_plate(site) and not site["is_observed"]}
-                model = self._run(rows, drawn | {name: site["value"] for name, site in local.items()})
-            z.append(local["z"]["value"])
-            ratios.append(
-                sum(by_row(model[name]) for name in local if name in model) - sum(map(by_row, local.values()))
-            )
-            for name, site in model.items():
-                if (
-                    site["is_observed"]
-                    and row_plate(site)
-                    and name not in local
-                    and not isinstance(site["fn"], dist.Unit)
-                ):
-                    observed.setdefault(name, []).append(by_row(site))
-        return Draws(torch.stack(z), {name: torch.stack(each) for name, each in observed.items()}, torch.stack(ratios))
-
-    def _run(self, rows: Rows, values: Mapping[str, Tensor]) -> Sites:
-        model: Any = poutine.condition(self.model.without_penalties().eval(), dict(values))
-        return sites_of(model, rows.having(code=None).read())
-
-
-def mean_of(law: Any) -> Tensor:
-    """A law's mean or, where it has none in closed form, the median of some draws."""
-    try:
-        if (mean := getattr(law, "whole", law).mean).isfinite().all():
-            return mean
-    except NotImplementedError:
-        pass
-    return law.sample((51,)).median(0).values
+        found = super().draws(rows if "code" in rows.tensors else self.with_codes(rows), num_draws, shared)
+        with isolated(), pyro.validation_enabled(True):  # refuses an outcome that lies outside its law's support
+            model = poutine.condition(self.program.model, pick({"z": found.z, **shared}, 0))
+            for site in sites_of(model, rows.read()).values():
+                site["fn"].log_prob(site["value"])
+        return found

@@ -12,8 +12,9 @@ from pyro import poutine
 from torch import Tensor, nn
 from torch.distributions import biject_to, constraints
 
-from pyrocrl.inference.contract import Sites, bounds
 from pyrocrl.inference.guides import RowGuide
+from pyrocrl.inference.layout import interval, unconstrained_median
+from pyrocrl.inference.objective import Sites
 from pyrocrl.models.decoders import perceptron
 from pyrocrl.models.own import OwnProgram, Units
 
@@ -25,19 +26,17 @@ class LocalGuide(nn.Module):
     """The built-in posterior of each row in the ``units`` of the user's model, moved and rescaled by a network.
 
     That network works in posterior standard deviations. A prior that is wrong about the factors' correlation can
-    therefore shrink them as it should, but cannot turn them away from what the signatures found.
+    therefore shrink them as it should, but cannot turn them away from what the signatures found. ``ends`` are
+    those of the factors' support.
     """
 
-    def __init__(self, builtin: RowGuide, units: Units, site: Any, num_columns: int) -> None:
+    def __init__(self, builtin: RowGuide, units: Units, ends: Tensor, num_columns: int) -> None:
         super().__init__()
         dim, self.units, self._builtin = len(units.loc), units, (builtin,)  # in a tuple, so that it is not trained
         self.correction = perceptron(num_columns + dim, 64, 2 * dim)
-        self.sides = [end is not None for end in bounds(site)]
-        ends = [
-            torch.as_tensor(free if end is None else end) for end, free in zip(bounds(site), (-1e30, 1e30), strict=True)
-        ]
+        self.sides = ends.isfinite().all(1).tolist()
         self.ends: Tensor
-        self.register_buffer("ends", torch.stack([end.detach().float().expand(site["value"].shape)[0] for end in ends]))
+        self.register_buffer("ends", ends.clamp(-1e30, 1e30))
 
     @torch.no_grad()
     def code(self, x: Tensor, given: dict[str, Tensor]) -> Tensor:
@@ -56,11 +55,10 @@ class LocalGuide(nn.Module):
         return mean.clamp(self.ends[0] + margin, self.ends[1] - margin), scale_tril
 
     def z_dist(self, x: Tensor, code: Tensor) -> Any:
-        (mean, scale_tril), (low, high) = self.moments(x, code), self.ends
+        mean, scale_tril = self.moments(x, code)
         if not any(self.sides):
             return dist.MultivariateNormal(mean, scale_tril=scale_tril)
-        one_sided = constraints.greater_than(low) if self.sides[0] else constraints.less_than(high)
-        onto = biject_to(constraints.interval(low, high) if all(self.sides) else one_sided)
+        onto = biject_to(interval(self.ends, *self.sides))
         free = onto.inv(mean)
         slope = onto.log_abs_det_jacobian(free, mean).exp()
         return dist.TransformedDistribution(
@@ -80,7 +78,7 @@ class GlobalGuide(nn.Module):
         self.sites, starts = dict[str, Any](), []
         for name, site in sorted(sites.items(), key=lambda entry: entry[1]["value"].numel()):
             law, plates = site["fn"], [(p.name, p.size, p.dim) for p in site["cond_indep_stack"] if p.vectorized]
-            start = biject_to(law.support).inv(law.sample((201,))).nan_to_num().median(0).values.detach().clamp(-10, 10)
+            start = unconstrained_median(law)
             self.sites[name] = (law.support, start.shape, law.event_dim, plates)
             starts.append(start.flatten())
         self.sizes = [len(start) for start in starts]

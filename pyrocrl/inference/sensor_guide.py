@@ -5,13 +5,13 @@ from typing import Any
 import pyro
 import pyro.distributions as dist
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyrocrl.inference.guides import RowGuide
 from pyrocrl.inference.newton import Laplace, laplace, nuisance_dist
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import check_memory, read
-from pyrocrl.models.latent import LatentModel
+from pyrocrl.models.latent import LatentModel, Wrapper
 from pyrocrl.models.likelihoods import Likelihood
 from pyrocrl.models.sensors import SensorModel, Sensors
 
@@ -36,11 +36,13 @@ class _RandomSensors(Likelihood):
         return self.sensors.noise**2 + self.sensors.random_variance(output)
 
 
-class SensorGuide(nn.Module):
+class SensorGuide(Wrapper):
     """Calibrates each row by the sensors that it is recognised to come from, and hands it to a `RowGuide`.
 
     A row of an unseen domain takes Newton steps under the wider noise of random sensors.
     """
+
+    _inner = "calibrated"
 
     def __init__(self, calibrated: RowGuide, model: SensorModel) -> None:
         super().__init__()
@@ -90,14 +92,6 @@ class SensorGuide(nn.Module):
     def _random_model(self) -> LatentModel:
         model = self._model[0]
         return LatentModel(model.prior, model.frame, model.decoder, _RandomSensors(model.sensors))
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_") or name == "calibrated":
-                raise
-            return getattr(self.calibrated, name)
 
 
 def calibrated_rows(sensors: Sensors, label: str, rows: Rows) -> Rows:

@@ -15,7 +15,6 @@ from typing import NamedTuple
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro import poutine
 from scipy.stats import chi2
 from torch import Tensor
 
@@ -24,6 +23,7 @@ from pyrocrl.diagnostics.tolerances import MIN_OFFSET_SHARE, SENSOR_RATIO, SENSO
 from pyrocrl.geometry.components import MIN_NOISE, Subspace, has_floor, some_columns, subspace
 from pyrocrl.geometry.linear import covariance, group_means, group_moments, least_squares
 from pyrocrl.geometry.optimize import minimize
+from pyrocrl.inference.frame import Potential
 from pyrocrl.models.sensors import Sensors
 
 # The columns whose covariances are taken. The others are regressed on the scores that these give.
@@ -93,13 +93,9 @@ def site_mode(model: Callable[[], None], site: str, start: Tensor, unit: Tensor,
 
     The search ends when ten iterations gain less than ``tolerance`` nats for each entry.
     """
-
-    def potential(point: Tensor) -> Tensor:
-        conditioned = poutine.condition(model, {site: start + unit * point})
-        return -torch.as_tensor(poutine.trace(conditioned).get_trace().log_prob_sum())
-
-    with torch.enable_grad(), pyro.validation_enabled(False):
-        return start + unit * minimize(potential, torch.zeros_like(start), 100, tolerance * start.numel())[0]
+    potential, zero, least = Potential(model, {site: start}), torch.zeros_like(start), tolerance * start.numel()
+    with torch.enable_grad():
+        return start + unit * minimize(lambda point: potential((start + unit * point).flatten()), zero, 100, least)[0]
 
 
 def fit_gains(covariances: Tensor, counts: Tensor) -> tuple[Tensor, float]:

@@ -139,7 +139,7 @@ def _imitate(encoder: Encoder, x: Tensor, codes: Tensor) -> None:
     A faint factor lives in small principal components, which gradient descent would take very long to find. So a copy
     learns from half-whitened components, and that map is then folded into its first layers.
     """
-    components = principal_components(x[:4000], _MAX_COMPONENTS)
+    components = principal_components(x[: budgets.FEW_ROWS], _MAX_COMPONENTS)
     projection = components.axes / (components.scale + 3e-4).sqrt()
     projection = projection / ((x - components.centre) @ projection).std()
     inputs, copy = (x - components.centre) @ projection, Encoder(projection.shape[1], codes.shape[1])

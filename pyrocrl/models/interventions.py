@@ -146,11 +146,6 @@ class InterventionalPrior(nn.Module):
             slope = slope * self.scm.mechanisms.adjacency.T
         return Equations(kinds, gain, slope, offset, self.log_scale[holder, factors].exp() + MIN_SCALE)
 
-    def replaced_dist(self, standard: Tensor, env: Tensor) -> dist.Normal:
-        """The law of standardised factors where they have a normal of their own."""
-        equations = self.equations(*self.acting(env))
-        return dist.Normal(equations.mean(self.scm, standard), equations.scale)
-
     def interventions(self, env: int) -> dict[str, Intervention]:
         """Environment ``env`` in a row that responds in full, as arguments for the SCM."""
         scm, equations = self.scm, self.equations(*self.acting(torch.tensor(env)))

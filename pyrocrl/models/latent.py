@@ -1,7 +1,8 @@
 """The generative process that every estimator shares, and the affine map from its networks' code to the factors."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import pyro
@@ -168,6 +169,19 @@ class LatentModel(nn.Module):
         combination, are for the prior.
         """
         conditions = {name: given.pop(name) for name in CONDITIONS if name in given}
+        return self.generate(partial(self.x_dist, **given), x, env, num_rows, domain, measured, conditions)
+
+    def generate(
+        self,
+        x_dist: Callable[..., Any],
+        x: Tensor | None,
+        env: Tensor | None,
+        num_rows: int,
+        domain: Tensor | None,
+        measured: Tensor | None,
+        conditions: Mapping[str, Tensor],
+    ) -> Tensor:
+        """The program, for any law ``x_dist(z, x, rest)`` of the rows."""
         num_rows, views = (num_rows, ()) if x is None else (len(x), x.shape[1:-1])
         with default_dtype(self.frame.bias.dtype), pyro.plate("rows", num_rows, dim=-1):
             z = pyro.sample("z", self.prior(env, **conditions).expand_by(views).to_event(len(views)))
@@ -178,7 +192,7 @@ class LatentModel(nn.Module):
                 rest = pyro.sample(
                     "nuisance", dist.Normal(z.new_zeros(*views, self.nuisance_dim), 1.0).to_event(1 + len(views))
                 )
-            drawn = pyro.sample("x", self.x_dist(z, x, rest, **given).to_event(len(views)), obs=x)
+            drawn = pyro.sample("x", x_dist(z, x, rest).to_event(len(views)), obs=x)
             if measured is not None and hasattr(self, "assay"):
                 self.get_submodule("assay")(z[..., 0, :] if views else z, measured)
         if x is not None:
@@ -241,6 +255,20 @@ class LatentModel(nn.Module):
         columns = [each(column) if callable(each) else each for each, column in zip(columns, z.unbind(-1), strict=True)]
         values = torch.stack([torch.as_tensor(each).to(z).expand(z.shape[:-1]) for each in columns], -1)
         return self.prior.scm.counterfactual(z, held, values) if hasattr(self.prior, "scm") else values
+
+
+class Wrapper(nn.Module):
+    """Shows the public attributes of the submodule that ``_inner`` names."""
+
+    _inner: str
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == self._inner:
+                raise
+            return getattr(getattr(self, self._inner), name)
 
 
 class Assay(nn.Module):

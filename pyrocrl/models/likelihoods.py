@@ -334,3 +334,15 @@ class WithGaps(dist.TorchDistribution):
         if not self.event_shape and not cells.support.check(filled).all():  # 0 will not do for a positive outcome, say
             filled = torch.where(value.isnan(), cells.sample(), value)
         return dist.util.sum_rightmost(cells.log_prob(filled) * ~value.isnan(), len(self.event_shape))
+
+
+def make_scorable(msg: Any) -> None:
+    """At an observed site of a user's program, integrate missing cells out, and let torch score whole numbers."""
+    value, law = msg["value"], msg["fn"]
+    if not msg["is_observed"] or not isinstance(value, Tensor) or msg["infer"].get("_deterministic"):
+        return
+    cells = law.base_dist if isinstance(law, torch.distributions.Independent) else law
+    if not value.is_floating_point() and not isinstance(law, dist.Categorical):
+        msg["value"] = value.float()
+    elif has_gaps(value) and not cells.event_shape and not isinstance(law, WithGaps):
+        msg["fn"] = WithGaps(law)

@@ -10,9 +10,10 @@ import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
-from torch.distributions import Independent, constraints, transform_to
+from torch.distributions import constraints, transform_to
 
-from pyrocrl.models.likelihoods import WithGaps, has_gaps
+from pyrocrl.models.latent import Wrapper
+from pyrocrl.models.likelihoods import make_scorable
 from pyrocrl.models.penalties import add_penalties
 
 
@@ -49,35 +50,23 @@ class _Adapter(Messenger):
                 self.loose.adopt(msg["name"], leaf, msg["kwargs"].get("constraint", constraints.real))
 
     def _pyro_sample(self, msg: Any) -> None:
-        value, law = msg["value"], msg["fn"]
-        if not msg["is_observed"] or not isinstance(value, Tensor) or msg["infer"].get("_deterministic"):
-            return
-        if not value.is_floating_point():  # torch scores a count or a yes/no only as a float
-            msg["value"] = value.float()
-        elif has_gaps(value) and (law.event_dim == 0 or isinstance(law, Independent) and law.base_dist.event_dim == 0):
-            msg["fn"] = WithGaps(law)
+        make_scorable(msg)
 
     def _pyro_post_sample(self, msg: Any) -> None:
         if msg["name"] == "z":
             self.z = msg["value"]
 
 
-class OwnProgram(nn.Module):
+class OwnProgram(Wrapper):
     """Calls a user's ``module``, whose attributes it also shows."""
+
+    _inner = "module"
 
     def __init__(self, module: nn.Module, loose: LooseParameters) -> None:
         super().__init__()
         self.module, self.loose = module, loose
         arguments = inspect.signature(module.forward).parameters.values()
         self.takes_env = any(each.name == "env" or each.kind is each.VAR_KEYWORD for each in arguments)
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_") or name == "module":
-                raise
-            return getattr(self.module, name)
 
     def forward(self, x: Tensor, env: Tensor | None = None, **data: Tensor) -> Any:
         return self.run(x, env, data)[0]

@@ -11,6 +11,7 @@ from sklearn.mixture import GaussianMixture
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
+from pyrocrl.budgets import FEW_ROWS
 from pyrocrl.models.latent import Frame
 
 
@@ -135,7 +136,7 @@ class MixturePrior(nn.Module):
     def start_from(self, z: Tensor) -> None:
         """Fit the mixture to factors ``z`` by a few rounds of expectation maximisation."""
         rows = z if self.frame is None else self.frame.inverse(z)
-        rows = rows[torch.randperm(len(rows))[:4000]].double()
+        rows = rows[torch.randperm(len(rows))[:FEW_ROWS]].double()
         # Components beyond what the rows can support would memorise them; they start unused.
         used = max(1, min(len(self.logits), len(rows) // (30 * rows.shape[1])))
         seed = int(torch.randint(2**31, ()))

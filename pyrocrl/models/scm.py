@@ -179,15 +179,12 @@ class LatentSCM(nn.Module):
             raise ValueError(f"The graph has the cycle {nx.find_cycle(graph)}. Remove one of its edges.")
         return [self.names.index(name) for name in nx.topological_sort(graph)]
 
-    def _checked(self, interventions: Mapping[str, Intervention] | None) -> Mapping[str, Intervention]:
-        if unknown := [name for name in interventions or {} if name not in self.names]:
-            raise ValueError(f"Cannot intervene on {listing(unknown)}. The factors are {listing(self.names, 20)}.")
-        return interventions or {}
-
     def _generate(
         self, num_rows: int, interventions: Mapping[str, Intervention] | None, sample: Callable[..., Tensor]
     ) -> Tensor:
-        interventions, blank = self._checked(interventions), self.loc.new_zeros(num_rows)
+        interventions, blank = interventions or {}, self.loc.new_zeros(num_rows)
+        if unknown := [name for name in interventions if name not in self.names]:
+            raise ValueError(f"Cannot intervene on {listing(unknown)}. The factors are {listing(self.names, 20)}.")
         columns = [blank] * len(self.names)
         shared, own_scale = self._confounding(num_rows, sample)
         for j in self.causal_order():

@@ -1,17 +1,16 @@
 """Sensors that differ between domains: a gain and an offset for each column in each."""
 
+from functools import partial
 from typing import Any
 
-import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 from torch.distributions import constraints
 
 from pyrocrl.geometry.components import complete
-from pyrocrl.models.latent import LatentModel
+from pyrocrl.models.latent import LatentModel, Wrapper
 from pyrocrl.models.likelihoods import WithGaps, has_gaps
-from pyrocrl.models.penalties import add_penalties
 
 _NUM_CANDIDATES = 16
 
@@ -177,7 +176,7 @@ class Readings(dist.TorchDistribution):
         return torch.where(unseen, (wide.log_prob(value.nan_to_num()) * seen).sum(-1), known)
 
 
-class SensorModel(nn.Module):
+class SensorModel(Wrapper):
     """A `LatentModel` whose rows are read by each domain's own `Sensors`. It has the same sites and parts.
 
     Rows without a label are scored under the sensors that `Sensors.recognise` finds, and are drawn as calibrated.
@@ -200,6 +199,7 @@ class SensorModel(nn.Module):
     """
 
     label = "env"
+    _inner = "calibrated"
 
     def __init__(self, calibrated: LatentModel, sensors: Sensors, *, label: str = "env") -> None:
         super().__init__()
@@ -216,20 +216,8 @@ class SensorModel(nn.Module):
         **conditions: Tensor,
     ) -> Tensor:
         """Score ``x``, of shape ``(rows, columns)``, or draw ``num_rows`` new rows if it is ``None``."""
-        num_rows, inner = num_rows if x is None else len(x), self.calibrated
-        with pyro.plate("rows", num_rows, dim=-1):
-            z = pyro.sample("z", inner.prior(env, **conditions))
-            if z.dim() < 2:  # pyro.do leaves a forced value as it was given
-                z = z.expand(num_rows, len(inner.frame.bias))
-            rest = None
-            if inner.nuisance_dim:
-                rest = pyro.sample("nuisance", dist.Normal(z.new_zeros(inner.nuisance_dim), 1.0).to_event(1))
-            drawn = pyro.sample("x", self.x_dist(z, x, rest, env if self.label == "env" else domain), obs=x)
-            if measured is not None and hasattr(inner, "assay"):
-                inner.get_submodule("assay")(z, measured)
-        if x is not None:
-            add_penalties(inner.penalties, z, env, None, num_rows)
-        return drawn
+        x_dist = partial(self.x_dist, env=env if self.label == "env" else domain)
+        return self.calibrated.generate(x_dist, x, env, num_rows, None, measured, conditions)
 
     def x_dist(self, z: Tensor, x: Tensor | None = None, rest: Tensor | None = None, env: Tensor | None = None) -> Any:
         """The law of the readings in domains ``env``, given the factors and ``rest``, their nuisance."""
@@ -241,11 +229,3 @@ class SensorModel(nn.Module):
     def without_penalties(self) -> "SensorModel":
         """The same process and parameters with no factor statements."""
         return SensorModel(self.calibrated.without_penalties(), self.sensors, label=self.label)
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_") or name == "calibrated":
-                raise
-            return getattr(self.calibrated, name)

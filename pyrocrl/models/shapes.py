@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 from torch.nn.functional import softplus
 
+from pyrocrl.budgets import FEW_ROWS
 from pyrocrl.geometry.optimize import minimize
 from pyrocrl.models.priors import NormalMixture
 
-_START_ROWS = 4000
 # In units of a factor's deviation. Without a floor, a discrete factor's density would grow without bound.
 _MIN_SCALE = 0.02
 
@@ -130,7 +130,7 @@ class IndependentPrior(nn.Module):
 
     def start_from(self, z: Tensor) -> None:
         """Fit each density to factors ``z`` by maximum likelihood."""
-        z, count = z.detach()[torch.randperm(len(z))[:_START_ROWS]], len(self.logits)
+        z, count = z.detach()[torch.randperm(len(z))[:FEW_ROWS]], len(self.logits)
         loc = z.quantile((torch.arange(count).to(z) + 0.5) / count, 0)
         start = torch.stack([torch.zeros_like(loc), loc, (0.25 * z.std(0) + 1e-6).log().expand_as(loc)])
         with torch.enable_grad():

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from pyrocrl.budgets import CHUNK_CELLS
 from pyrocrl.geometry.polynomial import monomials, num_monomials, polynomial_jacobian
 from pyrocrl.models.priors import triangular
 
@@ -163,7 +164,7 @@ class Transitions(nn.Module):
             return result
         parts = [
             self._partial(past[rows], residual[:, rows], observed[rows], doubt[rows])
-            for rows in partial.split(1 + 2**21 // (self.num_regimes * (self.lags + 1) * self.dim**2))
+            for rows in partial.split(1 + CHUNK_CELLS // (self.num_regimes * (self.lags + 1) * self.dim**2))
         ]
         return result.index_put((partial,), torch.cat(parts).to(result))
 

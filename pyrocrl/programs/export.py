@@ -9,12 +9,11 @@ from torch import Tensor
 
 from pyrocrl.diagnostics import export
 from pyrocrl.diagnostics.posterior import row_groups
-from pyrocrl.inference.own_fit import OwnFit
+from pyrocrl.inference.program import Arrays
+from pyrocrl.inference.program_fit import ProgramFit, pick
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import Examined
-from pyrocrl.programs.fit import ProgramFit
 from pyrocrl.programs.frame import Globals
-from pyrocrl.programs.program import Arrays, Program
 
 # A budget: the steps in which each chain of NUTS adapts.
 _WARM_UP = 100
@@ -30,9 +29,7 @@ def to_arviz(fit: ProgramFit, data: Examined, names: list[str], method: str, num
     count, kept = export.predictive_plan(plan.num_scored, len(rows), fit.spec.num_columns)
     posterior, some = groups["posterior"][0], rows[torch.from_numpy(kept)]
     z = torch.from_numpy(posterior["z"][1])
-    given = [
-        {name: draws[k] for name, draws in shared.items()} | program.factors.values(z[k]) for k in range(plan.total)
-    ]
+    given = [pick(shared, k) | program.factors.values(z[k]) for k in range(plan.total)]
     sites, arrays = program.sites, fit.arrays(some)
     derived = [name for name, site in sites.items() if site["infer"].get("_deterministic")]
     outcomes = [name for name in groups["log_likelihood"][0] if name != "x" and sites[name]["value"].numel()]
@@ -42,22 +39,21 @@ def to_arviz(fit: ProgramFit, data: Examined, names: list[str], method: str, num
             values = np.stack([each[name].detach().numpy() for each in draws])
             groups[group][0][name] = (["draw", *_dims(fit, name, values.ndim - 1)], values)
 
-    def drawn(own: Any, values: dict[str, Tensor], names: list[str]) -> dict[str, Tensor]:
+    def drawn(own: Any, values: dict[str, Tensor]) -> dict[str, Tensor]:
         with fit.active():
             once = program.run(*next(program.parts(fit.arrays(own), values))[1:])
-        return {name: once[name]["value"] for name in names} | fit.generate(
-            own, {name: once[name]["value"] for name in program.shared} | values
-        )
+        found = {name: site["value"] for name, site in once.items()}
+        return found | fit.generate(own, {name: found[name] for name in program.shared} | values)
 
     with torch.no_grad():
         add("posterior", program.shared, given)
-        add("posterior", derived, [drawn(rows, values, derived) for values in given] if derived else [])
+        add("posterior", derived, [drawn(rows, values) for values in given] if derived else [])
         thinned = [
             {name: each if name in shared else each[kept] for name, each in given[k].items()}
             for k in plan.spread_out(count)
         ]
         add("posterior_predictive", outcomes, [fit.generate(some, values) for values in thinned] if outcomes else [])
-        before = [drawn(some, {}, program.shared) for _ in groups["prior"][0]["z"][1]]
+        before = [drawn(some, {}) for _ in groups["prior"][0]["z"][1]]
         add("prior", program.shared, before)
         add("prior_predictive", outcomes, before)
         groups["prior"][0]["z"][1][:] = [program.factors.columns(each) for each in before]
@@ -71,20 +67,18 @@ def to_arviz(fit: ProgramFit, data: Examined, names: list[str], method: str, num
 
 def _nuts(fit: ProgramFit, rows: Rows, plan: export.Sampling) -> dict[str, Tensor]:
     """The global latents given these rows, and one draw of their factors. The guide's draws set the coordinates."""
-    program, arrays, maps = fit.program, fit.arrays(rows), Globals(fit.program).maps
-    guided = {name: maps[name].inv(each) for name, each in fit.draw_globals(50).items()}
+    program, arrays, shared = fit.program, fit.arrays(rows), Globals(fit.program)
+    guided = {name: shared.maps[name].inv(each) for name, each in fit.draw_globals(50).items()}
     with fit.active(), torch.no_grad():
-        local = fit.draw_rows(arrays)[0]
+        local = fit.draw_rows(arrays, {})[0]
 
-    def raw(white: Arrays) -> dict[str, Tensor]:
-        return {name: each.mean(0) + each.std(0) * white[name] for name, each in guided.items()}
+    def constrained(white: Arrays) -> dict[str, Tensor]:
+        shared.raw = {name: each.mean(0) + each.std(0) * white[name] for name, each in guided.items()}
+        return shared.values()
 
     def potential(white: Arrays) -> Tensor:
-        free = raw(white)
-        values = {name: maps[name](each) for name, each in free.items()}
-        found = program.density(arrays, local | values, program.statements)
-        volume = sum(maps[name].log_abs_det_jacobian(free[name], each).sum() for name, each in values.items())
-        return -(sum(found.observed.values(), found.latent).sum() + found.batch + found.shared + volume)
+        found = program.density(arrays, local | constrained(white), program.statements)
+        return -(found.of_rows + found.shared + shared.log_volume())
 
     chains = []
     with fit.active(), torch.enable_grad():
@@ -92,14 +86,8 @@ def _nuts(fit: ProgramFit, rows: Rows, plan: export.Sampling) -> dict[str, Tenso
             start = {name: torch.randn_like(each[0]) for name, each in guided.items()}
             chain = MCMC(NUTS(None, potential, max_tree_depth=6), plan.num_draws, _WARM_UP, start, disable_progbar=True)
             chain.run()
-            chains.append(raw(chain.get_samples()))
-    return {name: maps[name](torch.cat([each[name] for each in chains])).detach() for name in guided}
-
-
-def as_program(own: OwnFit, rows: Rows) -> ProgramFit:
-    """A module that was fitted from the built-in model's factors, with its guide."""
-    program = Program(own.model.without_penalties(), rows[:50].read(), None)
-    return ProgramFit(own.spec, program, own.guide, "env", is_copy=True)
+            chains.append(constrained(chain.get_samples()))
+    return {name: torch.cat([each[name] for each in chains]).detach() for name in guided}
 
 
 def _dims(fit: ProgramFit, name: str, count: int) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
+from operator import attrgetter
 from typing import NamedTuple
 
 import pyro
@@ -14,7 +15,8 @@ from torch.distributions import biject_to
 from pyrocrl.geometry.linear import covariance, random_rotation
 from pyrocrl.geometry.optimize import minimize
 from pyrocrl.inference.box import smallest_box
-from pyrocrl.programs.program import Arrays, Program
+from pyrocrl.inference.layout import unconstrained_median
+from pyrocrl.inference.program import Arrays, Program
 from pyrocrl.signatures.non_gaussian import independent_components
 
 # Budgets: the random starts, and the rows that a frame is fitted to.
@@ -63,8 +65,7 @@ class Globals:
     def __init__(self, program: Program) -> None:
         laws = {name: program.sites[name]["fn"] for name in program.shared}
         self.maps = {name: biject_to(law.support) for name, law in laws.items()}
-        draws = {name: self.maps[name].inv(law.sample((201,))).nan_to_num() for name, law in laws.items()}
-        self.raw = {name: each.median(0).values.clamp(-10, 10).requires_grad_() for name, each in draws.items()}
+        self.raw = {name: unconstrained_median(law).requires_grad_() for name, law in laws.items()}
 
     def values(self) -> dict[str, Tensor]:
         return {name: self.maps[name](raw) for name, raw in self.raw.items()}
@@ -115,8 +116,8 @@ class PriorFrame:
             return _Trial(value, [each.detach().clone() for each in tensors])
 
         cooler = _TEMPERATURES[1:] if self.program.factors.is_bounded else _TEMPERATURES[:1]
-        trials = sorted((climb([turn, *initial[1:]], _TEMPERATURES[:1], 20) for turn in turns), key=_worth)
-        _set(tensors, max((climb(each.state, cooler, 80) for each in trials[-2:]), key=_worth).state)
+        trials = sorted((climb([turn, *initial[1:]], _TEMPERATURES[:1], 20) for turn in turns), key=attrgetter("value"))
+        _set(tensors, max((climb(each.state, cooler, 80) for each in trials[-2:]), key=attrgetter("value")).state)
         return weight.detach() @ root, centre + bias.detach() @ root
 
     def place(self, movable: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -149,9 +150,8 @@ class PriorFrame:
         values, gaps = self.program.factors.inside(self.codes @ weight + bias, softness)
         values |= self.shared.values() | typical_others(self.program, len(gaps))
         found = self.program.density(self.arrays, values, ["x", *self.without])
-        rows = sum(found.observed.values(), found.latent) - gaps / (2 * softness**2)
-        volume = len(rows) * weight.slogdet().logabsdet
-        return rows.sum() + volume + found.batch, found.shared + self.shared.log_volume()
+        volume = len(gaps) * weight.slogdet().logabsdet
+        return found.of_rows - gaps.sum() / (2 * softness**2) + volume, found.shared + self.shared.log_volume()
 
     def _free(self) -> list[Tensor]:
         """The parameters and global latents that the factors' prior reads."""
@@ -175,10 +175,6 @@ def typical_others(program: Program, num_rows: int) -> dict[str, Tensor]:
     """A row's other continuous latents, where their unconstrained values are 0."""
     zeros = torch.zeros(num_rows, program.others.dim)
     return {name: value for name, (value, _) in program.others.constrained(zeros).items()} if zeros.numel() else {}
-
-
-def _worth(trial: _Trial) -> float:
-    return trial.value
 
 
 def _set(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:

@@ -14,9 +14,9 @@ from torch.nn.functional import one_hot
 from pyrocrl.inference.encoders import Encoder
 from pyrocrl.inference.isolation import shielded
 from pyrocrl.inference.own_guide import GlobalGuide
+from pyrocrl.inference.program import Arrays, Program, arguments, unconstrained
 from pyrocrl.models.decoders import perceptron
 from pyrocrl.models.priors import triangular
-from pyrocrl.programs.program import Arrays, Program, arguments, unconstrained
 
 
 class AutoEncoder(nn.Module):
@@ -68,7 +68,7 @@ class AutoEncoder(nn.Module):
         program, x = self.program, given["x"]
         pyro.module(self._name, nn.ModuleList([self.network, self.shared, self.others, *self._unregistered]))
         self.shared()
-        plate = next(each for each in program.sites["x"]["cond_indep_stack"] if each.name == program.plate)
+        plate = program.row_plate(program.sites["x"])
         with pyro.plate(plate.name, len(x), program.subsample_size or None, dim=plate.dim) as index:
             arrays = {name: given[name][index] for name in ("x", *self.levels)}
             raw = pyro.sample("_rows", self.rows_dist(arrays), infer={"is_auxiliary": True})

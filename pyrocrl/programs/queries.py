@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from pyro.poutine.messenger import Messenger
 from scipy.stats import norm
-from torch import Tensor
+from torch import Tensor, distributions
+from torch.linalg import solve_triangular
 
 from pyrocrl.geometry.linear import least_squares
-from pyrocrl.inference.own_fit import mean_of
+from pyrocrl.inference.layout import Layout
+from pyrocrl.inference.program import Arrays, Program, mean_of
+from pyrocrl.inference.program_fit import ProgramFit, pick
 from pyrocrl.io.arrays import as_matrix
 from pyrocrl.io.options import check_level
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.stored import read
-from pyrocrl.programs.fit import ProgramFit
-from pyrocrl.programs.layout import Layout
-from pyrocrl.programs.program import Arrays
 from pyrocrl.signatures.interventions.effects import Effect, features
 
 # A budget: the draws behind an effect's interval.
@@ -32,7 +32,7 @@ class _Changed(Messenger):
 
     def _pyro_sample(self, msg: Any) -> None:
         if msg["name"] in self.noise:
-            msg["value"] = _from_noise(msg["fn"], self.noise[msg["name"]])
+            msg["value"] = _noise_maps(msg["fn"])[1](self.noise[msg["name"]])
 
     def _pyro_post_sample(self, msg: Any) -> None:
         if msg["name"] in self.held:
@@ -41,16 +41,10 @@ class _Changed(Messenger):
 
 def draw(fit: ProgramFit, rows: Rows, held: Mapping[int, float]) -> Tensor:
     """New rows with the labels of ``rows``, under the intervention, each part with its own draw of the globals."""
-    handler, parts = (
-        _Changed(fit.program.factors, _held(fit, held, 1)),
-        torch.arange(len(rows)).split(-(-len(rows) // 20)),
-    )
+    handler = _Changed(fit.program.factors, _held(fit, held, 1))
+    parts = torch.arange(len(rows)).split(-(-len(rows) // 20))
     shared = fit.draw_globals(len(parts))
-    drawn = [
-        fit.generate(rows[part], {name: each[k] for name, each in shared.items()}, handler)
-        for k, part in enumerate(parts)
-    ]
-    return torch.cat([each["x"] for each in drawn])
+    return torch.cat([fit.generate(rows[part], pick(shared, k), handler)["x"] for k, part in enumerate(parts)])
 
 
 @torch.no_grad()
@@ -68,10 +62,10 @@ def counterfactual(fit: ProgramFit, rows: Rows, held: Tensor, under: Rows, share
             after = before | {
                 name.removeprefix("under "): each for name, each in part.items() if name.startswith("under ")
             }
-            given = {name: each for name, each in fit.draw_rows(before)[0].items() if name not in given} | dict(given)
-            given |= _likeliest(fit, before, given)
+            given = {**fit.draw_rows(before, shared)[0], **given}
+            given |= _likeliest(program, before, given) if program.discrete else {}
             seen = program.run(before, given)
-            noise = {name: _to_noise(seen[name]["fn"], given[name]) for name in layout.shapes}
+            noise = {name: _noise_maps(seen[name]["fn"])[0](given[name]) for name in layout.shapes}
             kept = {name: each for name, each in given.items() if name not in noise}
             changed = program.run(after, kept, _Changed(layout, part["held "], noise)(program.model))
             outcomes = [
@@ -80,7 +74,7 @@ def counterfactual(fit: ProgramFit, rows: Rows, held: Tensor, under: Rows, share
                 if program.has_rows(site) and name not in given and site["value"].numel()
             ]
             own = {name: mean_of(changed[name]["fn"]) - mean_of(seen[name]["fn"]) for name in outcomes}
-            found.append({name: each[:count] for name, each in (own | {n: changed[n]["value"] for n in noise}).items()})
+            found.append(pick(own | {name: changed[name]["value"] for name in noise}, slice(count)))
     return {name: torch.cat([each[name] for each in found]) for name in found[0]}
 
 
@@ -89,11 +83,7 @@ def counterfactual_rows(
 ) -> list[Tensor]:
     """One answer for each draw of the global latents, or one at their mean."""
     drawn = fit.draw_globals(num_draws) if num_draws else {}
-    worlds = (
-        [{name: each[k] for name, each in drawn.items()} for k in range(num_draws)]
-        if num_draws
-        else [fit.usual_globals()]
-    )
+    worlds = [pick(drawn, k) for k in range(num_draws)] if num_draws else [fit.usual_globals()]
     return [read(rows.x) + counterfactual(fit, rows, _held(fit, held, len(rows)), under, each)["x"] for each in worlds]
 
 
@@ -111,7 +101,7 @@ def effect(
     measure, worlds = _outcome(fit, z, outcome), list[dict[str, Tensor]]()
     for k in range(_NUM_DRAWS):
         if shared or not worlds:
-            drawn = {name: each[k] for name, each in shared.items()}
+            drawn = pick(shared, k)
             worlds = [counterfactual(fit, rows, _held(fit, {index: end}, len(z)), rows, drawn) for end in ends]  # type: ignore[dict-item]
         weights = torch.empty(len(z)).exponential_()
         estimates.append(weights @ (measure(worlds[1], weights) - measure(worlds[0], weights)) / weights.sum())
@@ -150,43 +140,26 @@ def _held(fit: ProgramFit, held: Mapping[int, float], num_rows: int) -> Tensor:
     return table
 
 
-def _likeliest(fit: ProgramFit, arrays: Arrays, values: Arrays) -> dict[str, Tensor]:
+def _likeliest(program: Program, arrays: Arrays, values: Arrays) -> dict[str, Tensor]:
     """Each row's most probable discrete latents."""
-    program, options = fit.program, fit.program.configurations(len(arrays["x"]))
-    runs = [program.run(arrays, {**values, **each}) for each in options] if program.discrete else []
-    scores = [
-        sum(program.by_row(site) for site in run.values() if program.has_rows(site) and site["is_observed"])
-        for run in runs
-    ]
-    best = torch.stack(scores).argmax(0) if runs else None  # type: ignore[arg-type]
-    return {
-        name: torch.stack([each[name] for each in options])[best, torch.arange(len(arrays["x"]))]
-        for name in program.discrete
-    }
+    options = program.configurations(len(arrays["x"]))
+    runs = [program.run(arrays, {**values, **each}).values() for each in options]
+    scores: Any = [sum(program.by_row(s) for s in run if program.has_rows(s) and s["is_observed"]) for run in runs]
+    best = torch.stack(scores).argmax(0), torch.arange(len(arrays["x"]))
+    return {name: torch.stack([each[name] for each in options])[best] for name in program.discrete}
 
 
-def _base(law: Any) -> Any:
-    return _base(law.base_dist) if isinstance(law, torch.distributions.Independent) else law
-
-
-def _to_noise(law: Any, value: Tensor) -> Tensor:
-    """What a site keeps in another world: its standardised value, its quantile or, if it has neither, its value."""
-    law = _base(law)
-    if isinstance(law, torch.distributions.MultivariateNormal):
-        return torch.linalg.solve_triangular(law.scale_tril, (value - law.loc)[..., None], upper=False)[..., 0]
-    if hasattr(law, "scale") and hasattr(law, "loc") and law.support is torch.distributions.constraints.real:
-        return (value - law.loc) / law.scale
-    return law.cdf(value).clamp(1e-6, 1 - 1e-6) if _has_quantiles(law) else value
-
-
-def _from_noise(law: Any, noise: Tensor) -> Tensor:
-    law = _base(law)
-    if isinstance(law, torch.distributions.MultivariateNormal):
-        return law.loc + (law.scale_tril @ noise[..., None])[..., 0]
-    if hasattr(law, "scale") and hasattr(law, "loc") and law.support is torch.distributions.constraints.real:
-        return law.loc + law.scale * noise
-    return law.icdf(noise) if _has_quantiles(law) else noise
-
-
-def _has_quantiles(law: Any) -> bool:
-    return type(law).icdf is not torch.distributions.Distribution.icdf
+def _noise_maps(law: Any) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
+    """To and from what a site keeps in another world: its standardised value, its quantile or else its value."""
+    if isinstance(law, distributions.Independent):
+        return _noise_maps(law.base_dist)
+    if isinstance(law, distributions.MultivariateNormal):
+        return (
+            lambda value: solve_triangular(law.scale_tril, (value - law.loc)[..., None], upper=False)[..., 0],
+            lambda noise: law.loc + (law.scale_tril @ noise[..., None])[..., 0],
+        )
+    if hasattr(law, "scale") and hasattr(law, "loc") and law.support is distributions.constraints.real:
+        return lambda value: (value - law.loc) / law.scale, lambda noise: law.loc + law.scale * noise
+    if type(law).icdf is not distributions.Distribution.icdf:
+        return lambda value: law.cdf(value).clamp(1e-6, 1 - 1e-6), law.icdf
+    return torch.clone, torch.clone

@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import constraints
 
+from pyrocrl.budgets import SOLVER_ROWS
 from pyrocrl.diagnostics.effects import top_columns
 from pyrocrl.diagnostics.tolerances import MIN_AGREEMENT
 from pyrocrl.fitting.description import describe_columns
@@ -20,6 +22,8 @@ from pyrocrl.fitting.session import Outcome, run_fit
 from pyrocrl.fitting.study import read_input
 from pyrocrl.inference.fit import Record
 from pyrocrl.inference.isolation import isolated
+from pyrocrl.inference.program import Program, arguments
+from pyrocrl.inference.program_fit import zeros
 from pyrocrl.inference.training import FitOptions
 from pyrocrl.io.arrays import listing
 from pyrocrl.io.matrices import annotations
@@ -28,9 +32,8 @@ from pyrocrl.io.rows import Rows
 from pyrocrl.io.scaling import Scaling
 from pyrocrl.io.spec import DataSpec, Examined
 from pyrocrl.io.stored import read
-from pyrocrl.programs.fit import ProgramFit
+from pyrocrl.programs.fit import KeptFit
 from pyrocrl.programs.guide import AutoEncoder
-from pyrocrl.programs.program import Program, arguments
 from pyrocrl.programs.start import Evidence, label_of, start
 from pyrocrl.programs.training import refine
 from pyrocrl.programs.verdict import stability
@@ -41,7 +44,7 @@ from pyrocrl.signatures import Signature
 class ProgramRepresentation:
     """It answers the estimator as a `pyrocrl.fitting.representation.Representation` does."""
 
-    fit: ProgramFit
+    fit: KeptFit
     summary = None
 
     @property
@@ -87,18 +90,13 @@ class ProgramRepresentation:
     @classmethod
     def from_state(cls, state: Mapping[str, Any], options: Mapping[str, Any]) -> "ProgramRepresentation":
         """With untrained weights."""
-        own, size = state["program"], 2 * state["program"]["size"] + 7
-        blank = {
-            name: torch.zeros(size, *shape, dtype=torch.long if whole else None)
-            for name, (shape, whole) in own["forms"].items()
-        }
+        own = state["program"]
+        blank = zeros(own["forms"], 2 * own["size"] + 7)
         model, guide = _copies(options["model"], options["guide"])
         program = Program(model, blank | own["constants"], options["factors"])
         if own["levels"] is not None:
             (guide := AutoEncoder(model, options["factors"])).build(program, own["levels"])
-        fit = ProgramFit(
-            DataSpec.from_state(state["spec"]), program, guide, own["label"], model is not options["model"]
-        )
+        fit = KeptFit(DataSpec.from_state(state["spec"]), program, guide, own["label"], model is not options["model"])
         fit.record = Record(**state["record"])
         return cls(fit)
 
@@ -133,11 +131,8 @@ def fit_program(
 
     def read_as(likelihood: str) -> tuple[DataSpec, Rows, dict[str, Tensor]]:
         spec, rows = read_input(title, {**options, "likelihood": likelihood}, X, env, env is not None, side)
-        return (
-            spec,
-            rows,
-            {name: each for name, each in rows.read().items() if name in (*(side["data"] or ()), "x", "env")},
-        )
+        names = (*(side["data"] or ()), "x", "env")
+        return spec, rows, {name: each for name, each in rows.read().items() if name in names}
 
     spec, rows, given = read_as(options["likelihood"])
     if not (spec.scaling.counts or spec.scaling.bounded):
@@ -160,10 +155,10 @@ def fit_program(
                 f"latent_dim={options['latent_dim']}, but the sites hold {listing(program.factors.names)}."
             )
         (guide := AutoEncoder(model, options["factors"])).build(program)
-        fit = ProgramFit(spec, program, guide, "env" if "env" in given else None, model is not options["model"])
+        fit = KeptFit(spec, program, guide, "env" if "env" in given else None, model is not options["model"])
         with fit.active():
             start(guide, given, signatures, spec.labels.get("env"))
-        run = refine(fit, rows, steering, Evidence.of(program, signatures).statements)
+        run = refine(fit, rows, steering)
         return Outcome(_described(fit, rows, signatures), run.status, _findings(fit))
 
     return run_fit({**options, "model": type(model).__name__, "signatures": list(signatures)}, rows.fingerprint(), job)
@@ -186,10 +181,9 @@ def adopt(
     labels: dict[str, list[Any]] = {} if label is None else {"env": list(range(int(given[label].max()) + 1))}
     spec = DataSpec(title, Scaling(np.zeros(x.shape[1]), np.ones(x.shape[1])), x.shape[1], labels=labels)
     with pyro.get_param_store().scope(pyro.get_param_store().get_state()):
-        fit = ProgramFit(spec, program, guide, label, is_copy=False)
+        fit = KeptFit(spec, program, guide, label, is_copy=False)
     with isolated(), torch.enable_grad():
-        rows = Rows(**{"env" if name == label else name: each for name, each in program.arrays.items()})
-        return Outcome(_described(fit, rows, ()), "converged", _findings(fit)), factors
+        return Outcome(_described(fit, fit.as_rows(program.arrays), ()), "converged", _findings(fit)), factors
 
 
 def _copies(model: Any, guide: Any) -> tuple[Any, Any]:
@@ -197,20 +191,14 @@ def _copies(model: Any, guide: Any) -> tuple[Any, Any]:
     return deepcopy((model, guide)) if isinstance(model, nn.Module) else (model, guide)
 
 
-def _described(fit: ProgramFit, rows: Rows, signatures: Sequence[Signature]) -> ProgramRepresentation:
-    some, program = rows[rows.some(fit.spec.affordable_rows(10_000, 1))], fit.program
-    found = describe_columns(fit.transform(some), read(some.x))
-    fit.record = replace(
-        fit.record, description=found | {"stability": stability(fit, rows, Evidence.of(program, signatures))}
-    )
+def _described(fit: KeptFit, rows: Rows, signatures: Sequence[Signature]) -> ProgramRepresentation:
+    some = rows[rows.some(fit.spec.affordable_rows(SOLVER_ROWS, 1))]
+    fit.record.description = describe_columns(fit.transform(some), read(some.x))
+    fit.record.description["stability"] = stability(fit, rows, Evidence.of(fit.program, signatures))
     return ProgramRepresentation(fit)
 
 
-def _findings(fit: ProgramFit) -> list[str]:
-    names = fit.program.factors.names
-    unstable = [
-        name for name, value in zip(names, fit.record.description["stability"], strict=True) if value < MIN_AGREEMENT
-    ]
-    return [f"Refits on other rows do not find {listing(unstable)} again. diagnose() has the evidence."] * bool(
-        unstable
-    )
+def _findings(fit: KeptFit) -> list[str]:
+    unstable = list(compress(fit.program.factors.names, fit.record.description["stability"] < MIN_AGREEMENT))
+    finding = f"Refits on other rows do not find {listing(unstable)} again. diagnose() has the evidence."
+    return [finding] if unstable else []

@@ -13,9 +13,10 @@ from pyrocrl.budgets import FEW_ROWS
 from pyrocrl.fitting.representation import Representation
 from pyrocrl.fitting.study import fit_representation
 from pyrocrl.geometry.linear import covariance, least_squares, whiten
-from pyrocrl.geometry.polynomial import monomials
+from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.inference.isolation import seeded, shielded
-from pyrocrl.inference.own_fit import mean_of
+from pyrocrl.inference.program import Arrays, Program
+from pyrocrl.inference.program_fit import pick
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.codes import affine_codes
 from pyrocrl.mixing.networks import nearest_linear, start_encoder
@@ -24,7 +25,6 @@ from pyrocrl.mixing.working import working_values
 from pyrocrl.models.decoders import PolynomialDecoder
 from pyrocrl.programs.frame import FRAME_ROWS, Globals, PriorFrame, maximize, read_by, typical_others
 from pyrocrl.programs.guide import AutoEncoder
-from pyrocrl.programs.program import Arrays, Program
 from pyrocrl.signatures import Domains, Signature, Support
 
 # The options of the built-in fit in which signatures find the factors.
@@ -104,7 +104,7 @@ def warm_start(
 def start(guide: AutoEncoder, arrays: Arrays, signatures: Sequence[Signature], labels: Any = None) -> None:
     """``labels`` are the values behind the codes in the model's ``env``, which signatures' options may name."""
     program, some = guide.program, torch.randperm(len(arrays["x"]))[: 2 * FEW_ROWS].sort().values
-    arrays, evidence = {name: each[some] for name, each in arrays.items()}, Evidence.of(program, signatures)
+    arrays, evidence = pick(arrays, some), Evidence.of(program, signatures)
     values, shared = _without_design(guide, arrays), Globals(program)
     degree = _degree(program, values)
     if evidence.signatures:
@@ -117,9 +117,7 @@ def start(guide: AutoEncoder, arrays: Arrays, signatures: Sequence[Signature], l
             affine_codes(values, torch.ones(len(values), dtype=torch.bool), program.factors.dim, degree).values
         )
     few = slice(None, None, 1 + len(values) // FRAME_ROWS)
-    frame = PriorFrame(
-        program, {name: each[few] for name, each in arrays.items()}, codes[few], shared, evidence.statements
-    )
+    frame = PriorFrame(program, pick(arrays, few), codes[few], shared, evidence.statements)
     weight, bias = frame.place(others) if evidence.signatures else frame.search()
     free = codes @ weight + bias
     _fit_parameters(guide, arrays, free, shared, evidence.statements)
@@ -146,7 +144,7 @@ def _degree(program: Program, values: Tensor) -> int:
     decoders = [each for each in program.modules if isinstance(each, PolynomialDecoder)]
     if decoders:
         return decoders[0].degree
-    return 1 if program.is_affine() else choose_size(values, program.factors.dim, None).degree
+    return 1 if program.is_affine else choose_size(values, program.factors.dim, None).degree
 
 
 @torch.no_grad()
@@ -159,7 +157,7 @@ def _without_design(guide: AutoEncoder, arrays: Arrays) -> Tensor:
     left = x - design @ guide.effects
     guide.centre.copy_(left.nanmean(0).nan_to_num())
     guide.spread.copy_((left - guide.centre).square().nanmean(0).sqrt().nan_to_num().clamp_min(1e-6))
-    if guide.program.support is constraints.nonnegative_integer and not guide.program.is_affine():
+    if guide.program.support is constraints.nonnegative_integer and not guide.program.is_affine:
         return working_values(Rows(x=x), True, 60).values
     return working_values(Rows(x=(left - guide.centre) / guide.spread), False, 100).values
 
@@ -167,18 +165,14 @@ def _without_design(guide: AutoEncoder, arrays: Arrays) -> Tensor:
 def _fit_parameters(guide: AutoEncoder, arrays: Arrays, free: Tensor, shared: Globals, without: Sequence[str]) -> None:
     """Maximise the joint density given the factors, and give the guide the spreads that its curvature shows."""
     program, few = guide.program, slice(None, None, 1 + len(free) // FRAME_ROWS)
-    share, arrays, free = (
-        len(free[few]) / len(program.arrays["x"]),
-        {name: each[few] for name, each in arrays.items()},
-        free[few],
-    )
+    arrays, free = pick(arrays, few), free[few]
+    share = len(free) / len(program.arrays["x"])
     others = typical_others(program, len(free))
 
     def density(free: Tensor = free, with_prior: bool = True) -> Tensor:
         values = program.factors.inside(free, 1e-3 * free.detach().std())[0] | shared.values() | others
         found = program.density(arrays, values, without)
-        rows = sum(found.observed.values(), found.latent).sum() + found.batch
-        return rows + share * (found.shared + shared.log_volume()) if with_prior else rows
+        return found.of_rows + share * (found.shared + shared.log_volume()) if with_prior else found.of_rows
 
     _start_polynomial(program, arrays, program.factors.inside(free, 1e-6)[0] | shared.values() | others)
     # The joint density has a spike where effects and their spread are all 0, so a hierarchy is climbed level by level.
@@ -208,16 +202,9 @@ def _start_polynomial(program: Program, arrays: Arrays, values: Arrays) -> None:
     """If the mean of ``x`` is a polynomial decoder's output plus anything else, solve for its coefficients."""
     decoder = next((each for each in program.modules if isinstance(each, PolynomialDecoder)), None)
     z, x = program.factors.columns(values), arrays["x"]
-    if decoder is None or decoder.coefficients.shape != (
-        (features := monomials(z, decoder.degree)).shape[1],
-        x.shape[1],
-    ):
+    if decoder is None or decoder.coefficients.shape != (num_monomials(z.shape[1], decoder.degree), x.shape[1]):
         return
-
-    def error() -> Tensor:
-        return (x - program.read(arrays, values, lambda sites: {"x": mean_of(sites["x"]["fn"])})["x"]).nan_to_num()
-
-    before = error()
+    features, before = monomials(z, decoder.degree), (x - program.mean(arrays, values)).nan_to_num()
     decoder.coefficients.add_(step := least_squares(features.double(), before.double(), 1e-7).to(z))
-    if not error().square().mean() < before.square().mean():
+    if not (x - program.mean(arrays, values)).nan_to_num().square().mean() < before.square().mean():
         decoder.coefficients.sub_(step)

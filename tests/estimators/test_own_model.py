@@ -109,6 +109,15 @@ def test_it_reloads_given_the_module_and_pickles(own, study, tmp_path):
         assert copy.score(data.X, data={"y": y}) == own.score(data.X, data={"y": y})
 
 
+def test_a_missing_outcome_is_integrated_out_and_an_impossible_one_is_refused(own, study):
+    X, y = study[0].X[:3], np.array([1.0, np.nan, 0.0])
+    densities = own.to_arviz(X, data={"y": y}, num_draws=10)["log_likelihood"]["y"].to_numpy()
+    np.testing.assert_allclose(densities[..., 1], 0, atol=1e-2)
+    assert (densities[..., [0, 2]] < -0.02).all()
+    with pytest.raises(ValueError, match="within the support"):
+        own.score(X, data={"y": [0, 1, 2]})
+
+
 def test_compare_counts_an_outcome_only_if_every_model_observes_it(own, study):
     data, y = study
     builtin, X, given = crl.IndependentSupport(2, **QUIET).fit(data.X), data.X[:200], {"y": y[:200]}

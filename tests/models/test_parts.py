@@ -4,7 +4,7 @@ import pytest
 import torch
 from pyro.infer import Trace_ELBO
 
-from pyrocrl.models import Frame, MixturePrior, penalty_factor
+from pyrocrl.models import Frame, LatentModel, MixturePrior, NormalLikelihood, SensorModel, Sensors, penalty_factor
 
 
 @pytest.mark.parametrize("in_guide", [False, True])
@@ -43,3 +43,11 @@ def test_mixture_prior_scores_and_samples_like_the_stock_mixture():
     z = prior().sample((50_000,)).clone()
     torch.testing.assert_close(prior().log_prob(z), stock.log_prob(z), atol=2e-3, rtol=1e-3)
     torch.testing.assert_close(z.T.cov(), stock.sample((50_000,)).T.cov(), atol=0.05, rtol=0.05)
+
+
+def test_a_model_with_sensors_answers_to_do_by_a_factors_name():
+    inner = LatentModel(MixturePrior(2), Frame(2), torch.nn.Identity(), NormalLikelihood(2))
+    inner.names = ["heat", "light"]
+    model = SensorModel(inner, Sensors(3, 2, rank=1))
+    drawn = pyro.do(model, {"heat": torch.tensor(5.0)})(num_rows=2000)
+    assert float(drawn[:, 0].mean()) == pytest.approx(5, abs=0.1)

@@ -149,6 +149,24 @@ def test_a_normal_prior_identifies_nothing():
     X = mixed(rng.normal(size=(400, 4)), rng)
     model = crl.CausalRepresentation([], model=Prior(law), max_steps=0, **QUIET).fit(X)
     assert model.diagnose(X).level == "affine"
+    assert "loadings_" in dir(model)
+
+
+def test_a_guides_discrete_site_does_not_raise_the_score():
+    def model(x):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("k", dist.Categorical(torch.ones(4)))
+            z = pyro.sample("z", dist.Normal(torch.zeros(2), 1.0).to_event(1))
+            pyro.sample("x", dist.Normal(z, 1.0).to_event(1), obs=x)
+
+    def exact(x):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("k", dist.Categorical(torch.ones(4)))
+            pyro.sample("z", dist.Normal(x / 2, 0.5**0.5).to_event(1))
+
+    marginal = dist.Normal(0.0, 2**0.5)
+    x = marginal.sample((100, 2))
+    assert crl.from_pyro(model, exact, x).score(x) == pytest.approx(float(marginal.log_prob(x).sum(1).mean()), abs=1e-3)
 
 
 def test_interventions_run_the_users_own_scm():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to, constraints
 
-from pyrocrl.inference.contract import Sites, bounds
+from pyrocrl.inference.objective import Sites
 
 
 class Layout:
@@ -23,7 +23,10 @@ class Layout:
         self.ends = {name: _ends(name, site, self.simplex[name]) for name, site in sites.items()}
         self.sizes = [shape.numel() - self.simplex[name] for name, shape in self.shapes.items()]
         self.dim = sum(self.sizes)
-        self.maps = {name: biject_to(_support(self.ends[name], self.simplex[name])) for name in sites}
+        self.maps = {
+            name: biject_to(constraints.simplex if self.simplex[name] else interval(ends, *ends.isfinite().all(1)))
+            for name, ends in self.ends.items()
+        }
 
     @property
     def names(self) -> list[str]:
@@ -74,24 +77,36 @@ class Layout:
         return found
 
 
-def _ends(name: str, site: Any, simplex: bool) -> Tensor:
-    """The lower and upper end of each entry, ``(2, entries)``."""
-    support, value = site["fn"].support, site["value"]
+def cell_support(law: Any) -> Any:
+    """The support of one entry of a law's values."""
+    support = getattr(law, "whole", law).support
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
-    low, high = (0.0, None) if simplex else bounds(site)
-    if low is None and high is None and support is not constraints.real:
+    return support
+
+
+def interval(ends: Tensor, has_low: Any, has_high: Any) -> Any:
+    """The support between these ``ends``, ``(2, entries)``, of which either may be missing."""
+    if has_low and has_high:
+        return constraints.interval(*ends)
+    if has_low or has_high:
+        return constraints.greater_than(ends[0]) if has_low else constraints.less_than(ends[1])
+    return constraints.real
+
+
+def unconstrained_median(law: Any) -> Tensor:
+    """Where a global latent with this prior starts."""
+    return biject_to(law.support).inv(law.sample((201,))).nan_to_num().median(0).values.detach().clamp(-10, 10)
+
+
+def _ends(name: str, site: Any, simplex: bool) -> Tensor:
+    """The lower and upper end of each entry, ``(2, entries)``."""
+    if len(site["fn"].batch_shape) > 1:
+        raise ValueError(f"Site {name!r} has several batch axes. Make all but the rows' events, with .to_event().")
+    support = constraints.positive if simplex else cell_support(site["fn"])
+    if support is not constraints.real and not (hasattr(support, "lower_bound") or hasattr(support, "upper_bound")):
         raise ValueError(
             f"Site {name!r} has the support {support}. Give it a law on the line, an interval or a simplex."
         )
-    ends = [torch.as_tensor(free if end is None else end) for end, free in ((low, -torch.inf), (high, torch.inf))]
-    return torch.stack([end.detach().float().expand(value.shape)[0].flatten() for end in ends])
-
-
-def _support(ends: Tensor, simplex: bool) -> Any:
-    low, high = ends.isfinite().all(1)
-    if simplex or not (low or high):
-        return constraints.simplex if simplex else constraints.real
-    if low and high:
-        return constraints.interval(*ends)
-    return constraints.greater_than(ends[0]) if low else constraints.less_than(ends[1])
+    ends = getattr(support, "lower_bound", -torch.inf), getattr(support, "upper_bound", torch.inf)
+    return torch.stack([torch.as_tensor(end).detach().float().expand(site["value"].shape)[0].flatten() for end in ends])

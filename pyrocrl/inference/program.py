@@ -3,7 +3,8 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -14,14 +15,11 @@ from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
-from torch.distributions import Independent
 
-from pyrocrl.inference.contract import Sites
-from pyrocrl.inference.objective import sums_over_rows
-from pyrocrl.inference.own_fit import mean_of
+from pyrocrl.inference.layout import Layout, cell_support
+from pyrocrl.inference.objective import Sites, samples, sums_over_rows
 from pyrocrl.io.arrays import listing
-from pyrocrl.models.likelihoods import WithGaps, has_gaps
-from pyrocrl.programs.layout import Layout
+from pyrocrl.models.likelihoods import make_scorable
 
 # A budget: the joint values of a row's discrete latents, each of which costs one run.
 _MAX_CONFIGURATIONS = 64
@@ -38,24 +36,24 @@ class Density(NamedTuple):
     shared: Tensor
     batch: Tensor
 
+    @property
+    def of_rows(self) -> Tensor:
+        """The sum of all but the ``shared`` sites."""
+        return sum(self.observed.values(), self.latent).sum() + self.batch
+
 
 class _Rows(Messenger):
     """Makes a subsampling plate take the rows as they are given, and integrates missing cells out."""
 
-    def __init__(self, plate: str | None) -> None:
+    def __init__(self, plate: str) -> None:
         super().__init__()
         self.plate = plate
 
     def _pyro_sample(self, msg: Any) -> None:
-        value, law = msg["value"], msg["fn"]
-        if site_is_subsample(msg):
-            if msg["name"] == self.plate and value is None and law.subsample_size:
-                msg["value"] = torch.arange(law.subsample_size)
-        elif msg["is_observed"] and isinstance(value, Tensor) and not msg["infer"].get("_deterministic"):
-            if not value.is_floating_point() and not isinstance(law, dist.Categorical):
-                msg["value"] = value.float()
-            elif has_gaps(value) and (law.event_dim == 0 or isinstance(law, Independent)):
-                msg["fn"] = WithGaps(law)
+        if not site_is_subsample(msg):
+            make_scorable(msg)
+        elif msg["name"] == self.plate and msg["value"] is None and msg["fn"].subsample_size:
+            msg["value"] = torch.arange(msg["fn"].subsample_size)
 
 
 def arguments(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,17 +80,19 @@ class Program:
         That call's sample statements.
     plate, subsample_size
         The plate over rows, and the rows that it takes at a time if it subsamples.
-    factors, others
-        The `Layout` of the sites that are the factors, and of a row's other continuous latents.
-    shared, discrete
-        The global latents' names, and the values that each of a row's discrete latents can take.
+    factors
+        The `Layout` of the sites that are the factors.
+    latents, shared, continuous
+        The names of all latents, of the global ones, and of a row's continuous ones.
+    discrete
+        The values that each of a row's discrete latents can take.
     tensors, modules
         The parameters and the modules that the call used.
     """
 
     def __init__(self, model: Callable[..., Any], arguments: Mapping[str, Any], factors: Sequence[str] | None) -> None:
         x = arguments["x"]
-        self.model, self.plate, self.subsample_size = model, None, 0
+        self.model, self.plate, self.subsample_size = model, "", 0
         self.arrays = {name: each for name, each in arguments.items() if getattr(each, "shape", ())[:1] == x.shape[:1]}
         self.constants = {name: each for name, each in arguments.items() if name not in self.arrays}
         with recorded_parameters(model) as (self.tensors, self.modules):
@@ -102,10 +102,10 @@ class Program:
         local = {name: site for name, site in latents.items() if self.has_rows(site)}
         names = [factors] if isinstance(factors, str) else list(["z"] if factors is None else factors)
         _check_latents(latents, local, names)
-        self.shared = [name for name in latents if name not in local]
+        self.latents, self.shared = list(latents), [name for name in latents if name not in local]
         self.discrete = {name: _values_of(name, site) for name, site in local.items() if site["fn"].support.is_discrete}
         self.factors = Layout({name: local[name] for name in names})
-        self.others = Layout({name: site for name, site in local.items() if name not in (*names, *self.discrete)})
+        self.continuous = [name for name in local if name not in self.discrete]
         if math.prod(map(len, self.discrete.values())) > _MAX_CONFIGURATIONS:
             raise ValueError(
                 f"The discrete sites {listing(list(self.discrete))} take more than {_MAX_CONFIGURATIONS} joint values. "
@@ -118,33 +118,35 @@ class Program:
         """The factor statements that stand for a signature. They are no likelihood."""
         return [name for name, site in self.sites.items() if "signature" in site["infer"]]
 
+    @cached_property
+    def others(self) -> Layout:
+        """A row's continuous latents besides the factors."""
+        return Layout({name: self.sites[name] for name in self.continuous if name not in self.factors.shapes})
+
     @property
     def support(self) -> Any:
         """That of a cell of ``x``."""
-        support = getattr(law := self.sites["x"]["fn"], "whole", law).support
-        while hasattr(support, "base_constraint"):
-            support = support.base_constraint
-        return support
+        return cell_support(self.sites["x"]["fn"])
 
     @contextmanager
     def probed(self) -> Iterator[tuple[Arrays, Arrays]]:
         """Some rows and a draw of all latents, with the parameters jittered so that effects that start at 0 show."""
-        saved, arrays = [each.clone() for each in self.tensors], next(self.parts(self.arrays, {}))[1]
+        saved, arrays = [each.clone() for each in self.tensors], self.first_part(self.arrays)
         with torch.no_grad():
             try:
                 for each in self.tensors:
                     each.add_(0.1 * torch.randn_like(each))
-                yield (
-                    arrays,
-                    {name: site["value"] for name, site in self.run(arrays).items() if not site["is_observed"]},
-                )
+                sites = self.run(arrays)
+                yield arrays, {name: site["value"] for name, site in sites.items() if not site["is_observed"]}
             finally:
                 for each, value in zip(self.tensors, saved, strict=True):
                     each.copy_(value)
 
     def mean(self, arrays: Arrays, values: Arrays) -> Tensor:
-        return mean_of(self.run(arrays, values)["x"]["fn"])
+        """That of each row's ``x``, with latents at ``values``."""
+        return self.read(arrays, values, lambda sites: {"x": mean_of(sites["x"]["fn"])})["x"]
 
+    @cached_property
     def is_affine(self) -> bool:
         """Whether the mean of ``x`` is an affine function of the factors."""
         with self.probed() as (arrays, held):
@@ -156,7 +158,10 @@ class Program:
         return bool((first + last - 2 * middle).norm() <= 1e-3 * (first - last).norm())
 
     def has_rows(self, site: Any) -> bool:
-        return any(plate.name == self.plate for plate in site["cond_indep_stack"])
+        return self.row_plate(site) is not None
+
+    def row_plate(self, site: Any) -> Any:
+        return next((plate for plate in site["cond_indep_stack"] if plate.name == self.plate), None)
 
     def run(self, arrays: Arrays, values: Arrays | None = None, program: Callable[..., Any] | None = None) -> Sites:
         """The sample statements of one call of the model, or of another ``program``, with latents at ``values``."""
@@ -166,27 +171,33 @@ class Program:
             with poutine.trace() as traced, _Rows(self.plate), pyro.validation_enabled(False):
                 replayed(arrays["x"], **others)
         except Exception as error:
+            given = ", ".join(name for name in arrays if name != "code")  # that is for the guide alone
             raise ValueError(
-                f"Calling model with {', '.join(arrays)} failed ({type(error).__name__}: {error}). It must take x and "
+                f"Calling model with {given} failed ({type(error).__name__}: {error}). It must take x and "
                 "then its other arrays by name, for any number of rows. Pass those as env or in data={...}."
             ) from error
-        nodes: Sites = traced.trace.nodes
-        return {name: site for name, site in nodes.items() if site["type"] == "sample" and not site_is_subsample(site)}
+        return samples(traced.trace)
 
     def parts(self, arrays: Arrays, values: Arrays) -> Iterator[tuple[int, Arrays, Arrays]]:
         """Cut the rows to the size that the plate takes. The last part repeats rows, so each comes with its count."""
         total = len(arrays["x"])
         if not self.subsample_size:
             yield total, arrays, values
-        for start in range(0, total, self.subsample_size) if self.subsample_size else ():
+            return
+        for start in range(0, total, self.subsample_size):
             index = torch.arange(start, start + self.subsample_size) % total
             own = {name: each if name in self.shared else each[index] for name, each in values.items()}
             yield min(self.subsample_size, total - start), {name: each[index] for name, each in arrays.items()}, own
+
+    def first_part(self, arrays: Arrays) -> Arrays:
+        return next(self.parts(arrays, {}))[1]
 
     def read(
         self, arrays: Arrays, values: Arrays, reader: Callable[[Sites], Arrays], program: Any = None
     ) -> dict[str, Tensor]:
         """Join what ``reader`` makes of each part's sites: tensors with an entry for each row."""
+        if not self.subsample_size:
+            return dict(reader(self.run(arrays, values, program)))
         found = [(count, reader(self.run(part, held, program))) for count, part, held in self.parts(arrays, values)]
         return {name: torch.cat([each[name][:count] for count, each in found]) for name in found[0][1]}
 
@@ -208,11 +219,12 @@ class Program:
             for name in observed:
                 before, total = total.logsumexp(0), total + torch.stack([self.by_row(run[name]) for run in runs])
                 own[name] = (total.logsumexp(0) - before)[:count]
-            outside = {name: _total(runs[0][name]) for name in kept if name not in local}
+            outside = {name: _log_density(runs[0][name]).sum() for name in kept if name not in local}
             summed = [name for name in outside if self._sums_over_rows(name, runs[0], part)]
             shared = sum((value for name, value in outside.items() if name not in summed), torch.zeros(()))
-            weight = count / max(plate.full_size or plate.size for plate in self._plates(runs[0]).values())
-            batch, rows = batch + weight * sum(outside[name] for name in summed), [*rows, own]
+            plate = self.row_plate(runs[0]["x"])
+            batch = batch + count / (plate.full_size or plate.size) * sum(outside[name] for name in summed)
+            rows.append(own)
         joined = {name: torch.cat([each[name] for each in rows]) for name in rows[0]}
         return Density(joined.pop(""), joined, shared, batch)
 
@@ -223,26 +235,18 @@ class Program:
 
     def by_row(self, site: Any) -> Tensor:
         """Each row's log density at a site, without the weight that a subsampling plate gives it."""
-        plate = next(plate for plate in site["cond_indep_stack"] if plate.name == self.plate)
-        density = dist.util.scale_and_mask(site["fn"].log_prob(site["value"]), site["scale"], site["mask"])
-        return (
-            density.movedim(plate.dim, 0).reshape(plate.size, -1).sum(1) * plate.size / (plate.full_size or plate.size)
-        )
-
-    def _plates(self, sites: Sites) -> dict[str, Any]:
-        return {plate.name: plate for plate in sites["x"]["cond_indep_stack"] if plate.name == self.plate}
+        plate = self.row_plate(site)
+        density = _log_density(site).movedim(plate.dim, 0).reshape(plate.size, -1).sum(1)
+        return density * plate.size / (plate.full_size or plate.size)
 
     def _sums_over_rows(self, name: str, sites: Sites, arrays: Arrays) -> bool:
         site = sites[name]
         if not isinstance(site["fn"], dist.Unit) or site["infer"].get("sums_rows") or self.subsample_size:
             return bool(site["infer"].get("sums_rows"))
         if name not in self._sums_rows and site["fn"].log_factor.any():
-            latents = {
-                key: {**each, "is_observed": (self.sites.get(key) or each)["is_observed"]}
-                for key, each in sites.items()
-            }
-            call = lambda x, **others: self.model(x, **others, **self.constants)  # noqa: E731
-            self._sums_rows[name] = sums_over_rows(name, call, latents, self._plates(sites), dict(arrays))
+            latents = {**sites, **{key: sites[key] | {"is_observed": False} for key in self.latents}}
+            call, plates = partial(self.model, **self.constants), {self.plate: self.row_plate(sites["x"])}
+            self._sums_rows[name] = sums_over_rows(name, call, latents, plates, arrays)
         return self._sums_rows.get(name, False)
 
     def _find_plate(self, num_rows: int) -> None:
@@ -280,8 +284,8 @@ def _is_scored(site: Any) -> bool:
     return bool(site["is_observed"]) and not site["infer"].get("_deterministic")
 
 
-def _total(site: Any) -> Tensor:
-    return dist.util.scale_and_mask(site["fn"].log_prob(site["value"]), site["scale"], site["mask"]).sum()
+def _log_density(site: Any) -> Tensor:
+    return dist.util.scale_and_mask(site["fn"].log_prob(site["value"]), site["scale"], site["mask"])
 
 
 def _values_of(name: str, site: Any) -> Tensor:
@@ -305,10 +309,16 @@ def _check_latents(latents: Sites, local: Sites, factors: Sequence[str]) -> None
     for name, site in latents.items():
         if name not in local and site["fn"].support.is_discrete:
             raise ValueError(f"Site {name!r} is a discrete latent that all rows share. Fit a model for each value.")
-        if name in local and len(site["fn"].batch_shape) > 1:
-            raise ValueError(f"Site {name!r} has several batch axes. Make all but the rows' events, with .to_event().")
 
 
 def unconstrained(trace: Any) -> list[Tensor]:
     """The tensors that an optimiser moves for a trace's ``pyro.param`` statements."""
     return [site["value"].unconstrained() for site in trace.nodes.values() if site["type"] == "param"]
+
+
+def mean_of(law: Any) -> Tensor:
+    """A law's mean or, where it has none in closed form, the median of some draws."""
+    with suppress(NotImplementedError):
+        if (mean := getattr(law, "whole", law).mean).isfinite().all():
+            return mean
+    return law.sample((51,)).median(0).values
