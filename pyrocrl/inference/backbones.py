@@ -78,10 +78,8 @@ class ConvBackbone(Backbone):
         )
         for layer in list(self.maps)[::2]:
             nn.init.kaiming_normal_(layer.get_parameter("weight"))
-        self.centre: Tensor
-        self.spread: Tensor
-        self.register_buffer("centre", torch.zeros(math.prod(image_shape[2:]), 1, 1))
-        self.register_buffer("spread", torch.ones(()))
+        self.centre = nn.Buffer(torch.zeros(math.prod(image_shape[2:]), 1, 1))
+        self.spread = nn.Buffer(torch.ones(()))
         self.width = self(torch.zeros(1, math.prod(image_shape))).shape[1]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -116,10 +114,8 @@ class OwnBackbone(Backbone):
         self.module, self.image_shape = module.eval(), image_shape
         with torch.no_grad():
             self.width = self._raw(torch.zeros(2, num_columns)).shape[1]
-        self.centre: Tensor
-        self.spread: Tensor
-        self.register_buffer("centre", torch.zeros(self.width))
-        self.register_buffer("spread", torch.ones(()))
+        self.centre = nn.Buffer(torch.zeros(self.width))
+        self.spread = nn.Buffer(torch.ones(()))
 
     def forward(self, x: Tensor) -> Tensor:
         return (self._raw(x) - self.centre) / self.spread
@@ -152,18 +148,13 @@ class KernelBackbone(Backbone):
     It has nothing to train. Unused anchors and features are zeros, so that its shape follows from the sizes alone.
     """
 
-    projection: Tensor
-    centre: Tensor
-    anchors: Tensor
-    weights: Tensor
-
     def __init__(self, num_columns: int, latent_dim: int) -> None:
         super().__init__()
         self.width = latent_dim
-        self.register_buffer("projection", torch.zeros(num_columns, NUM_FEATURES))
-        self.register_buffer("centre", torch.zeros(NUM_FEATURES))
-        self.register_buffer("anchors", torch.zeros(NUM_ANCHORS, NUM_FEATURES))
-        self.register_buffer("weights", torch.zeros(NUM_ANCHORS, latent_dim))
+        self.projection = nn.Buffer(torch.zeros(num_columns, NUM_FEATURES))
+        self.centre = nn.Buffer(torch.zeros(NUM_FEATURES))
+        self.anchors = nn.Buffer(torch.zeros(NUM_ANCHORS, NUM_FEATURES))
+        self.weights = nn.Buffer(torch.zeros(NUM_ANCHORS, latent_dim))
 
     def forward(self, x: Tensor) -> Tensor:
         # The weights are large and nearly cancel.

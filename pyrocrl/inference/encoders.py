@@ -21,8 +21,7 @@ class Flow(nn.Module):
         self.log_slopes = nn.Parameter(torch.zeros(num_layers, 2, dim))
         self.knees = nn.Parameter(0.3 * torch.randn(num_layers, dim))
         self.log_sharpness = nn.Parameter(torch.ones(num_layers, dim))
-        self.bias: Tensor
-        self.register_buffer("bias", torch.zeros(dim))
+        self.bias = nn.Buffer(torch.zeros(dim))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mapped rows, and the log of how much the map expands volume at each."""

@@ -48,8 +48,7 @@ class AmortizedGuide(nn.Module):
         latent_dim = len(frame.bias)
         self.encoder, self.frame = encoder, frame
         self.spread = perceptron(latent_dim, 32, latent_dim**2)
-        self.shared_spread: Tensor
-        self.register_buffer("shared_spread", 0.3 * torch.eye(latent_dim))
+        self.shared_spread = nn.Buffer(0.3 * torch.eye(latent_dim))
 
     def forward(self, x: Tensor, env: Tensor | None = None, code: Tensor | None = None) -> Tensor:
         """Draw factors. ``code`` spares the work of an encoder that is not being trained."""
@@ -142,17 +141,12 @@ class EmptyGuide(nn.Module):
 class Preparation(nn.Module):
     """Makes rows look standardised and free of nuisance: the logs of counts, less what the covariates predict."""
 
-    centre: Tensor
-    spread: Tensor
-    slope: Tensor
-    shares: Tensor
-
     def __init__(self, num_columns: int, covariate_dim: int) -> None:
         super().__init__()
-        self.register_buffer("centre", torch.zeros(num_columns))
-        self.register_buffer("spread", torch.ones(num_columns))
-        self.register_buffer("slope", torch.zeros(covariate_dim, num_columns))
-        self.register_buffer("shares", torch.zeros(num_columns))  # each column's usual count, or 0 if there are none
+        self.centre = nn.Buffer(torch.zeros(num_columns))
+        self.spread = nn.Buffer(torch.ones(num_columns))
+        self.slope = nn.Buffer(torch.zeros(covariate_dim, num_columns))
+        self.shares = nn.Buffer(torch.zeros(num_columns))  # each column's usual count, or 0 if there are none
 
     def sizes(self, x: Tensor) -> Tensor:
         """Each row's total over the usual total of the cells that it has."""

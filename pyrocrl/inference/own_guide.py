@@ -35,8 +35,7 @@ class LocalGuide(nn.Module):
         dim, self.units, self._builtin = len(units.loc), units, (builtin,)  # in a tuple, so that it is not trained
         self.correction = perceptron(num_columns + dim, 64, 2 * dim)
         self.sides = ends.isfinite().all(1).tolist()
-        self.ends: Tensor
-        self.register_buffer("ends", ends.clamp(-1e30, 1e30))
+        self.ends = nn.Buffer(ends.clamp(-1e30, 1e30))
 
     @torch.no_grad()
     def code(self, x: Tensor, given: dict[str, Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """The part of an encoder that reads measured quantities."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyrocrl.inference.backbones import Backbone
 
@@ -21,28 +21,18 @@ class Readout(Backbone):
     no training row. ``bandwidths`` scale the components for each quantity and kernel.
     """
 
-    mean: Tensor
-    spread: Tensor
-    centre: Tensor
-    projection: Tensor
-    waves: Tensor
-    bandwidths: Tensor
-    amplitudes: Tensor
-    slopes: Tensor
-    levels: Tensor
-
     def __init__(self, num_columns: int, dim: int, count: int) -> None:
         super().__init__()
         self.width = num_columns + count
-        self.register_buffer("mean", torch.zeros(num_columns))
-        self.register_buffer("spread", torch.ones(num_columns))
-        self.register_buffer("centre", torch.zeros(num_columns))
-        self.register_buffer("projection", torch.zeros(num_columns, dim))
-        self.register_buffer("waves", torch.randn(NUM_KERNELS, dim, NUM_WAVES))
-        self.register_buffer("bandwidths", torch.zeros(count, NUM_KERNELS, dim))
-        self.register_buffer("amplitudes", torch.zeros(count, NUM_KERNELS, 2 * NUM_WAVES))
-        self.register_buffer("slopes", torch.zeros(dim, count))
-        self.register_buffer("levels", torch.zeros(count))
+        self.mean: Tensor = nn.Buffer(torch.zeros(num_columns))
+        self.spread: Tensor = nn.Buffer(torch.ones(num_columns))
+        self.centre: Tensor = nn.Buffer(torch.zeros(num_columns))
+        self.projection = nn.Buffer(torch.zeros(num_columns, dim))
+        self.waves = nn.Buffer(torch.randn(NUM_KERNELS, dim, NUM_WAVES))
+        self.bandwidths = nn.Buffer(torch.zeros(count, NUM_KERNELS, dim))
+        self.amplitudes = nn.Buffer(torch.zeros(count, NUM_KERNELS, 2 * NUM_WAVES))
+        self.slopes = nn.Buffer(torch.zeros(dim, count))
+        self.levels = nn.Buffer(torch.zeros(count))
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([x, torch.cat([self.read(part) for part in self.components(x).split(512)])], 1)

@@ -69,8 +69,7 @@ class PinnedValues(PretrainingLoss):
     def __init__(self, encoder: Encoder, table: Tensor) -> None:
         super().__init__(encoder)
         centred = table - table.nanmean(0)
-        self.table: Tensor
-        self.register_buffer("table", centred / centred.square().nanmean(0).sqrt())
+        self.table = nn.Buffer(centred / centred.square().nanmean(0).sqrt())
 
     def forward(self, x: Tensor, env: Tensor) -> dict[str, Tensor]:
         values = self.table[env]

@@ -58,8 +58,7 @@ class DomainPrior(nn.Module):
         self.stable = MixturePrior(stable_dim) if stable_dim else None
         self.loc = nn.Parameter(torch.zeros(num_domains, latent_dim))
         self.raw_whitener = nn.Parameter(torch.zeros(num_domains, latent_dim, latent_dim))
-        self.shares: Tensor
-        self.register_buffer("shares", torch.full((num_domains,), 1 / num_domains))
+        self.shares = nn.Buffer(torch.full((num_domains,), 1 / num_domains))
 
     def forward(self, env: Tensor | None = None) -> Distribution:
         return LabelledLaw(self, env, self.loc.shape[1])

@@ -98,13 +98,10 @@ class DoseCurves(nn.Module):
     ``tried`` holds the least and the greatest dose that each was seen at.
     """
 
-    graded: Tensor
-    tried: Tensor
-
     def __init__(self, num_environments: int) -> None:
         super().__init__()
-        self.register_buffer("graded", torch.zeros(num_environments, dtype=torch.bool))
-        self.register_buffer("tried", torch.full((num_environments, 2), torch.nan))
+        self.graded = nn.Buffer(torch.zeros(num_environments, dtype=torch.bool))
+        self.tried = nn.Buffer(torch.full((num_environments, 2), torch.nan))
         self.log_half = nn.Parameter(torch.zeros(num_environments))
         self.log_slope = nn.Parameter(torch.zeros(num_environments))
 
@@ -117,11 +114,9 @@ class DoseCurves(nn.Module):
 class Efficacy(nn.Module):
     """The chance that a row responds, for each environment that is ``partial``. In the others every row does."""
 
-    partial: Tensor
-
     def __init__(self, num_environments: int) -> None:
         super().__init__()
-        self.register_buffer("partial", torch.zeros(num_environments, dtype=torch.bool))
+        self.partial = nn.Buffer(torch.zeros(num_environments, dtype=torch.bool))
         self.logit = nn.Parameter(torch.zeros(num_environments))
 
     def forward(self, env: Tensor) -> Tensor:

@@ -78,10 +78,8 @@ class InterventionalPrior(nn.Module):
         super().__init__()
         shape = (num_environments, len(scm.names))
         self.scm = scm
-        self.kinds: Tensor
-        self.given: Tensor
-        self.register_buffer("kinds", torch.zeros(shape, dtype=torch.long))
-        self.register_buffer("given", torch.zeros(shape, dtype=torch.bool))
+        self.kinds = nn.Buffer(torch.zeros(shape, dtype=torch.long))
+        self.given = nn.Buffer(torch.zeros(shape, dtype=torch.bool))
         self.loc = nn.Parameter(torch.zeros(shape))
         self.log_scale = nn.Parameter(torch.zeros(shape))
         self.slope = nn.Parameter(torch.zeros(*shape, shape[1]))
@@ -145,6 +143,11 @@ class InterventionalPrior(nn.Module):
             gain = gain + slope.diagonal(dim1=-2, dim2=-1) * (kinds == Kind.SOFT)
             slope = slope * self.scm.mechanisms.adjacency.T
         return Equations(kinds, gain, slope, offset, self.log_scale[holder, factors].exp() + MIN_SCALE)
+
+    def replaced_dist(self, standard: Tensor, env: Tensor) -> dist.Normal:
+        """The law of standardised factors where they have a normal of their own."""
+        equations = self.equations(*self.acting(env))
+        return dist.Normal(equations.mean(self.scm, standard), equations.scale)
 
     def interventions(self, env: int) -> dict[str, Intervention]:
         """Environment ``env`` in a row that responds in full, as arguments for the SCM."""

@@ -203,8 +203,7 @@ class PoissonLikelihood(Likelihood):
 
     def __init__(self, num_columns: int = 1) -> None:
         super().__init__()
-        self.usual_total: Tensor
-        self.register_buffer("usual_total", torch.zeros(()))
+        self.usual_total = nn.Buffer(torch.zeros(()))
 
     @property
     def excess(self) -> Tensor:

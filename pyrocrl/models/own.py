@@ -90,8 +90,7 @@ class Units(nn.Module):
     def __init__(self, latent_dim: int) -> None:
         super().__init__()
         self.loc, self.log_scale = nn.Parameter(torch.zeros(latent_dim)), nn.Parameter(torch.zeros(latent_dim))
-        self.sign: Tensor
-        self.register_buffer("sign", torch.ones(latent_dim))
+        self.sign = nn.Buffer(torch.ones(latent_dim))
 
     @property
     def scale(self) -> Tensor:

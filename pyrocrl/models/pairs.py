@@ -1,7 +1,7 @@
 """Penalties on pairs of rows. Factors have shape ``(rows, 2, latent_dim)``."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyrocrl.docstrings import documented
 from pyrocrl.geometry.invariance import decorrelate
@@ -69,8 +69,7 @@ class OneChangePenalty(Penalty):
     def __init__(self, weight: float, latent_dim: int, shared_dim: int) -> None:
         super().__init__(weight)
         self.shared_dim = shared_dim
-        self.to_noise: Tensor
-        self.register_buffer("to_noise", torch.eye(latent_dim))
+        self.to_noise = nn.Buffer(torch.eye(latent_dim))
 
     def reframe(self, weight: Tensor) -> None:
         self.to_noise.copy_(weight.inverse() @ self.to_noise)

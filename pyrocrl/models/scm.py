@@ -28,8 +28,7 @@ class Mechanisms(nn.Module):
     def __init__(self, adjacency: Tensor, hidden_dim: int = 0) -> None:
         super().__init__()
         dim = len(adjacency)
-        self.adjacency: Tensor
-        self.register_buffer("adjacency", adjacency.bool().clone())
+        self.adjacency: Tensor = nn.Buffer(adjacency.bool().clone())
         self.weight = nn.Parameter(torch.zeros(dim, dim))
         self.bias = nn.Parameter(torch.zeros(dim))
         self.hidden_weight = nn.Parameter(0.7 * torch.randn(dim, dim, hidden_dim))
@@ -58,8 +57,7 @@ class Noise(nn.Module):
         self.family = family
         self.log_scale = nn.Parameter(torch.zeros(latent_dim))
         self.shape = nn.Parameter(torch.zeros(2, latent_dim), requires_grad=family == "flexible")
-        self.correlation: Tensor
-        self.register_buffer("correlation", torch.eye(latent_dim))
+        self.correlation = nn.Buffer(torch.eye(latent_dim))
 
     def transforms(self, factor: int | slice = slice(None)) -> list[Transform]:
         """The maps that take standard normals to the noise of one factor, or of all."""
@@ -133,10 +131,8 @@ class LatentSCM(nn.Module):
             raise ValueError(f"An SCM needs distinct names and a {dim} by {dim} adjacency, got {tuple(edges.shape)}.")
         self.mechanisms = Mechanisms(edges, 32 if mechanisms == "neural" else 0)
         self.noise = Noise(dim, noise)
-        self.loc: Tensor
-        self.scale: Tensor
-        self.register_buffer("loc", torch.zeros(dim))
-        self.register_buffer("scale", torch.ones(dim))
+        self.loc = nn.Buffer(torch.zeros(dim))
+        self.scale = nn.Buffer(torch.ones(dim))
         self.causal_order()
 
     def forward(self, num_rows: int = 1, interventions: Mapping[str, Intervention] | None = None) -> Tensor:

@@ -48,24 +48,16 @@ class Sensors(nn.Module):
     torch.Size([5, 10])
     """
 
-    log_gain: Tensor
-    offset: Tensor
-    gain_spread: Tensor
-    offset_spread: Tensor
-    pivot: Tensor
-    centre: Tensor
-    loadings: Tensor
-    noise: Tensor
-
     def __init__(self, num_domains: int, num_columns: int, rank: int) -> None:
         super().__init__()
-        for name in ("log_gain", "offset"):
-            self.register_buffer(name, torch.zeros(num_domains + 1, num_columns))
-        self.register_buffer("gain_spread", torch.zeros(()))
-        for name in ("offset_spread", "pivot", "centre"):
-            self.register_buffer(name, torch.zeros(num_columns))
-        self.register_buffer("loadings", torch.zeros(num_columns, rank))
-        self.register_buffer("noise", torch.ones(num_columns))
+        self.log_gain = nn.Buffer(torch.zeros(num_domains + 1, num_columns))
+        self.offset = nn.Buffer(torch.zeros(num_domains + 1, num_columns))
+        self.gain_spread = nn.Buffer(torch.zeros(()))
+        self.offset_spread = nn.Buffer(torch.zeros(num_columns))
+        self.pivot = nn.Buffer(torch.zeros(num_columns))
+        self.centre = nn.Buffer(torch.zeros(num_columns))
+        self.loadings = nn.Buffer(torch.zeros(num_columns, rank))
+        self.noise = nn.Buffer(torch.ones(num_columns))
 
     @property
     def unseen(self) -> int:

@@ -96,12 +96,9 @@ class Transitions(nn.Module):
         if resolution and (self.degree > 1 or self.hidden_dim):
             raise ValueError("A resolution needs linear transitions. Set degree=1 and hidden_dim=0.")
         terms = num_monomials(width, self.degree)
-        self.base: Tensor
-        self.unit: Tensor
-        self.whitener: Tensor
-        self.register_buffer("base", torch.zeros(num_regimes, terms, dim))
-        self.register_buffer("unit", torch.eye(dim).repeat(num_regimes, 1, 1))
-        self.register_buffer("whitener", torch.eye(width))
+        self.base = nn.Buffer(torch.zeros(num_regimes, terms, dim))
+        self.unit = nn.Buffer(torch.eye(dim).repeat(num_regimes, 1, 1))
+        self.whitener = nn.Buffer(torch.eye(width))
         self.correction = nn.Parameter(torch.zeros(num_regimes, terms, dim))
         self.raw_scale = nn.Parameter(torch.zeros(1 if covariance == "shared" else num_regimes, dim, dim))
         self.hidden_weight = nn.Parameter(torch.randn(num_regimes, width, self.hidden_dim) / math.sqrt(2 * width + 1))

@@ -54,11 +54,6 @@ class AutoEncoder(nn.Module):
     torch.Size([5, 2])
     """
 
-    effects: Tensor
-    centre: Tensor
-    spread: Tensor
-    gain: Tensor
-
     def __init__(self, model: Callable[..., Any], factors: Sequence[str] | None = None) -> None:
         super().__init__()
         self._model, self._factors, self._name = (model,), factors, f"AutoEncoder_{uuid.uuid4().hex[:8]}"
@@ -100,10 +95,10 @@ class AutoEncoder(nn.Module):
         x, dim = program.arrays["x"], program.factors.dim
         self.program, self.levels = program, dict(_design_levels(program) if levels is None else levels)
         width = self.design(program.arrays).shape[1]
-        self.register_buffer("effects", torch.zeros(width, x.shape[1]))
-        self.register_buffer("centre", x.nanmean(0).nan_to_num())
-        self.register_buffer("spread", (x - self.centre).square().nanmean(0).sqrt().nan_to_num().clamp_min(1e-6))
-        self.register_buffer("gain", torch.eye(dim))
+        self.effects = nn.Buffer(torch.zeros(width, x.shape[1]))
+        self.centre = nn.Buffer(x.nanmean(0).nan_to_num())
+        self.spread = nn.Buffer((x - self.centre).square().nanmean(0).sqrt().nan_to_num().clamp_min(1e-6))
+        self.gain = nn.Buffer(torch.eye(dim))
         self.start = Encoder(x.shape[1], dim).requires_grad_(False)
         self.network = perceptron(x.shape[1] + width, 64, dim + dim * dim)
         self.others = (

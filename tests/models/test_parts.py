@@ -50,4 +50,4 @@ def test_a_model_with_sensors_answers_to_do_by_a_factors_name():
     inner.names = ["heat", "light"]
     model = SensorModel(inner, Sensors(3, 2, rank=1))
     drawn = pyro.do(model, {"heat": torch.tensor(5.0)})(num_rows=2000)
-    assert float(drawn[:, 0].mean()) == pytest.approx(5, abs=0.1)
+    assert drawn[:, 0].mean().item() == pytest.approx(5, abs=0.1)
