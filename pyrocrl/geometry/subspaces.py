@@ -22,12 +22,11 @@ def outside(directions: Tensor, subspace: Tensor) -> Tensor:
     return 1 - (subspace.T @ directions).square().sum(0)
 
 
-def adapted_basis(subspaces: Sequence[Tensor], tolerance: float, least: float = 1.0) -> tuple[Tensor, Tensor]:
+def adapted_basis(subspaces: Sequence[Tensor], tolerance: float) -> Tensor:
     """Find unit directions such that each subspace, and each of their intersections, is spanned by some of them.
 
     ``tolerance`` is the squared sine up to which a direction counts as lying in a subspace. A new direction needs
-    a tenth of that, or ``least`` if it is a subspace by itself, outside the span of the others. Returns the directions
-    as columns, and a mask of those that the subspaces fix singly; any other could be mixed with its neighbours.
+    a tenth of that outside the span of the others. Returns the directions as columns.
     """
     found: list[Tensor] = []
     waiting = list(subspaces)
@@ -37,16 +36,14 @@ def adapted_basis(subspaces: Sequence[Tensor], tolerance: float, least: float = 
             meets = [intersection(old, new, tolerance) for old in found]
             waiting += [meet for meet in meets if meet.shape[1]]
             found.append(new)
-    basis, single = subspaces[0][:, :0], []
+    basis = subspaces[0][:, :0]
     for subspace in sorted(found, key=lambda subspace: subspace.shape[1]):
         members = basis[:, outside(basis, subspace) < tolerance]
         if members.shape[1] < subspace.shape[1]:
             for direction in (subspace @ complement(subspace.T @ members)).T:
-                needed = min(tolerance / 10, least if subspace.shape[1] == 1 else 1)
-                if outside(direction[:, None], orthonormal(basis)) > needed:
+                if outside(direction[:, None], orthonormal(basis)) > tolerance / 10:
                     basis = torch.cat([basis, direction[:, None]], 1)
-                    single.append(subspace.shape[1] == 1)
-    return basis, torch.tensor(single)
+    return basis
 
 
 def intersection(first: Tensor, second: Tensor, tolerance: float) -> Tensor:

@@ -97,9 +97,9 @@ def unrolled_starts(anchors: Anchors, dim: int) -> list[Chart]:
     return [anchors.chart(name, manifolds.without_harmonics(codes, dim)) for name, codes in found.items()]
 
 
-def best_relaxed(anchors: Anchors, starts: list[Chart], count: int = _NUM_RELAXED) -> tuple[Chart, Chart]:
-    """Relax the ``count`` most promising starts. Return the surface with most evidence, and the start it came from."""
-    starts = sorted(starts, key=lambda chart: chart.error)[:count]
+def best_relaxed(anchors: Anchors, starts: list[Chart]) -> tuple[Chart, Chart]:
+    """Relax the most promising starts. Return the surface with most evidence, and the start it came from."""
+    starts = sorted(starts, key=lambda chart: chart.error)[:_NUM_RELAXED]
     results = [relaxed(start.codes, anchors.targets) for start in starts]
     best = min(range(len(starts)), key=lambda k: results[k][1])
     return anchors.chart(f"{starts[best].name}, relaxed", results[best][0]), starts[best]

@@ -38,7 +38,7 @@ def with_supports(z: Tensor, env: Tensor, kinds: Tensor, parents: Tensor, said: 
     if not blocks:
         return frame, kinds
     settled = kinds.index_fill(0, torch.tensor(list(blocks)), 0).any(0)
-    basis = adapted_basis([block for split in blocks.values() for block in split], 0.05)[0]
+    basis = adapted_basis([block for split in blocks.values() for block in split], 0.05)
     if basis.shape[1] == len(frame):
         frame = torch.where(settled, frame, basis[:, linear_sum_assignment(basis.abs().numpy(), maximize=True)[1]])
         for code, (changed, _) in blocks.items():
