@@ -78,10 +78,8 @@ class InterventionalPrior(nn.Module):
         super().__init__()
         shape = (num_environments, len(scm.names))
         self.scm = scm
-        self.kinds: Tensor
-        self.given: Tensor
-        self.register_buffer("kinds", torch.zeros(shape, dtype=torch.long))
-        self.register_buffer("given", torch.zeros(shape, dtype=torch.bool))
+        self.kinds = nn.Buffer(torch.zeros(shape, dtype=torch.long))
+        self.given = nn.Buffer(torch.zeros(shape, dtype=torch.bool))
         self.loc = nn.Parameter(torch.zeros(shape))
         self.log_scale = nn.Parameter(torch.zeros(shape))
         self.slope = nn.Parameter(torch.zeros(*shape, shape[1]))

@@ -203,8 +203,7 @@ class PoissonLikelihood(Likelihood):
 
     def __init__(self, num_columns: int = 1) -> None:
         super().__init__()
-        self.usual_total: Tensor
-        self.register_buffer("usual_total", torch.zeros(()))
+        self.usual_total = nn.Buffer(torch.zeros(()))
 
     @property
     def excess(self) -> Tensor:
@@ -334,3 +333,15 @@ class WithGaps(dist.TorchDistribution):
         if not self.event_shape and not cells.support.check(filled).all():  # 0 will not do for a positive outcome, say
             filled = torch.where(value.isnan(), cells.sample(), value)
         return dist.util.sum_rightmost(cells.log_prob(filled) * ~value.isnan(), len(self.event_shape))
+
+
+def make_scorable(msg: Any) -> None:
+    """At an observed site of a user's program, integrate missing cells out, and let torch score whole numbers."""
+    value, law = msg["value"], msg["fn"]
+    if not msg["is_observed"] or not isinstance(value, Tensor) or msg["infer"].get("_deterministic"):
+        return
+    cells = law.base_dist if isinstance(law, torch.distributions.Independent) else law
+    if not value.is_floating_point() and not isinstance(law, dist.Categorical):
+        msg["value"] = value.float()
+    elif has_gaps(value) and not cells.event_shape and not isinstance(law, WithGaps):
+        msg["fn"] = WithGaps(law)

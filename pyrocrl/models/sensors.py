@@ -1,17 +1,16 @@
 """Sensors that differ between domains: a gain and an offset for each column in each."""
 
+from functools import partial
 from typing import Any
 
-import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 from torch.distributions import constraints
 
 from pyrocrl.geometry.components import complete
-from pyrocrl.models.latent import LatentModel
+from pyrocrl.models.latent import LatentModel, Wrapper
 from pyrocrl.models.likelihoods import WithGaps, has_gaps
-from pyrocrl.models.penalties import add_penalties
 
 _NUM_CANDIDATES = 16
 
@@ -49,24 +48,16 @@ class Sensors(nn.Module):
     torch.Size([5, 10])
     """
 
-    log_gain: Tensor
-    offset: Tensor
-    gain_spread: Tensor
-    offset_spread: Tensor
-    pivot: Tensor
-    centre: Tensor
-    loadings: Tensor
-    noise: Tensor
-
     def __init__(self, num_domains: int, num_columns: int, rank: int) -> None:
         super().__init__()
-        for name in ("log_gain", "offset"):
-            self.register_buffer(name, torch.zeros(num_domains + 1, num_columns))
-        self.register_buffer("gain_spread", torch.zeros(()))
-        for name in ("offset_spread", "pivot", "centre"):
-            self.register_buffer(name, torch.zeros(num_columns))
-        self.register_buffer("loadings", torch.zeros(num_columns, rank))
-        self.register_buffer("noise", torch.ones(num_columns))
+        self.log_gain = nn.Buffer(torch.zeros(num_domains + 1, num_columns))
+        self.offset = nn.Buffer(torch.zeros(num_domains + 1, num_columns))
+        self.gain_spread = nn.Buffer(torch.zeros(()))
+        self.offset_spread = nn.Buffer(torch.zeros(num_columns))
+        self.pivot = nn.Buffer(torch.zeros(num_columns))
+        self.centre = nn.Buffer(torch.zeros(num_columns))
+        self.loadings = nn.Buffer(torch.zeros(num_columns, rank))
+        self.noise = nn.Buffer(torch.ones(num_columns))
 
     @property
     def unseen(self) -> int:
@@ -177,7 +168,7 @@ class Readings(dist.TorchDistribution):
         return torch.where(unseen, (wide.log_prob(value.nan_to_num()) * seen).sum(-1), known)
 
 
-class SensorModel(nn.Module):
+class SensorModel(Wrapper):
     """A `LatentModel` whose rows are read by each domain's own `Sensors`. It has the same sites and parts.
 
     Rows without a label are scored under the sensors that `Sensors.recognise` finds, and are drawn as calibrated.
@@ -200,6 +191,7 @@ class SensorModel(nn.Module):
     """
 
     label = "env"
+    _inner = "calibrated"
 
     def __init__(self, calibrated: LatentModel, sensors: Sensors, *, label: str = "env") -> None:
         super().__init__()
@@ -216,20 +208,8 @@ class SensorModel(nn.Module):
         **conditions: Tensor,
     ) -> Tensor:
         """Score ``x``, of shape ``(rows, columns)``, or draw ``num_rows`` new rows if it is ``None``."""
-        num_rows, inner = num_rows if x is None else len(x), self.calibrated
-        with pyro.plate("rows", num_rows, dim=-1):
-            z = pyro.sample("z", inner.prior(env, **conditions))
-            if z.dim() < 2:  # pyro.do leaves a forced value as it was given
-                z = z.expand(num_rows, len(inner.frame.bias))
-            rest = None
-            if inner.nuisance_dim:
-                rest = pyro.sample("nuisance", dist.Normal(z.new_zeros(inner.nuisance_dim), 1.0).to_event(1))
-            drawn = pyro.sample("x", self.x_dist(z, x, rest, env if self.label == "env" else domain), obs=x)
-            if measured is not None and hasattr(inner, "assay"):
-                inner.get_submodule("assay")(z, measured)
-        if x is not None:
-            add_penalties(inner.penalties, z, env, None, num_rows)
-        return drawn
+        x_dist = partial(self.x_dist, env=env if self.label == "env" else domain)
+        return self.calibrated.generate(x_dist, x, env, num_rows, None, measured, conditions)
 
     def x_dist(self, z: Tensor, x: Tensor | None = None, rest: Tensor | None = None, env: Tensor | None = None) -> Any:
         """The law of the readings in domains ``env``, given the factors and ``rest``, their nuisance."""
@@ -241,11 +221,3 @@ class SensorModel(nn.Module):
     def without_penalties(self) -> "SensorModel":
         """The same process and parameters with no factor statements."""
         return SensorModel(self.calibrated.without_penalties(), self.sensors, label=self.label)
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_") or name == "calibrated":
-                raise
-            return getattr(self.calibrated, name)
