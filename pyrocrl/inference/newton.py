@@ -48,6 +48,8 @@ def laplace(model: LatentModel, code: Tensor, x: Tensor, given: dict[str, Tensor
     if model.nuisance_dim:
         code = torch.cat([code, nuisance_dist(model, code, x, given).mean], 1)
     equations = _Equations(model, code, x.shape[1])
+    if equations.shared is not None and type(model.likelihood) is NormalLikelihood and max_steps and not has_gaps(x):
+        return _exact(model, equations.shared, code, x, given, dim)
     parts = [
         _descend(equations, code[rows].clone(), x[rows], {name: part[rows] for name, part in given.items()}, max_steps)
         for rows in (slice(start, start + equations.num_rows) for start in range(0, len(x), equations.num_rows))
@@ -57,6 +59,20 @@ def laplace(model: LatentModel, code: Tensor, x: Tensor, given: dict[str, Tensor
     root = torch.linalg.cholesky_ex(precision.flip(1, 2)).L.flip(1, 2).mT
     identity = torch.eye(code.shape[1]).to(root)
     return Laplace(mean[:, :dim], torch.linalg.solve_triangular(root, identity, upper=False)[:, :dim, :dim].to(code))
+
+
+def _exact(model: LatentModel, slopes: Tensor, code: Tensor, x: Tensor, given: dict[str, Tensor], dim: int) -> Laplace:
+    """A linear normal model has one curvature for all rows, and one step reaches each mode."""
+    (gradient, curvature), pull = model.likelihood.slopes(model.output(code, x, **given), x), _pull(code)
+    values, axes = torch.linalg.eigh((slopes * curvature[0]).double() @ slopes.T.double())
+    scaled = axes[:dim] / (values.clamp_min(0) + pull)[:, None]
+    step = scaled @ ((gradient @ slopes.T - pull * code).double() @ axes)[..., None]
+    return Laplace(code[:, :dim] + step[..., 0].to(code), torch.linalg.cholesky_ex(scaled @ axes[:dim].T).L.to(code))
+
+
+def _pull(code: Tensor) -> Tensor:
+    """The precision of each row's prior."""
+    return (4 * code.shape[1] / code.square().sum(1, keepdim=True)).clamp_max(1)
 
 
 class _Equations:
@@ -95,9 +111,7 @@ class _Equations:
             if shares is not None:
                 slopes = slopes - slopes @ (shares / shares.sum(1, keepdim=True).clamp_min(1e-20))[..., None]
             return ((slopes * curvature[:, None]) @ slopes.mT).double(), (slopes @ gradient[..., None])[..., 0]
-        if curvature.stride(0) == 0:  # the same in every row
-            system = ((slopes * curvature[0]) @ slopes.T).expand(len(x), -1, -1)
-        elif len(slopes) * slopes.numel() <= budgets.MAX_CELLS:
+        if len(slopes) * slopes.numel() <= budgets.MAX_CELLS:
             system = (curvature @ self.products[0])[:, self.products[1]]
         else:
             system = torch.stack([(slopes * row) @ slopes.T for row in curvature])
@@ -113,7 +127,7 @@ def _descend(
     equations: _Equations, code: Tensor, x: Tensor, given: dict[str, Tensor], max_steps: int
 ) -> tuple[Tensor, Tensor]:
     model, dim, seen = equations.model, code.shape[1], ~x.isnan() if has_gaps(x) else None
-    pull = (4 * dim / code.square().sum(1, keepdim=True)).clamp_max(1)
+    pull = _pull(code)
     precision, reach = code.new_empty(len(x), dim, dim, dtype=torch.float64), torch.ones_like(pull)
 
     def cost(at: Tensor, output: Tensor, which: Tensor) -> Tensor:

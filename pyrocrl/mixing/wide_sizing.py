@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import pandas as pd
@@ -52,10 +53,10 @@ def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search
         values, explained = working_values(rows, spec.scaling.counts, 100).values, _explains(narrow, EXPLAINED / 30)
         width, least = wide_width(values[:: 1 + len(values) // 3000]), max(1, len(spec.measured))
         reads = bool(spec.measured) and len(rows.x.shape) == 2 and not spec.scaling.counts
-        needed = not is_auto(wanted) or (reads and _outgrows_regression(narrow, values, rows))
+        needed = cache(partial(_is_needed, narrow, values, rows, wanted, reads))
         if not is_auto(wanted):
             width = max(width, wanted + (1 if auto_dim else narrow.latent_dim))
-        elif not needed and not _leaves_directions(narrow, values, width, explained, auto_dim):
+        elif not (_leaves_directions(narrow, values, width, explained, auto_dim) or needed()):
             return narrow
         labelled, everyone = "env" in rows.tensors, torch.ones(len(values), dtype=torch.bool)
         wide, weight, ordinary = widen(values, everyone, max(width, least if auto_dim else narrow.latent_dim), labelled)
@@ -66,7 +67,7 @@ def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search
         directions = search(wide.of(rows).select(keep), (rows.having(measured=None) if reads else rows)[keep], most)
         found, fills = directions.shape[1], auto_dim and is_auto(wanted) and not labelled and len(rows.x.shape) == 2
         dim = max(found, least, min(most, _MAX_RETURNED if fills else narrow.latent_dim * (not found)))
-        if not needed and not (_prunes(narrow, found, explained, len(rows), fills) if auto_dim else most < width):
+        if not ((_prunes(narrow, found, explained, len(rows), fills) if auto_dim else most < width) or needed()):
             return narrow
         if (dim := dim if auto_dim else most) >= width and not (fills or reads):
             return narrow
@@ -98,6 +99,10 @@ def _may_widen(narrow: Mixing, options: Mapping[str, Any]) -> bool:
         )
     # Counts and binary cells show their directions too faintly to be searched unasked.
     return suited and wanted != 0 and not (is_auto(wanted) and (scaling.counts or scaling.bounded))
+
+
+def _is_needed(narrow: Mixing, x: Tensor, rows: Rows, wanted: int | str, reads: bool) -> bool:
+    return not is_auto(wanted) or (reads and _outgrows_regression(narrow, x, rows))
 
 
 def _outgrows_regression(narrow: Mixing, x: Tensor, rows: Rows) -> bool:
