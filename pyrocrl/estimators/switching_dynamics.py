@@ -41,8 +41,8 @@ class SwitchingDynamics(Estimator):
 
     Assumes that the regimes follow a semi-Markov chain, that no two have the same dynamics, and that each adds noise
     of its own constant covariance. They are then identified up to order, and are numbered from the most used to the
-    least. Where no such model explains the single steps, a coarser one finds regimes that last. A latent state is
-    identified only up to an affine map. Results for sequences are lists, with a row for each step.
+    least. Where no such model explains the single steps, its likelihood is tempered so that regimes last. A
+    latent state is identified only up to an affine map. Results for sequences are lists, with a row for each step.
 
     Parameters
     ----------
@@ -62,7 +62,7 @@ class SwitchingDynamics(Estimator):
     covariance
         The noise: ``"full"`` or ``"diagonal"`` in each regime, or one full covariance ``"shared"`` by all.
     expected_duration
-        The steps that a visit to a regime should last, on average. A segmenter charges for switches until it does.
+        The steps that a visit to a regime should last, on average. The search charges for switches until it does.
     covariates
         The columns, by name or position, that may drive the dynamics and the switches, and are not modelled themselves.
     shrinkage
@@ -85,7 +85,7 @@ class SwitchingDynamics(Estimator):
     ----------
     num_regimes_, num_regimes_evidence_
         The number of regimes and, under ``"auto"``, each number's held-out ``log_likelihood`` for a step, with its
-        ``gain`` over the best smaller one and that gain's standard ``error``. A segmenter's is its forecast score.
+        ``gain`` over the best smaller one and that gain's standard ``error``. For regimes that last, a forecast score.
     candidates_
         The laws of a step that were tried, from a Gaussian hidden Markov model on, with their held-out likelihoods.
     lags_, latent_dim_

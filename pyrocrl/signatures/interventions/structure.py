@@ -26,8 +26,8 @@ _LEAST_SHARE, _LEAST_CURVED_SHARE = 0.002, 0.01
 class Said(NamedTuple):
     """What is known beforehand: each label's ``kinds`` or 0, its ``targets``, the ``idle`` labels, and edges.
 
-    ``tails`` is how many times noisier each factor's sample variance is than a normal's. Labels that surely ``act`` have a
-    target, even if their rows are too dependent to show which.
+    ``tails`` is how many times noisier each factor's sample variance is than a normal's. Labels that surely ``act``
+    have a target, even if their rows are too dependent to show which.
     """
 
     kinds: Tensor
