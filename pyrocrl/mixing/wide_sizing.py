@@ -160,7 +160,12 @@ def _leaves_directions(narrow: Mixing, x: Tensor, width: int, explained: bool | 
 
 
 def _prunes(narrow: Mixing, found: int, explained: bool | None, num_rows: int, fills: bool) -> bool:
-    """Whether to prefer the ``found`` directions to the narrow code. Principal components beat a code that misfits."""
+    """Whether to prefer the ``found`` directions to the narrow code. Principal components beat a code that misfits.
+
+    A linear code that nearly explains the rows also holds what no label moves, so only fewer directions beat it.
+    """
+    if narrow.degree == 1 and not fills and found >= narrow.latent_dim and _explains(narrow, EXPLAINED):
+        return False
     if not explained or narrow.degree > 1:
         return found > 0 or (fills and not explained)
     seen = narrow.latent_dim
