@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from pyrocrl.budgets import SOLVER_ROWS
 from pyrocrl.dynamics.steps import Steps, positions, windows
 from pyrocrl.geometry.linear import covariance, least_squares
 
 _MAX_RANK = 48
-_MAX_FITTING_STEPS = 10_000
 _MIN_NOISE = 1e-5
 
 
@@ -35,7 +35,7 @@ class GapFiller(nn.Module):
     def start_from(self, values: Tensor, lengths: Tensor) -> None:
         """Fit to steps ``values``, which are NaN where missing, by measuring and filling in turn."""
         index = windows(lengths, 100, 0)
-        index = index[torch.randperm(len(index))[: _MAX_FITTING_STEPS // index.shape[1]]]
+        index = index[torch.randperm(len(index))[: SOLVER_ROWS // index.shape[1]]]
         sample, lengths = values[index.flatten()].double(), torch.full((len(index),), index.shape[1])
         missing = sample.isnan()
         seen = ~missing.all(1)

@@ -20,6 +20,7 @@ from pyrocrl.fitting.own import own_checks
 from pyrocrl.fitting.representation import Representation
 from pyrocrl.inference.fit import Fit
 from pyrocrl.inference.isolation import isolated
+from pyrocrl.io.labels import needed_rows
 from pyrocrl.io.rows import Rows
 from pyrocrl.io.spec import Examined
 from pyrocrl.io.stored import read
@@ -29,7 +30,6 @@ from pyrocrl.progress import stage
 from pyrocrl.responses.report import screen_parts
 from pyrocrl.signatures.refits import agreement_checks
 
-_MIN_ROWS = 20
 _NETWORK = (
     "A neural decoder can bend a factor without changing the fit, so a factor is identified at best up to a monotone "
     "map, and a block up to a smooth one."
@@ -52,7 +52,7 @@ def diagnose(representation: Representation, data: Examined, estimator: Any) -> 
     fit, sensed = own or builtin, representation.sensed
     as_read, data = data.rows, data if sensed is None else data._replace(rows=sensed.plain(data.rows))
     mixing, spec, names = signatures.mixing, fit.spec, signatures.names
-    enough = _enough_data(fit, len(data.rows), needed := max(_MIN_ROWS, 3 * mixing.latent_dim))
+    enough = _enough_data(fit, len(data.rows), needed := needed_rows(mixing.latent_dim))
     if len(data.rows) < needed and len(data.rows) < int(builtin.record.description.get("num_rows", needed)):
         raise ValueError(f"diagnose needs at least {needed} rows, got {len(data.rows)}. Pass more of them.")
     with isolated(), torch.enable_grad():

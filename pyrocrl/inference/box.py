@@ -6,12 +6,13 @@ import pyro
 import torch
 from torch import Tensor
 
+from pyrocrl.budgets import SOLVER_ROWS
 from pyrocrl.geometry.linear import group_moments, inverse_root
 from pyrocrl.inference.frame import find_mode
 from pyrocrl.models.evidence import Evidence, sample_frame
 
-# Budgets: the rows that show a box's sharp faces, and those that show it roughly.
-_SHARP_ROWS, _SOFT_ROWS = 10_000, 3000
+# A budget: the rows that show a box roughly.
+_SOFT_ROWS = 3000
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,7 @@ class Box(Evidence):
 
     @classmethod
     def of(cls, white: Tensor) -> "Box":
-        return cls(white[torch.randperm(len(white))[:_SHARP_ROWS]].T.contiguous()[None])
+        return cls(white[torch.randperm(len(white))[:SOLVER_ROWS]].T.contiguous()[None])
 
     def __call__(self, temperature: float) -> None:
         frame, white = sample_frame(self.white.shape[1]), self.white
@@ -44,7 +45,7 @@ def smallest_box(codes: Tensor, groups: Tensor | None = None) -> Tensor:
     """The mode of `Box` for any ``codes``. With ``groups``, each group of rows has a box of its own in one frame."""
     groups = torch.zeros(len(codes), dtype=torch.long) if groups is None else groups
     counts, means, covariances = group_moments(codes, groups)
-    whitener, size = inverse_root(covariances.mean(0)), min(int(counts.max()), max(100, _SHARP_ROWS // len(counts)))
+    whitener, size = inverse_root(covariances.mean(0)), min(int(counts.max()), max(100, SOLVER_ROWS // len(counts)))
     # A small group repeats its rows, which leaves its box as it is.
     parts = [
         (codes[groups == code] - mean)[torch.randperm(n)][torch.arange(size) % n]

@@ -8,13 +8,13 @@ from scipy.spatial import KDTree
 from sklearn.manifold import Isomap
 from torch import Tensor, nn
 
+from pyrocrl.budgets import SOLVER_ROWS
 from pyrocrl.geometry.components import principal_components
 from pyrocrl.geometry.linear import covariance, inverse_root, least_squares
 from pyrocrl.geometry.optimize import minimize
 from pyrocrl.inference.backbones import Backbone
 from pyrocrl.io.stored import Observations, chunks
 
-_MAX_ROWS = 8000
 _MAX_DIM = 8
 # A code is complete if rows that are neighbours in it leave less than this share of the features' variance.
 _UNEXPLAINED = 0.25
@@ -31,7 +31,7 @@ def smooth_readout(
     """
     if latent_dim > _MAX_DIM:
         return None
-    parts = [backbone.ready(chunk.flatten(0, -2)) for chunk in chunks(x[torch.randperm(len(x))[:_MAX_ROWS]])]
+    parts = [backbone.ready(chunk.flatten(0, -2)) for chunk in chunks(x[torch.randperm(len(x))[:SOLVER_ROWS]])]
     features, damping = torch.cat([features for features, _ in parts]), parts[0][1] ** -1.5
     components = principal_components(features * damping, latent_dim + 2)
     weight = damping[:, None] * components.axes / components.scale

@@ -5,15 +5,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyrocrl.geometry.components import clearest_components, distinct_columns, principal_components, signal_rank
+from pyrocrl.geometry.components import (
+    RANK_COLUMNS,
+    clearest_components,
+    distinct_columns,
+    principal_components,
+    signal_rank,
+)
 from pyrocrl.geometry.outliers import unexplained_rows
 from pyrocrl.geometry.subspaces import complement, orthonormal
 from pyrocrl.io.rows import Rows
 
 MAX_WIDTH = 64
 _ROWS_EACH = 10
-# The most columns whose own noises are measured.
-_MAX_COLUMNS = 600
 # A glitch in one cell would otherwise be a component of its own.
 CLIP = 6.0
 
@@ -81,7 +85,7 @@ def widen(x: Tensor, fitting: Tensor, width: int, labelled: bool = False) -> tup
         if ordinary.all():
             break
     weight, scale = components.axes / components.scale, components.scale
-    if labelled and components.noise and x.shape[1] <= min(_MAX_COLUMNS, len(used) // 3):
+    if labelled and components.noise and x.shape[1] <= min(RANK_COLUMNS, len(used) // 3):
         weight, scale = clearest_components(used, len(scale))
     return Wide((clipped - components.centre) @ weight, scale), weight, ordinary
 

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from pyrocrl.budgets import SOLVER_ROWS
 from pyrocrl.diagnostics.tolerances import MAX_ROUGH_VARIATION, ROUGH_SLACK, SIGNAL_RATIO
 from pyrocrl.geometry.linear import affine_regression, inverse_root, random_rotation
 from pyrocrl.geometry.optimize import minimize
@@ -57,7 +58,6 @@ def roughly_stable(
 
 
 _FREQUENCIES = torch.tensor([1.0, 1.8, 2.8])
-_MAX_ROWS = 10_000
 _NUM_STARTS = 3
 
 
@@ -66,9 +66,9 @@ def differing_shapes(white: Tensor, env: Tensor) -> tuple[Tensor, Tensor]:
 
     Returns the rotation, least different axis first, and each axis's contrast over the most that chance would give.
     """
-    rows = torch.randperm(len(white))[:_MAX_ROWS]
+    rows = torch.randperm(len(white))[:SOLVER_ROWS]
     if env.max() >= MANY_LABELS:  # a row or two of each would show nothing
-        rows = Rows(x=white, env=env).some(_MAX_ROWS)
+        rows = Rows(x=white, env=env).some(SOLVER_ROWS)
     white, env = (white[rows] - white.mean(0)).T.contiguous(), env[rows].unique(return_inverse=True)[1]
     dim, counts = len(white), env.bincount()
 

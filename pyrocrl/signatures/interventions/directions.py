@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from pyrocrl.budgets import FEW_ROWS
 from pyrocrl.diagnostics.tolerances import MAX_BLUR, MAX_PINNED, MIN_LABELS_WORTH
 from pyrocrl.geometry.linear import covariance, group_means, inverse_root, least_squares
 from pyrocrl.geometry.subspaces import complement, orthonormal
@@ -13,7 +14,6 @@ from pyrocrl.signatures.searches import differing_directions, imagined_noise, wh
 
 # The share of what a line of other factors leaves of a new one, that their curves must leave too.
 _NO_CURVE = 0.4
-_MAX_ROWS = 4000
 _NUM_FLIPS = 10
 # The imagined noise on a label's pinned directions, over the variance of the one that is read most easily.
 _LEAN = 1.0
@@ -32,7 +32,7 @@ def experiment_directions(wide: Wide, env: Tensor, count: int) -> Tensor:
     large[0] = True
     if large[1:].any():
         changed = differing_directions(wide.select(large[env]), env[large[env]], count, True, found)[0]
-        codes = wide.codes[:: 1 + len(env) // _MAX_ROWS]
+        codes = wide.codes[:: 1 + len(env) // FEW_ROWS]
         new = [not _is_curve(codes @ each, codes @ found) for each in changed.T[:, :, None]]
         found = torch.cat([found, changed[:, new]], 1)
     # What else a pinning label shifts is a curve of its factor, or an effect that its many rows have just shown.
@@ -43,7 +43,7 @@ def experiment_directions(wide: Wide, env: Tensor, count: int) -> Tensor:
 
 def _pinned_factors(wide: Wide, env: Tensor) -> tuple[Tensor, Tensor]:
     """The factors that experiments hold still, without their curves, and a mask of those experiments."""
-    (found, paired), pins, every = level_directions(wide, env), _pinned(wide, env), 1 + len(env) // _MAX_ROWS
+    (found, paired), pins, every = level_directions(wide, env), _pinned(wide, env), 1 + len(env) // FEW_ROWS
     found, pinning, sample = independent_columns(found, 0.02), paired.clone(), (wide.codes[::every], env[::every])
     # Every label's likeliest factor goes first, so that products of two factors are known for what they are.
     for label, directions in pins:

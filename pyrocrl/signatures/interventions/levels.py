@@ -11,13 +11,13 @@ from torch import Tensor
 
 from pyrocrl.diagnostics.tolerances import MAX_BLUR, MAX_PINNED, MIN_LEVEL_GAP
 from pyrocrl.geometry.linear import covariance, group_moments, inverse_root
+from pyrocrl.io.labels import MIN_LABEL_ROWS
 from pyrocrl.mixing.wide_code import Wide
 from pyrocrl.signatures.searches import imagined_noise
 
 # The shares of the covariance within all labels that are tried as an addition to a pair's own.
 _POOLING = (0.003, 0.03, 0.2, 0.6)
 _NUM_FOLDS = 4
-_MIN_ROWS = 20
 _MAX_ROWS = 500
 # Among more labels, many share a factor, and pooling them all is better than any pair.
 _MAX_LABELS = 32
@@ -41,8 +41,8 @@ def level_directions(wide: Wide, env: Tensor) -> tuple[Tensor, Tensor]:
     """
     counts, found = env.bincount(), wide.codes.new_zeros(len(wide.scale), 0)
     paired = torch.zeros(len(counts), dtype=torch.bool)
-    labels = (counts[1:] >= _MIN_ROWS).nonzero()[:, 0] + 1
-    if not 2 <= len(labels) <= _MAX_LABELS or counts[0] < _MIN_ROWS:
+    labels = (counts[1:] >= MIN_LABEL_ROWS).nonzero()[:, 0] + 1
+    if not 2 <= len(labels) <= _MAX_LABELS or counts[0] < MIN_LABEL_ROWS:
         return found, paired
     parts = [wide.codes[env == label].double() for label in (0, *labels.tolist())]
     parts, noise = [part[torch.randperm(len(part))[:_MAX_ROWS]] for part in parts], imagined_noise(wide)
