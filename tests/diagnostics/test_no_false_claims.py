@@ -73,6 +73,7 @@ def test_dependent_rows_give_idle_labels_no_target_and_no_edge(stored):
 
 
 @pytest.mark.parametrize("sessions", [1, 6], ids=["one recording", "a session for each label"])
+@pytest.mark.slow_after_first
 def test_a_slow_series_shows_a_shift_by_its_jumps_but_only_if_it_runs_on(sessions):
     rng, env = np.random.default_rng(2), np.repeat(LABELS, 400)
     Z = np.vstack([series(rng, 0.995, (2400 // sessions, 3)) for _ in range(sessions)])

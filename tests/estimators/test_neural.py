@@ -29,6 +29,7 @@ def ball_model(balls):
     return model.fit(train.X, train.env)
 
 
+@pytest.mark.slow
 def test_balls_are_found_in_their_own_units(balls, ball_model):
     assert np.abs(ball_model.transform(balls[1].X) - balls[1].Z).mean() < 0.04
 

@@ -65,6 +65,7 @@ def short_start(monkeypatch):
     monkeypatch.setattr("pyrocrl.fitting.own._ROUND", 25)
 
 
+@pytest.mark.slow
 def test_correlated_factors_survive_a_prior_that_calls_them_independent(own, study):
     data, y = study
     assert own.latent_dim_ == 2
