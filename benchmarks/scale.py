@@ -118,6 +118,25 @@ def wide(seed: int) -> dict:
     return {**figures, "mcc": mcc, **baseline}
 
 
+def _fit_screen(seed: int, rows: int, columns: int, labels: int) -> dict:
+    targets = [[k % 4] for k in range(labels)]
+    shape = {"num_columns": columns, "noise": 0.05, "control_rows": rows // 5, "random_state": seed}
+    data = crl.datasets.make_interventions(rows // labels, 4, targets=targets, **shape)
+    start = time.process_time()
+    crl.Interventional(progress=False, random_state=seed).fit(data.X, data.env)
+    return {"seconds": time.process_time() - start, "gb": peak_gb()}
+
+
+def tenfold(seed: int) -> dict:
+    """Default fits of experiments, each in a process of its own. The figures are ratios to the smallest."""
+    sizes = {"rows": 10_000, "columns": 100, "labels": 20}
+    first, figures = apart(_fit_screen, seed, *sizes.values()), {}
+    for name, size in sizes.items():
+        more = apart(_fit_screen, seed, *(sizes | {name: 10 * size}).values())
+        figures |= {f"{name}_{cost}": more[cost] / first[cost] for cost in first}
+    return figures
+
+
 def seeds(seed: int) -> dict:
     train, test = crl.datasets.make_factors(12_000, 6, random_state=seed).split(2000)
     model = crl.IndependentSupport(6, progress=False, random_state=seed).fit(train.X)
@@ -133,6 +152,7 @@ SECTIONS = {
         large, [*grid(d=[20], columns=[500], rows=[10_000]), *grid(d=[6], columns=[20_000], rows=[5000])], 2
     ),
     "wide": Section(wide, num_seeds=2),
+    "tenfold": Section(tenfold, num_seeds=1),
     "seeds": Section(seeds, num_seeds=100),
 }
 
