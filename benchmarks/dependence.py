@@ -61,7 +61,7 @@ def series(seed: int, kind: str, memory: float, sessions: bool = False) -> dict:
 
 
 SECTIONS = {
-    "wells": Section(wells, grid(kind=["perfect", "shift"], count=[2, 4], named=[True, False]), 6),
+    "wells": Section(wells, grid(kind=list(SPREADS), count=[2, 4], named=[True, False]), 6),
     "series": Section(series, grid(kind=list(SPREADS), memory=[0.5, 0.9, 0.98, 0.995]), 5),
     "sessions": Section(series, grid(kind=["shift"], memory=[0.9, 0.995], sessions=[True]), 5),
 }

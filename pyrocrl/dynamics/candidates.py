@@ -64,8 +64,9 @@ def choose_regimes(steps: Steps, count: int | None, plan: Plan, form: bool, subj
             search = LastingSearch(steps, plan, form, subjects)
             segmenter = search.choose_form(provisional)
             # Quick regimes stay if the verdict would accept them, and else go, unless a rival forecasts twice as well.
-            rivals = [Segmenter.of_steps(found), segmenter][:: 1 if left.are_passable else -1]
-            if plan.priors.duration or search.best(rivals, 0.5) is segmenter:
+            rival = search.best([segmenter, *search.rows], 0)
+            rivals = [Segmenter.of_steps(found), rival][:: 1 if left.are_passable else -1]
+            if plan.priors.duration or search.best(rivals, 0.5) is rival:
                 return _lasting(search, segmenter, counts, plan, tried)
         table = _table(tried, found)
         if count is None:

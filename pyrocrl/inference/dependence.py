@@ -120,7 +120,7 @@ def _autocorrelation_times(left: Tensor, env: Tensor) -> DesignEffects:
     lost, spans = (time / size).clamp_max(0.5), span[least > 1].tolist()
     squares = (correlations * (1 - lost) + lost).square() - 1 / len(left)
     squared = (1 + 2 * squares.cumsum(0)).gather(0, window[None])[0].clamp_min(1)
-    freedom = max(2.0, len(left) / max(spans)) if spans else torch.inf
+    freedom = max(2.0, len(left) / max(spans) - len(left) / size) if spans else torch.inf
     return DesignEffects(time.where(least > 1, 1), squared.where(least > 1, 1), freedom)
 
 

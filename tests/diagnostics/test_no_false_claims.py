@@ -49,6 +49,16 @@ def test_a_drift_does_not_count_against_labels_that_were_interleaved():
     assert design_effects(Z, Rows(x=Z, env=env), compared=True).effects.max() < 2
 
 
+def test_two_unnamed_wells_a_label_pass_for_no_effect():
+    rng, env, rates = np.random.default_rng(0), torch.arange(8).repeat_interleave(400), []
+    for _ in range(30):
+        Z = torch.tensor(wells(rng, 16, 200, 3)[0])
+        Z[400:1600] += 2 * torch.eye(3).repeat_interleave(400, 0)
+        rates.append(false_discovery_rates(Z, Rows(x=Z, env=env), 8))
+    hits = (torch.stack(rates) < 0.05).float()
+    assert hits[:, 4:].mean() < 0.08 < 0.7 < hits[:, 1:4].mean()
+
+
 def test_heavy_tails_and_skew_pass_for_no_effect():
     env, rates = torch.arange(1500) % 10, []
     for _ in range(20):

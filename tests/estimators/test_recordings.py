@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pyro
 import pytest
+from scipy.signal import resample_poly
 
 import pyrocrl as crl
 from pyrocrl.cli import main
@@ -221,6 +222,24 @@ def test_no_regime_of_the_bees_is_claimed_wrongly(data_folder):
     known = table["phase"].notna()
     found = accuracy(table["phase"][known], np.hstack(model.predict(readings))[known])
     assert found > 0.85 or model.diagnose(readings).level == "none"
+
+
+@pytest.mark.slow
+def test_a_phone_at_half_the_rate_gives_activities_and_no_phases_of_a_stride(data_folder):
+    data = np.load(data_folder / "activities.npz")
+    own = data["user"] == np.unique(data["user"])[2]
+    first, second = (own & (data["sequence"] == each) for each in np.unique(data["sequence"][own]))
+    train, test = (resample_poly(data["X"][part].astype(float), 1, 2, padtype="line") for part in (first, second))
+    path, true = linear(6, num_restarts=4).fit(train).predict(test)[0], data["label"][second][::2]
+    scored = (true >= 1) & (true <= 6)
+    assert accuracy(true[scored], path[scored]) > 0.7
+    assert np.count_nonzero(np.diff(path)) < 3 * np.count_nonzero(np.diff(true))
+
+
+@pytest.mark.slow
+def test_the_offices_drift_adds_no_regimes(data_folder):
+    table = pd.read_csv(data_folder / "occupancy.csv").query("sequence == 1")
+    assert linear("auto").fit(table.iloc[:, :5]).num_regimes_ <= 3
 
 
 def test_segments_tile_the_path(lasting):

@@ -35,7 +35,11 @@ def false_discovery_rates(values: Tensor, rows: Rows, num_labels: int) -> Tensor
     pins, switches, tests = _pin_chances(values, rows.env), at_switches(values, rows.env, num_labels), 2
     rows = rows.having(x=values.double() @ slow_axes(values, rows))
     means = _clipped(rows.get("x"), rows.env)
-    chances, rows = _chances(means, rows.env, design_effects(means, rows, compared=True)), rows[by_unit(rows)]
+    design = design_effects(means, rows, compared=True)
+    # Among a few unnamed wells, some direction shows no dependence by chance.
+    if "unit" not in rows.tensors and design.freedom < 4 * means.shape[1]:
+        design = design._replace(effects=design.effects.maximum(design.effects.median(1, keepdim=True).values))
+    chances, rows = _chances(means, rows.env, design), rows[by_unit(rows)]
     env = rows.env
     left, kept = residuals(rows.get("x")[:, :_MAX_DIRECTIONS], env), torch.ones(len(env), dtype=torch.bool)
     if design_effects(left, rows).squared.max() > 1.1:
