@@ -76,10 +76,14 @@ def with_units(rows: Rows, values: Tensor) -> Rows:
     env = _labels(rows)
     if "unit" in rows.tensors or (length := 2 * float(design_effects(values, rows).effects.max())) < 4:
         return rows
-    counts = env.bincount()
+    return rows.having(unit=stretches(rows, (env.bincount() / length).clamp_min(12)[env]))  # every fold needs several
+
+
+def stretches(rows: Rows, count: Tensor | int) -> Tensor:
+    """Number ``count`` unbroken stretches of each label's rows."""
+    counts = (env := _labels(rows)).bincount()
     place = env.argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[env]
-    blocks = (counts / length).clamp_min(12)[env]  # every fold needs several
-    return rows.having(unit=(place * blocks / counts[env]).long() * len(counts) + env)
+    return (place * count / counts[env]).long() * len(counts) + env
 
 
 def by_unit(rows: Rows) -> Tensor:
@@ -120,7 +124,7 @@ def _autocorrelation_times(left: Tensor, env: Tensor) -> DesignEffects:
     lost, spans = (time / size).clamp_max(0.5), span[least > 1].tolist()
     squares = (correlations * (1 - lost) + lost).square() - 1 / len(left)
     squared = (1 + 2 * squares.cumsum(0)).gather(0, window[None])[0].clamp_min(1)
-    freedom = max(2.0, len(left) / max(spans) - len(left) / size) if spans else torch.inf
+    freedom = max(2.0, len(left) / max(spans)) if spans else torch.inf
     return DesignEffects(time.where(least > 1, 1), squared.where(least > 1, 1), freedom)
 
 

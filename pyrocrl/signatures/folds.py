@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pyrocrl.diagnostics.checks import UNIDENTIFIED, Assessment, Check
 from pyrocrl.diagnostics.tolerances import MIN_INDEPENDENT_ROWS
-from pyrocrl.inference.dependence import design_effects, with_units
+from pyrocrl.inference.dependence import design_effects, stretches, with_units
 from pyrocrl.signatures.base import Factors, Signature
 from pyrocrl.signatures.interventions.signature import Interventions
 from pyrocrl.signatures.refits import Solver, agreement, agreement_checks, found_again, standardize
@@ -19,7 +19,8 @@ def assess_on_folds(signature: Signature, factors: Factors, solve: Solver) -> As
         return _assessed(signature, factors)
     z = factors.z if factors.z.dim() == 2 else factors.z[:, 0]
     if not signature.refittable:  # it may read the rows' order, so it gets them all
-        factors = replace(factors, rows=factors.rows.having(unit=_blocks(factors)))
+        unit = factors.rows.tensors.get("unit", stretches(factors.rows, 12))
+        factors = replace(factors, rows=factors.rows.having(unit=unit))
         again = refitted_factors(signature, factors, solve)
         flat = factors.z.flatten(0, -2)
         return _assessed(signature, replace(factors, z=again * flat.std(0) + flat.mean(0)))
@@ -46,16 +47,6 @@ def refitted_factors(signature: Signature, factors: Factors, solve: Solver) -> T
     return found_again(
         solve, z, factors.rows.having(x=z) if signature.refittable else factors.rows, signature.found.groups
     )
-
-
-def _blocks(factors: Factors) -> Tensor:
-    """The rows' units, or else a few unbroken stretches of each label."""
-    rows = factors.rows
-    if "unit" in rows.tensors:
-        return rows.get("unit")
-    env = rows.env if "env" in rows.tensors else torch.zeros(len(rows), dtype=torch.long)
-    counts = env.bincount()
-    return 12 * env + 12 * (env.argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[env]) // counts[env]
 
 
 def _assessed(signature: Signature, factors: Factors) -> Assessment:

@@ -51,7 +51,7 @@ def test_a_drift_does_not_count_against_labels_that_were_interleaved():
 
 def test_two_unnamed_wells_a_label_pass_for_no_effect():
     rng, env, rates = np.random.default_rng(0), torch.arange(8).repeat_interleave(400), []
-    for _ in range(30):
+    for _ in range(150):  # the labels of one draw share the control's error
         Z = torch.tensor(wells(rng, 16, 200, 3)[0])
         Z[400:1600] += 2 * torch.eye(3).repeat_interleave(400, 0)
         rates.append(false_discovery_rates(Z, Rows(x=Z, env=env), 8))

@@ -36,14 +36,15 @@ _UNDETERMINED = 1 / 3
 
 
 def program_of(
-    rows: Rows, error: Tensor, known: Knowledge, pinning: bool = False, floor: Tensor | float = 0.0, fixed: bool = False
+    rows: Rows, error: Tensor, known: Knowledge, pinning: bool = False, rates: Tensor | None = None, fixed: bool = False
 ) -> tuple[Experiments, Tensor]:
     """The evidence of weighted ``rows``, with the kinds that were declared, and each label's false discovery rate.
 
-    A label that does not differ from the control gets no target, unless the user gave it one.
+    A label that does not differ from the control gets no target, unless the user gave it one. ``rates`` that are
+    known already stand, but where they are NaN.
     """
-    control, rates = rows.get("x")[rows.env == 0], false_discovery_rates(rows.get("x"), rows, len(known.labels))
-    rates = rates.clamp_min(torch.as_tensor(floor))
+    control, own = rows.get("x")[rows.env == 0], false_discovery_rates(rows.get("x"), rows, len(known.labels))
+    rates = own if rates is None else own.where(rates.isnan(), rates)
     tails = (((control / control.std(0)).pow(4).mean(0) - 1) / 2).clamp(1, 10)
     idle = known.idle | (rates > FALSE_DISCOVERY_RATE) & known.single & ~known.mask(known.names).any(1)
     said = Said.nothing(len(known.labels), len(error))._replace(kinds=known.said(pinning), idle=idle, tails=tails)
@@ -78,7 +79,7 @@ def describe(
     sparse = evidence.get("sparse", False)  # the loadings fix the frame, which the experiments leave free
     precision = (helped | sparse) * measured.where(measured > 0, _SETTLED_PRECISION) / _inflation(factors.z)[:, None]
 
-    program, rates = program_of(rows, factors.error, known, floor=_unsearched_rates(factors, rows, kinds, searched))
+    program, rates = program_of(rows, factors.error, known, rates=_unsearched_rates(factors, rows, kinds, searched))
     kinds = kinds if guessed else kinds * ~program.said.idle[:, None]
     own = own & kinds.any(0)
     required, forbidden = known.edges(factors.names, main_targets(kinds))
@@ -169,8 +170,8 @@ def describe_programmes(
     seen = responses(factors.z, factors.env, factors.rows.conditions.get("dose"), len(known.labels))
     rows = seen.rows(factors.z).having(unit=factors.rows.tensors.get("unit"))
     free = (Kind.PERFECT * (torch.arange(len(known.labels)) > 0))[:, None].expand(-1, dim)
-    floor = _unsearched_rates(factors, rows, free, searched)
-    program, rates = program_of(rows, factors.error, known, floor=floor, fixed=True)
+    unsearched = _unsearched_rates(factors, rows, free, searched)
+    program, rates = program_of(rows, factors.error, known, rates=unsearched, fixed=True)
     program = replace(program, kinds=free)
     found = program.with_best_kinds(program.identity)
     kinds = found.kinds.masked_fill(is_kind(found.kinds, Kind.HARD, Kind.PERFECT), Kind.SOFT)
@@ -193,12 +194,12 @@ def describe_programmes(
     }
 
 
-def _unsearched_rates(factors: Factors, rows: Rows, kinds: Tensor, searched: bool) -> Tensor | float:
+def _unsearched_rates(factors: Factors, rows: Rows, kinds: Tensor, searched: bool) -> Tensor | None:
     """A search shuffles single rows, so it finds the directions in which wells differ. Test those labels without it."""
     if not searched or design_effects(factors.z, rows, compared=True).effects.median() < 1.5:
-        return 0.0
+        return None
     codes = wide_code_of(read(factors.rows.x).nan_to_num()).codes
-    return false_discovery_rates(codes, rows, len(kinds)) * ~(kinds == Kind.HARD).any(1)
+    return false_discovery_rates(codes, rows, len(kinds)).masked_fill((kinds == Kind.HARD).any(1), torch.nan)
 
 
 def _standardized(factors: Factors, flip: bool) -> Factors:

@@ -35,11 +35,7 @@ def false_discovery_rates(values: Tensor, rows: Rows, num_labels: int) -> Tensor
     pins, switches, tests = _pin_chances(values, rows.env), at_switches(values, rows.env, num_labels), 2
     rows = rows.having(x=values.double() @ slow_axes(values, rows))
     means = _clipped(rows.get("x"), rows.env)
-    design = design_effects(means, rows, compared=True)
-    # Among a few unnamed wells, some direction shows no dependence by chance.
-    if "unit" not in rows.tensors and design.freedom < 4 * means.shape[1]:
-        design = design._replace(effects=design.effects.maximum(design.effects.median(1, keepdim=True).values))
-    chances, rows = _chances(means, rows.env, design), rows[by_unit(rows)]
+    chances, rows = _chances(means, rows.env, _design(means, rows)), rows[by_unit(rows)]
     env = rows.env
     left, kept = residuals(rows.get("x")[:, :_MAX_DIRECTIONS], env), torch.ones(len(env), dtype=torch.bool)
     if design_effects(left, rows).squared.max() > 1.1:
@@ -57,6 +53,20 @@ def false_discovery_rates(values: Tensor, rows: Rows, num_labels: int) -> Tensor
     present, rates = env.unique()[1:], torch.ones(num_labels)
     rates[present] = torch.as_tensor(false_discovery_control((tests * chances[present]).clamp_max(1)))
     return rates
+
+
+def _design(values: Tensor, rows: Rows) -> DesignEffects:
+    """Large labels may be only a few wells or slow swings each, of which the label's own mean uses one up.
+
+    Fitting the window and the axes uses up two more. Among so few, some direction shows no dependence by chance, so
+    none gets less than the median.
+    """
+    design = design_effects(values, rows, compared=True)
+    if "unit" in rows.tensors or rows.env.bincount().median() < 3 * MIN_LABEL_ROWS:
+        return design
+    if (freedom := max(2.0, design.freedom - len(design.effects) - 2)) > 4 * values.shape[1]:
+        return design._replace(freedom=freedom)
+    return design._replace(effects=design.effects.maximum(design.effects.median(1, True).values), freedom=freedom)
 
 
 def _pin_chances(values: Tensor, env: Tensor) -> Tensor:

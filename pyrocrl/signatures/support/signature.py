@@ -14,6 +14,7 @@ from pyrocrl.diagnostics.tolerances import MIN_FLATNESS
 from pyrocrl.geometry.linear import affine_regression
 from pyrocrl.geometry.outliers import remote_rows
 from pyrocrl.inference.box import Box, smallest_box
+from pyrocrl.inference.frame import find_mode
 from pyrocrl.io.rows import Rows
 from pyrocrl.mixing.charts import Chart
 from pyrocrl.mixing.wide_code import Wide
@@ -56,6 +57,11 @@ class Support(Unlabelled):
         """Among nuisance the box only sharpens what the search proposed, since rough rows have soft edges."""
         if "chart_" in self.found.evidence and "start" not in fixed.evidence:
             return replace(self.found, directions=torch.eye(codes.shape[1]))
+        if "proposed" not in rows.tensors and (start := fixed.evidence.get("start")) is not None:
+            # A soft face leans towards dense rows. Refits at both of the last temperatures show that bias too.
+            box = self.evidence(codes, rows)
+            box = replace(box, temperatures=box.temperatures[: int(torch.randint(-1, 1, ())) or None])
+            return Identification(normalize(find_mode(box, start={"frame": start}).frame, dim=0))
         if "proposed" not in rows.tensors or not rows.get("proposed").shape[1]:
             return super().identify(codes, rows, fixed)
         proposed = normalize(affine_regression(codes, rows.get("proposed"))[0], dim=0)
