@@ -75,6 +75,6 @@ plt.show()
 # %% [markdown]
 # ## Conclusion
 #
-# The model predicts moisture about as well as principal components do. The verdict is right to confirm no factor: a
+# The model predicts moisture a little worse than principal components. The verdict is right to confirm no factor: a
 # normal prior looks the same in every rotation, so the narrow intervals of `weight` hold only in this fit's frame. To
 # name a factor, [measure it](calibration.md), or give the model [a prior that tells frames apart](../pyro.md).
