@@ -5,6 +5,7 @@ out the sizes that span fewer, and often leave one candidate. Others are fitted,
 """
 
 import math
+from itertools import product
 from typing import NamedTuple
 
 import pandas as pd
@@ -84,86 +85,91 @@ def _rank_in_even_noise(x: Tensor) -> int:
     return int((found.scale.square() > 4 / 3 * found.noise * noise_edge(*x.shape)).sum())
 
 
+class _Candidates:
+    """The sizes that rows ``x`` could have. Each is fitted once, when its share of misfit is first asked for."""
+
+    def __init__(self, x: Tensor, counts: bool) -> None:
+        least = _rank_in_even_noise(x) if counts and x.shape[1] > RANK_COLUMNS else 0
+        self.x, self.shares = usual_rows(x), dict[tuple[int, int], float]()
+        self.width = int((self.x.std(0) > 0).sum())
+        self.rank = max(least, signal_rank(self.x)) if self.width > 1 else self.width
+        self.clear = has_floor(self.rank, self.width, len(self.x))
+        self.most = self.rank if self.clear else self.width
+        self.tolerance = (15 if counts else 1) * EXPLAINED  # log-rates are only approximate
+
+    def share(self, dim: int, degree: int) -> float:
+        if (dim, degree) not in self.shares:
+            self.shares[dim, degree] = unexplained(self.x, dim, degree)
+        return self.shares[dim, degree]
+
+    def usable(self, dim: int, degree: int) -> bool:
+        """With few spare columns or rows, a higher degree fits whatever the truth."""
+        terms, roomy = span(dim, degree), self.width >= (degree - 0.5) * dim + 1
+        return degree == 1 or (roomy and terms < min(_MAX_TERMS, len(self.x) / 4, MAX_TERMS_EACH * self.most + 1))
+
+    def lowest_degree(self, dim: int) -> int:
+        """The degree that the rank points to, or else the last that halves the misfit."""
+        powers, best = [power for power in range(2, MAX_AUTO_DEGREE + 1) if self.usable(dim, power)], 1
+        for power in powers if self.clear else ():
+            if max(span(dim, power - 1), 0.75 * span(dim, power)) < self.rank <= span(dim, power):
+                self.shares.setdefault((dim, power), math.nan)
+                return power
+        for power in powers:
+            # A small share may still be most of what shows a faint factor, so the rank has a say too.
+            # With few columns a straight fit hides curvature in the codes, so it must be nearly exact.
+            fits = self.share(dim, best) <= self.tolerance * (1 if self.clear or best > 1 else 0.01)
+            if self.rank <= span(dim, power - 1) + 2 * self.clear and (fits or power > 2):
+                break
+            best = power if self.share(dim, power) < 0.6 * self.share(dim, best) else best
+        if not powers:
+            self.share(dim, 1)
+        return best
+
+    def smallest(self, degree: int | None, max_dim: int) -> tuple[int, int]:
+        """The simplest size that explains the rows. If none does, the components that are more signal than noise."""
+        top, powers = max(1, min(max_dim, self.most)), [degree] if degree else range(1, MAX_AUTO_DEGREE + 1)
+        sizes = [size for size in product(range(1, top + 1), powers) if degree or self.usable(*size)]
+        sizes = [size for size in sizes if self.rank <= span(*size) < max(_MAX_TERMS, top + 1)]
+        sizes.sort(key=lambda size: size[0] + 1.5 * (size[1] > 1))  # a curve must save two factors on a line
+        # A curve that spans just what is seen is nearly always right, and spares the other fits.
+        exact = [size for size in sizes if self.clear and size[1] > 1 and span(*size) == self.rank]
+        for dim, power in exact + sizes:
+            # The misfit of a true polynomial falls steeply to its size. That of a curve through other rows dwindles.
+            tried = [share for size, share in self.shares.items() if size[1] == power > 1 and size[0] < dim]
+            if len(tried) > 1 and (self.clear or tried[-1] > 0.75 * tried[-2]):
+                continue
+            if self.share(dim, power) <= min(self.tolerance, tried[-1] / 2 if tried and self.clear else math.inf):
+                dim, power = self._unbeaten((dim, power), sizes)
+                return dim, power if degree or power == 1 else min(power, self.lowest_degree(dim))
+        if 1 in powers:
+            self.share(dim := max(1, min(top, signal_rank(self.x, least=3.0) if self.width > 1 else 1)), 1)
+            return dim, 1
+        return min(self.shares, key=self.shares.__getitem__) if self.shares else (1, powers[0])
+
+    def _unbeaten(self, size: tuple[int, int], sizes: list[tuple[int, int]]) -> tuple[int, int]:
+        """The tolerance can hide a factor, or let a curve stand in for one. The true size then removes the misfit.
+
+        More factors always absorb some noise, so unless they spare a degree the misfit must be one that matters.
+        """
+        for rival in sizes[sizes.index(size) + 1 :]:
+            more, spared = rival[0] - size[0], size[1] - rival[1]
+            least = EXPLAINED / 10 if more <= spared else EXPLAINED
+            if spared >= max(0, more - 1) and self.share(*size) > least and self.share(*size) > 4 * self.share(*rival):
+                size = rival
+        return size
+
+
 def choose_size(
     x: Tensor, latent_dim: int | None, degree: int | None, counts: bool = False, max_dim: int = MAX_AUTO_DIM
 ) -> Size:
     """Decide whichever of the two is ``None``, from standardised rows ``x`` or the working values of ``counts``."""
-    tolerance = (15 if counts else 1) * EXPLAINED  # log-rates are only approximate
-    least = _rank_in_even_noise(x) if counts and x.shape[1] > RANK_COLUMNS else 0
-    x = usual_rows(x)
-    width = int((x.std(0) > 0).sum())
-    rank = max(least, signal_rank(x)) if width > 1 else width
-    clear = has_floor(rank, width, len(x))
-    shares: dict[tuple[int, int], float] = {}
-
-    def usable(dim: int, power: int) -> bool:
-        # With few spare columns or rows, a higher degree fits whatever the truth.
-        roomy = width >= (power - 0.5) * dim + 1 and span(dim, power) < min(_MAX_TERMS, len(x) / 4)
-        shown = span(dim, power) <= MAX_TERMS_EACH * (rank if clear else width)
-        return power == 1 or power == degree or (roomy and shown)
-
-    def explains(dim: int, power: int) -> bool:
-        if (dim, power) not in shares:
-            shares[dim, power] = unexplained(x, dim, power)
-        return shares[dim, power] <= tolerance
-
-    def lacks_factor(dim: int, power: int) -> bool:
-        """A loose ``tolerance`` can hide a faint factor. Unlike the error that it allows for, one more removes that."""
-        left = shares[dim, power]
-        return left > EXPLAINED and explains(dim + 1, power) and shares[dim + 1, power] < left / 4
-
-    def for_dim(dim: int) -> int:
-        powers = [power for power in range(1, MAX_AUTO_DEGREE + 1) if usable(dim, power)]
-        for power in powers[1:] if clear else ():
-            if max(span(dim, power - 1), 0.75 * span(dim, power)) < rank <= span(dim, power):
-                shares[dim, power] = math.nan
-                return power
-        best = 1
-        for power in powers:
-            # Under the limit a share may still be most of what shows a faint factor, so the rank has a say too.
-            # With few columns a straight fit hides curvature in the codes, so it must be nearly exact.
-            fits = explains(dim, power) and (clear or power > 1 or shares[dim, power] < 0.01 * tolerance)
-            stray = 0.15 * (span(dim, power + 1) - span(dim, power)) * clear  # directions that no polynomial owns
-            if fits and (rank <= span(dim, power) + stray or power == powers[-1]):
-                return power if shares[dim, power] < 0.5 * shares[dim, best] else best
-            if shares[dim, power] < 0.6 * shares[dim, best]:
-                best = power
-            if power > 1 and rank <= span(dim, power) and (clear or best < power):
-                break
-        return best
-
-    def search(powers: list[int]) -> tuple[int, int]:
-        top = max(1, min(MAX_AUTO_DIM, max_dim, rank if clear else width))
-        candidates = [(dim, power) for dim in range(1, top + 1) for power in powers if usable(dim, power)]
-        candidates = [size for size in candidates if span(*size) >= rank and span(*size) < max(_MAX_TERMS, top + 1)]
-        # A curved candidate that spans just what is seen is nearly always right, and spares the other fits.
-        exact = [size for size in candidates if clear and size[1] > 1 and span(*size) == rank]
-        for dim, power in exact + candidates:
-            tried = [share for size, share in shares.items() if size[1] == power]
-            # Where the rank is in doubt, more factors are tried for as long as each one helps much.
-            hopeful = len(tried) < 2 or (not clear and tried[-1] < 0.75 * tried[-2])
-            if (hopeful or power == 1) and explains(dim, power):
-                while (dim + 1, power) in candidates and lacks_factor(dim, power):
-                    dim += 1
-                # A curve with directions that nothing shows gives way to the line that spans just what is seen.
-                lavish = 1 in powers and dim + 1 == rank < min(span(dim, power), top + 1)
-                if lavish and explains(rank, 1):
-                    return rank, 1
-                # Columns with a little noise in common add a direction or two that is no factor's.
-                lower = power - 1 in powers and rank <= span(dim, power - 1) + 2 and explains(dim, power - 1)
-                return dim, power - lower
-        if 1 in powers:  # nothing fits, so take the components that are clearly more signal than noise
-            dim = max(1, min(top, signal_rank(x, least=3.0) if width > 1 else 1))
-            explains(dim, 1)
-            return dim, 1
-        return min(shares, key=shares.__getitem__) if shares else (1, powers[0])
-
+    tried = _Candidates(x, counts)
     if latent_dim is not None:
-        chosen = latent_dim, for_dim(latent_dim)
-    elif not len(principal_components(x, 1).scale):
+        chosen = latent_dim, tried.lowest_degree(latent_dim)
+    elif not len(principal_components(tried.x, 1).scale):
         chosen = 1, degree or 1
     else:
-        chosen = search([degree] if degree else list(range(1, MAX_AUTO_DEGREE + 1)))
-    rows = [(*size, span(*size), rank, share, size == chosen) for size, share in sorted(shares.items())]
+        chosen = tried.smallest(degree, min(MAX_AUTO_DIM, max_dim))
+    rows = [(*size, span(*size), tried.rank, share, size == chosen) for size, share in sorted(tried.shares.items())]
     names = ["latent_dim", "degree", "directions", "directions_seen", "unexplained", "chosen"]
     return Size(*chosen, pd.DataFrame(rows, columns=names))

@@ -10,6 +10,7 @@ from pyrocrl.geometry.linear import whiten
 from pyrocrl.inference.box import smallest_box
 from pyrocrl.inference.residuals import lack_of_fit
 from pyrocrl.mixing.sizing import choose_size
+from pyrocrl.mixing.working import working_values
 from pyrocrl.signatures.domains.checks import assess_domains
 from pyrocrl.signatures.modulation import assess_modulation
 from pyrocrl.signatures.pairs import assess_pairs
@@ -97,6 +98,13 @@ def test_sizes_that_span_the_same_nine_directions_are_told_apart(size):
     found = choose_size(torch.tensor(X - X.mean(0)).float(), None, None)
     assert found[:2] == size
     assert found.evidence.query("chosen")[["latent_dim", "degree", "directions_seen"]].values.tolist() == [[*size, 9]]
+
+
+@pytest.mark.parametrize(("size", "mean_count", "seed"), [((6, 1), 3, 135), ((4, 2), 20, 134)])
+def test_a_curve_through_counts_does_not_stand_in_for_further_factors(size, mean_count, seed):
+    data = crl.datasets.make_interventions(500, size[0], degree=size[1], num_columns=150, random_state=seed)
+    x = torch.tensor(data.as_counts(mean_count, random_state=seed).X).float()
+    assert choose_size(working_values(crl.inference.Rows(x=x), True, 60).values, None, None, counts=True)[:2] == size
 
 
 @pytest.mark.parametrize(("law", "expected"), [("gaussian", 0), ("uniform", 8)])
