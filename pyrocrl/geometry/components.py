@@ -171,10 +171,21 @@ def signal_rank(x: Tensor, least: float = 1.0) -> int:
 
     A column's noise is what the other columns cannot predict, so columns need not be equally noisy.
     """
-    x = x[:, x.std(0) > 0]
-    x = some_columns(x, min(RANK_COLUMNS, max(2, len(x) // 3))).double()
-    found = subspace(covariance(x), len(x))
+    found = _subspace_of(x)[0]
     return min(found.rank, int((found.variances > least).sum()))
+
+
+def leading_rank(x: Tensor) -> int:
+    """The principal components that it takes to hold the signal. A column that shares nothing uses one up."""
+    found, variances = _subspace_of(x)
+    shares = found.noise.square() / variances
+    return found.rank + int((shares > (10 * shares.median()).clamp_min(0.9)).sum())
+
+
+def _subspace_of(x: Tensor) -> tuple[Subspace, Tensor]:
+    x = x[:, x.std(0) > 0]
+    second = covariance(some_columns(x, min(RANK_COLUMNS, max(2, len(x) // 3))).double())
+    return subspace(second, len(x)), second.diagonal()
 
 
 def complete(x: Tensor, centre: Tensor, loadings: Tensor, num_steps: int = 15) -> Tensor:

@@ -34,7 +34,10 @@ class Scaling:
 
     @classmethod
     def of(cls, X: Any, bounded: bool = False, counts: bool = False) -> "Scaling":
-        """Measure columns with their outer 2.5% pulled in, so that gross rows do not set the units."""
+        """Measure columns with their outer 2.5% pulled in, so that gross rows do not set the units.
+
+        In a column that rests on one value, such as 0, that is a share of the other cells. They are its signal.
+        """
         if X.ndim > 2:
             ends = [(block.min(), block.max()) for _, block in blocks(X)]
             low, high = float(np.min(ends)), float(np.max(ends))
@@ -47,18 +50,19 @@ class Scaling:
             X[:: -(-len(X) // min(budgets.SOLVER_ROWS, max(500, budgets.MAX_CELLS // X.shape[1])))], float, order="F"
         )
         rows[:, np.isnan(rows).all(0)] = 0
-        quantile = np.nanquantile if np.isnan(rows).any() else np.quantile
-        low, high = quantile(rows, [0.025, 0.975], axis=0, method="nearest")
-        mostly_constant = np.asarray(high - low <= 1e-13 * np.abs(high))
+        rows.sort(0)
+        seen, columns = (~np.isnan(rows)).sum(0), np.arange(X.shape[1])
+        median = rows[seen // 2, columns]
+        moves = np.abs(rows - median)
         # A reading that now and then flickers by one count, or by under 1%, would be blown up to gross outliers.
-        flicker = np.nanmax(np.abs(rows - high), 0) <= np.maximum(0.01 * np.abs(high), np.abs(high) >= 10)
-        mostly_constant &= ~flicker
-        rows = np.clip(rows, np.where(mostly_constant, -np.inf, low), np.where(mostly_constant, np.inf, high))
+        flickers = np.nanmax(moves, 0) <= np.maximum(0.01 * np.abs(median), np.abs(median) >= 10)
+        cut = np.rint(0.025 * np.where(flickers, seen - 1, (moves > 1e-13 * np.abs(median)).sum(0))).astype(int)
+        rows = np.clip(rows, rows[cut, columns], rows[seen - 1 - cut, columns])
         size = np.nanmax(np.abs(rows), 0)
         rows /= np.where(size > 0, size, 1)  # squares of very large or small units would overflow
         spread = np.nanstd(rows, 0)
         varies = spread > 1e-13
-        return cls(np.where(varies, np.nanmean(rows, 0) * size, low), np.where(varies, spread * size, 0))
+        return cls(np.where(varies, np.nanmean(rows, 0) * size, median), np.where(varies, spread * size, 0))
 
     def log_volumes(self, x: torch.Tensor) -> torch.Tensor:
         """What to subtract from each standardised row's log-density to have it in the user's units."""

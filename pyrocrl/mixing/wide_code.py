@@ -9,8 +9,8 @@ from pyrocrl.geometry.components import (
     RANK_COLUMNS,
     clearest_components,
     distinct_columns,
+    leading_rank,
     principal_components,
-    signal_rank,
 )
 from pyrocrl.geometry.outliers import unexplained_rows
 from pyrocrl.geometry.subspaces import complement, orthonormal
@@ -62,7 +62,7 @@ def wide_width(x: Tensor) -> int:
     """The directions above the noise. Few columns leave none to measure the noise by, and then all count."""
     x = x[:, distinct_columns(x)]
     varying = int((x.std(0) > 0).sum())
-    rank = signal_rank(x.clamp(-CLIP, CLIP)) if varying > 1 else varying
+    rank = leading_rank(x.clamp(-CLIP, CLIP)) if varying > 1 else varying
     return min(MAX_WIDTH, len(x) // _ROWS_EACH, rank if rank <= varying - 6 and varying > 12 else varying)
 
 

@@ -105,3 +105,13 @@ def test_unclaimed_factors_are_principal_components_even_where_they_overlap_a_cl
     components = np.linalg.svd((X - X.mean(0)) / X.std(0), full_matrices=False)[0][:, :3]
     assert abs(np.corrcoef(found[:, 0], Z[:, 0])[0, 1]) > 0.98
     assert crl.metrics.mcc(components, found[:, 1:]) > 0.995
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_column_that_is_mostly_zero_does_not_swamp_the_factors(rough):
+    rng, X = np.random.default_rng(0), rough[0].X
+    sparse = np.where(rng.random((len(X), 3)) < 0.03, rng.lognormal(0, 4, (len(X), 3)).clip(0, 50), 0)
+    model = crl.IndependentSupport(max_steps=0, outliers="keep", progress=False, random_state=0)
+    Z = model.fit_transform(X := np.hstack([X, sparse]))
+    assert model.prepare(X)["x"].std(0).max() < 1.5
+    assert np.abs(crl.metrics.match_factors(rough[0].Z, Z).correlations).min() > 0.95
