@@ -170,7 +170,8 @@ def independent_offsets(design: Design, counts: Tensor, level: float = 1e-4) -> 
     values = torch.linalg.svdvals(centred)[:small].square()
     unevenness = float(values.var(correction=0) / values.mean() ** 2)
     null_bound = 2 * chi2.isf(level, small * (small + 1) / 2 - 1) / (small * large)
-    return small if unevenness <= max(null_bound, 0.1) else 0
+    # Among few groups and columns, means on one line would pass too.
+    return small if unevenness <= max(null_bound, 0.1) < (small - 1) / 2 else 0
 
 
 def constant_directions(design: Design, counts: Tensor) -> int:
@@ -198,9 +199,9 @@ def as_sensors(design: Design, x: Tensor, group: Tensor) -> Sensors:
 
 
 def _pooled(covariances: Tensor, counts: Tensor, log_gains: Tensor) -> Tensor:
-    """The covariance within groups once their gains are undone."""
+    """The covariance within groups once their gains are undone. A gain acts on the least noise too."""
     undo = (-log_gains).exp() * (counts / counts.sum()).sqrt()[:, None]
-    return (covariances * undo[:, None] * undo[..., None]).sum(0) + MIN_NOISE * torch.eye(undo.shape[1])
+    return (covariances * undo[:, None] * undo[..., None]).sum(0) + MIN_NOISE * undo.square().sum(0).diag()
 
 
 def _removes_variance(before: Tensor, after: Tensor, counts: Tensor) -> bool:

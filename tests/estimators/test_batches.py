@@ -4,9 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.datasets import load_wine
 
 import pyrocrl as crl
 from pyrocrl.datasets import make_interventions, make_miscalibrated
+from pyrocrl.geometry.linear import group_moments
 from pyrocrl.mixing.design import fit_gains
 from pyrocrl.mixing.offsets import TwoWay, linked_groups
 
@@ -152,3 +154,16 @@ def test_the_mode_of_the_gains_is_the_truth_though_the_groups_factors_differ():
     found, spread = fit_gains(covariances, torch.full((5,), 400.0).double())
     torch.testing.assert_close(found, log_gains, atol=0.01, rtol=0)
     assert spread == pytest.approx(float(log_gains.std()), rel=0.05)
+
+
+def test_three_classes_in_few_columns_are_not_taken_for_batches():
+    X, cultivar = load_wine(return_X_y=True)
+    model, _ = fitted(X, cultivar, {"control": 1})
+    assert not hasattr(model, "offsets_")
+    assert crl.metrics.affine_r2(np.eye(3)[cultivar], model.transform(X)) > 0.7
+
+
+def test_rows_without_noise_get_no_gains():
+    data = crl.datasets.make_domains(15_000, 6, num_domains=2, law="independent", random_state=2).split(5000)[0]
+    counts, _, covariances = group_moments(torch.tensor(data.X / data.X.std(0)), torch.tensor(data.env))
+    assert fit_gains(covariances, counts.double())[0].abs().max() < 0.01
