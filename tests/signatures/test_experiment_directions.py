@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.datasets import load_breast_cancer
 
 import pyrocrl as crl
 from pyrocrl.datasets import make_interventions, make_rough
@@ -68,3 +69,19 @@ def test_labels_reach_a_faint_factor_in_precise_columns_beside_rough_ones():
     X += 0.03 * np.outer(faint, rng.normal(size=40))
     model = crl.Interventional(control=0, nuisance_dim=4, max_steps=0, progress=False, random_state=0).fit(X, env)
     assert abs(np.corrcoef(model.transform(X[:600])[:, 0], faint[:600])[0, 1]) > 0.95
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.slow_after_first
+def test_a_pinned_product_does_not_stand_in_for_a_blurred_factor(seed):
+    design = {"targets": [[0], [1], [2]], "value": [4] * 3, "control_rows": 1300, "random_state": seed}
+    clean = make_interventions(100, 3, law="uniform", degree=1, **design)
+    data = make_rough(clean, noise=0.1, curvature=0.1, random_state=seed)
+    model = crl.Interventional(max_steps=0, progress=False, random_state=seed).fit(data.X[1000:], data.env[1000:])
+    assert crl.metrics.affine_r2(data.Z[:1000, 1:2], model.transform(data.X[:1000])) > 0.5
+
+
+def test_a_large_change_of_spread_does_not_hide_the_shift_of_the_mean():
+    X, benign = load_breast_cancer(return_X_y=True)
+    assert crl.metrics.affine_r2(benign[:, None], searched(X, np.where(benign, "ctrl", "malignant"))) > 0.7

@@ -27,6 +27,9 @@ def experiment_directions(wide: Wide, env: Tensor, count: int) -> Tensor:
     """Up to ``count`` directions, by the strength of their evidence. Label 0 is the control."""
     env = env.unique(return_inverse=True)[1]
     found, pinning = _pinned_factors(wide, env)
+    # What else a pinning label shifts is a curve of its factor, or an effect that its many rows will show below.
+    rest = ~pinning[env]
+    found = torch.cat([found, _shifted(wide.select(rest), env[rest].unique(return_inverse=True)[1], found)], 1)
     # A label with fewer rows than the code is wide shows its mean, but hardly its covariance.
     large = env.bincount() >= len(wide.scale)
     large[0] = True
@@ -35,9 +38,6 @@ def experiment_directions(wide: Wide, env: Tensor, count: int) -> Tensor:
         codes = wide.codes[:: 1 + len(env) // FEW_ROWS]
         new = [not _is_curve(codes @ each, codes @ found) for each in changed.T[:, :, None]]
         found = torch.cat([found, changed[:, new]], 1)
-    # What else a pinning label shifts is a curve of its factor, or an effect that its many rows have just shown.
-    rest = ~pinning[env]
-    found = torch.cat([found, _shifted(wide.select(rest), env[rest].unique(return_inverse=True)[1], found)], 1)
     return found[:, :count] if found.shape[1] or large.all() else differing_directions(wide, env, count, True)[0]
 
 
@@ -67,8 +67,10 @@ def _pinned(wide: Wide, env: Tensor) -> list[tuple[int, Tensor]]:
             directions = (whitener @ axes[label][:, still]).float()
             # A few wild rows of the control make any label look still beside it.
             sound = margins[label, still] < winsorised((control @ directions).T, _WILD)[1]
-            if sound.any():
-                shift = means[label] @ axes[label][:, still][:, sound]
+            shift = means[label] @ axes[label][:, still][:, sound]
+            # A label that moves its factor does not move the factor's products with others, which it pins too.
+            moved = means[label].square().sum() - len(whitener) * (1 / counts[label] + 1 / counts[0]) > 1
+            if sound.any() and (shift.norm() >= _MIN_SHIFT or not moved):
                 found.append((label, _factor_first(directions[:, sound], shift.float(), wide.scale)))
     return found
 
