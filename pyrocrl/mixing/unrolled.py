@@ -31,7 +31,7 @@ _RIDGES = (1e-4, 1e-3, 1e-2, 1e-1)
 MAX_CHART_DIM = 4
 MIN_CHART_ROWS = 200
 # To replace the polynomial, the most that a chart may leave of the variance, and of what a straight one leaves.
-_LEFT_IN_TABLE = 0.2
+_LEFT_IN_TABLE = 0.15
 _OF_STRAIGHT = 0.75
 # Where the decoder is a network in any case, a chart's only rival is an autoencoder.
 _LEFT_BY_NETWORK = 0.35

@@ -33,8 +33,8 @@ from pyrocrl.progress import stage
 # From a wide code, its rows and the most directions wanted, to those for which the signatures have evidence.
 Search = Callable[[Wide, Rows, int], Tensor]
 
-# Without labels, what the signatures leave is returned too, as principal components, up to this many factors in all.
-_MAX_RETURNED = 16
+# Without labels, what the signatures leave is returned too, as principal components, for this many factors in all.
+_MIN_RETURNED = 16
 # Rows that a linear code explains whole lose factors to the nuisance only where the search has this many for each.
 _ROWS_TO_PRUNE = 50
 
@@ -66,7 +66,7 @@ def with_nuisance(narrow: Mixing, options: Mapping[str, Any], rows: Rows, search
             raise ValueError(f"nuisance_dim={wanted} and the factors exceed the {width} directions of X. Lower it.")
         directions = search(wide.of(rows).select(keep), (rows.having(measured=None) if reads else rows)[keep], most)
         found, fills = directions.shape[1], auto_dim and is_auto(wanted) and not labelled and len(rows.x.shape) == 2
-        dim = max(found, least, min(most, _MAX_RETURNED if fills else narrow.latent_dim * (not found)))
+        dim = max(found, least, min(most, max(_MIN_RETURNED, 2 * found) if fills else narrow.latent_dim * (not found)))
         if not ((_prunes(narrow, found, explained, len(rows), fills) if auto_dim else most < width) or needed()):
             return narrow
         if (dim := dim if auto_dim else most) >= width and not (fills or reads):
