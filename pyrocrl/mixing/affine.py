@@ -45,11 +45,6 @@ def linear_encoder(x: Tensor, latent_dim: int, degree: int, start: Tensor | None
     return weight, -components.centre @ weight
 
 
-def needs_relaxing(num_columns: int, terms: int) -> bool:
-    """Whether no linear encoder is exact, and the polynomial is too large to be fitted jointly with free codes."""
-    return num_columns < terms - 1 and terms * num_columns > MAX_COEFFICIENTS
-
-
 def _directions(white: Tensor, components: Components, latent_dim: int, degree: int, start: Tensor | None) -> Tensor:
     (columns, rank), terms, targets = components.axes.shape, num_monomials(latent_dim, degree), white * components.scale
 
@@ -67,7 +62,7 @@ def _directions(white: Tensor, components: Components, latent_dim: int, degree: 
             yield minimize(even_loss, algebraic, 60, tolerance=0.02)[0]
 
     algebraic = _algebraic_start(white, latent_dim) if start is None else start
-    if needs_relaxing(columns, terms):
+    if columns < terms - 1 and terms * columns > MAX_COEFFICIENTS:  # no encoder is exact, and no surface affordable
         start = minimize(loss, torch.eye(rank, latent_dim), 30, tolerance=0.02)[0] if start is None else start
         even = minimize(even_loss, algebraic, 120, tolerance=0.005)[0]
         if loss(even) < loss(start) + 0.3:

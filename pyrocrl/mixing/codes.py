@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from pyrocrl.geometry.components import row_space
-from pyrocrl.geometry.linear import affine_regression, covariance, inverse_root, least_squares
+from pyrocrl.geometry.linear import covariance, inverse_root, least_squares
 from pyrocrl.geometry.outliers import typical_rows, unexplained_rows
 from pyrocrl.geometry.polynomial import monomials, num_monomials
 from pyrocrl.io.stored import chunks
-from pyrocrl.mixing.affine import EXACT, MAX_COEFFICIENTS, linear_encoder, log_residual, needs_relaxing
-from pyrocrl.mixing.manifold import descend_rows, fit_surface, project, relax
+from pyrocrl.mixing.affine import EXACT, MAX_COEFFICIENTS, linear_encoder, log_residual
+from pyrocrl.mixing.manifold import descend_rows, fit_surface, project
 
 _LINEAR_ROWS = 3000
 _SURFACE_ROWS = 1000
@@ -92,12 +92,6 @@ def _solve(x: Tensor, fitting: Tensor, latent_dim: int, degree: int, trusted: Te
         # With noise and few spare columns, a linear encoder is right on average but much noisier than it need be.
         rows = core[:300]
         if gauss_newton(x[rows], values[rows], coefficients, degree)[1].median() < 0.7 * errors[rows].median() - EXACT:
-            if needs_relaxing(width, terms):
-                rows = sample[inliers[sample]]
-                relaxed = relax(x[rows], values[rows], degree)
-                coefficients = least_squares(monomials(relaxed, degree), x[rows], ridge=1e-6)
-                weight, bias = affine_regression(x[rows].double(), relaxed.double(), ridge=1e-6)
-                values = (x.double() @ weight + bias).float()
             codes = nonlinear_codes(gauss_newton(x, values, coefficients, degree)[0], inliers, fitting)
             return codes._replace(nearly_linear=width >= terms - 1)
     if not is_linear:

@@ -11,10 +11,8 @@ import torch
 from sklearn.manifold import Isomap
 from torch import Tensor
 
-from pyrocrl.geometry.linear import inverse_root, least_squares, whiten
-from pyrocrl.geometry.optimize import minimize
+from pyrocrl.geometry.linear import least_squares, whiten
 from pyrocrl.geometry.polynomial import monomials, polynomial_jacobian
-from pyrocrl.mixing.affine import log_residual
 
 
 class Surface(NamedTuple):
@@ -50,21 +48,6 @@ def project(x: Tensor, surface: Surface, degree: int) -> Surface:
             better = retry_errors < errors[stuck]
             codes[stuck[better]], errors[stuck[better]] = retry[better], retry_errors[better]
     return Surface(surface.coefficients, codes, errors)
-
-
-def relax(x: Tensor, codes: Tensor, degree: int) -> Tensor:
-    """Free the codes of rows ``x`` from a close linear start, for polynomials too large for `fit_surface`."""
-    for _ in range(2):
-        codes = whiten(codes)
-        jacobian = polynomial_jacobian(codes, least_squares(monomials(codes, degree), x, ridge=1e-6), degree)
-        # Steps measured by their effect on the row are alike for faint and strong factors.
-        units = inverse_root(jacobian @ jacobian.mT + 1e-3 * torch.eye(codes.shape[1]))
-
-        def loss(steps: Tensor, start: Tensor = codes, units: Tensor = units) -> Tensor:
-            return log_residual(start + (units @ steps).squeeze(-1), x, degree)
-
-        codes = codes + (units @ minimize(loss, torch.zeros(*codes.shape, 1), 20, tolerance=0.1)[0]).squeeze(-1)
-    return codes
 
 
 def _starts(x: Tensor, guess: Tensor) -> Iterator[Tensor]:

@@ -117,8 +117,7 @@ def rank_by_distribution(
     strict, stablest = count, axes[:, :stable_dim]
 
     # With few domains, the block's own moments can be matched by chance.
-    well_posed = [size for size in range(dim) if 2 * (len(counts) - 1) > dim - size + 2]
-    enough = [size for size in well_posed if size > count]
+    enough = [size for size in range(count + 1, dim) if 2 * (len(counts) - 1) > dim - size + 2]
     for size in enough if stable_dim is None else [stable_dim] * (stable_dim > count):
         block, lack_of_fit = _marginal_block(means, covariances, counts, joint, axes[:, :size])
         if lack_of_fit > 1 and (stable_dim is None or size not in enough):
@@ -153,12 +152,9 @@ def rank_by_distribution(
             axes = torch.cat([axes[:, :count] @ turn.double(), axes[:, count:]], 1)
             variation = torch.cat([contrast.double(), variation[count:]])
         count -= int(differing.sum())
-    if beyond_moments and stable_dim:
+    if beyond_moments and stable_dim and stable_dim < count < dim:
         within = (codes.double() @ whitener - means[env])[:: -(-len(codes) // 20_000)]
-        if stable_dim < count < dim:
-            axes[:, :count] = _prefer_sources(within, joint, axes[:, :count], stable_dim)
-        elif count <= stable_dim and stable_dim not in well_posed:
-            axes = _purer_sources(within, joint, axes, stable_dim)
+        axes[:, :count] = _prefer_sources(within, joint, axes[:, :count], stable_dim)
     if signal is not None and count > (stable_dim or 0):
         ordered, size = by_signal(axes[:, :count], signal), stable_dim or count
         empty = SIGNAL_RATIO**2 * faintest(axes[:, :size], signal) < faintest(ordered[:, :size], signal)
@@ -209,37 +205,17 @@ def rank_by_range(codes: Tensor, env: Tensor) -> Ranking:
     return Ranking(directions[:, variation.argsort()], variation.sort().values)
 
 
-def _stablest_sources(within: Tensor, joint: Tensor, size: int) -> Tensor:
-    sources = independent_components(within, "cube")
-    return sources[:, (sources * (joint @ sources)).sum(0).argsort()[:size]]
-
-
 def _prefer_sources(within: Tensor, joint: Tensor, invariant: Tensor, size: int) -> Tensor:
     """Break a tie among ``invariant`` directions in favour of independent components of the within-domain rows.
 
     With few domains, shifts of two unstable factors can cancel in a mixture that looks stable. Unlike a stable
     factor, that mixture is not a source of its own.
     """
-    overlap = invariant.T @ _stablest_sources(within, joint, size)
+    sources = independent_components(within, "cube")
+    overlap = invariant.T @ sources[:, (sources * (joint @ sources)).sum(0).argsort()[:size]]
     if overlap.square().sum(0).min() < 0.9:
         return invariant
     return invariant @ torch.linalg.qr(overlap, mode="complete").Q
-
-
-def _purer_sources(within: Tensor, joint: Tensor, axes: Tensor, size: int) -> Tensor:
-    """Move the block onto nearby independent components, if they are clearly less normal than any within it.
-
-    With few domains, a little of an unstable factor can cancel the slight shift of a nearly stable one.
-    """
-    block, sources = axes[:, :size], _stablest_sources(within, joint, size)
-
-    def purity(directions: Tensor) -> float:
-        return float(((within @ directions).pow(4).mean(0) - 3).abs().mean())
-
-    own, found = purity(block @ independent_components(within @ block, "cube")), purity(sources)
-    if found < max(1.03 * own, 0.3) or torch.linalg.svdvals(block.T @ sources).square().min() < 0.5:
-        return axes
-    return torch.linalg.qr(sources, mode="complete").Q
 
 
 def _marginal_block(
