@@ -15,7 +15,7 @@ from pyrocrl.diagnostics.tolerances import MIN_FORM_GAIN
 from pyrocrl.dynamics.em import Assignment, Regression, by_stretch
 from pyrocrl.dynamics.fitting import SEARCH_STEPS, Found, Plan, candidate, finish, search_regimes
 from pyrocrl.dynamics.forms import noise_floor, simplest, with_subjects, with_tails_and_lags
-from pyrocrl.dynamics.refits import found_again
+from pyrocrl.dynamics.refits import regime_agreement
 from pyrocrl.dynamics.residuals import residuals
 from pyrocrl.dynamics.segmenters import Segmenter
 from pyrocrl.dynamics.steps import CHECKED_STEPS, Steps, usual_length
@@ -72,7 +72,7 @@ def choose_regimes(steps: Steps, count: int | None, plan: Plan, form: bool, subj
         if count is None:
             count, evidence = _choose_count(found.steps, counts, found.plan)
         found = search_regimes(found.steps, count, found.plan, earlier=found if count == provisional else None)
-        agreement = found_again(found) if count > 1 and found.run.status != "interrupted" else None
+        agreement = regime_agreement(found) if count > 1 and found.run.status != "interrupted" else None
     except KeyboardInterrupt:
         found.run.status, evidence = "interrupted", None
     return Chosen(*finish(found), found.steps.population, evidence, table, agreement=agreement)

@@ -10,7 +10,7 @@ from pyrocrl.dynamics.fitting import SEARCH_STEPS, Found, candidate
 from pyrocrl.dynamics.steps import windows
 
 
-def found_again(found: Found) -> Tensor:
+def regime_agreement(found: Found) -> Tensor:
     """Each regime's `matches` in the worse of two refits, on alternate stretches and from new starts.
 
     A new start that ends clearly lower than the fitted regimes do was only stuck, and gives way to them.

@@ -95,9 +95,10 @@ def _fit(fit: SequenceFit, data: Loaded, options: Mapping[str, Any]) -> Outcome:
     history = pd.DataFrame(run.history)
     fit.record.history = history.assign(restart=0, kept=history.index == history["loss"].idxmin())
     _record_subjects(fit, states := fit.states(data), data)
-    findings, weights = _describe(fit, states, run)
+    findings = _describe(fit, states, run)
     some = slice(None, None, 1 + len(states) // fit.spec.affordable_rows(SEARCH_STEPS, 1))
-    fit.record.description = describe_columns((states.values if fit.latent_dim else weights)[some], read(data.x[some]))
+    factors = states.values if fit.latent_dim else states.posterior(fit.finder).smoothed
+    fit.record.description = describe_columns(factors[some], read(data.x[some]))
     return Outcome(fit, run.status, findings)
 
 
@@ -157,11 +158,8 @@ def _train_jointly(fit: SequenceFit, data: Loaded, states: Steps, options: FitOp
     return per_step(run, size)
 
 
-def _describe(fit: SequenceFit, states: Steps, run: Run) -> tuple[list[str], Tensor]:
-    """Order the unnamed regimes by use, and find the durations and graphs.
-
-    Return what the user should be warned of, and each step's regime probabilities.
-    """
+def _describe(fit: SequenceFit, states: Steps, run: Run) -> list[str]:
+    """Order the unnamed regimes by use, and find the durations and graphs. Return what the user should be warned of."""
     weights, named = states.posterior(fit.summary).smoothed, len(fit.regimes.names)
     named = fit.regimes.count if isinstance(fit.prior.transitions, OwnTransitions) else named
     order = torch.cat([torch.arange(named), named + weights.sum(0)[named:].argsort(descending=True, stable=True)])
@@ -185,6 +183,6 @@ def _describe(fit: SequenceFit, states: Steps, run: Run) -> tuple[list[str], Ten
     fit.record.sample = {"moves": effective_moves(fit.prior, states, weights.sum(0))}
     if unused := (weights.sum(0) < 2).nonzero().flatten().tolist():
         advice = "Lower num_regimes or, if they fit a glitch in the data, mark those cells as NaN."
-        return [f"Regimes {listing(unused)} hold almost no steps. {advice}"], weights
+        return [f"Regimes {listing(unused)} hold almost no steps. {advice}"]
     found = assess_regimes(fit.summary, seen, fit.regime_names, lasting)
-    return Assessment([], [check for check in found.checks if check.assumption == DISTINCT]).warnings(), weights
+    return Assessment([], [check for check in found.checks if check.assumption == DISTINCT]).warnings()

@@ -17,7 +17,7 @@ from pyrocrl.models.windows import WindowSwitching, around
 WINDOW_DIM = 12
 # A least effect: the variance of a feature under which differences do not count, which is 3% of a spread.
 FEATURE_FLOOR = 1e-3
-# A prior: the share of the windows that lie within one stay.
+# The share of the windows, the steadiest, that are taken to lie within one stay. It was chosen on phone recordings.
 _STEADY = 0.6
 
 

@@ -76,10 +76,10 @@ def with_units(rows: Rows, values: Tensor) -> Rows:
     env = _labels(rows)
     if "unit" in rows.tensors or (length := 2 * float(design_effects(values, rows).effects.max())) < 4:
         return rows
-    return rows.having(unit=stretches(rows, (env.bincount() / length).clamp_min(12)[env]))  # every fold needs several
+    return rows.having(unit=time_blocks(rows, (env.bincount() / length).clamp_min(12)[env]))  # every fold needs several
 
 
-def stretches(rows: Rows, count: Tensor | int) -> Tensor:
+def time_blocks(rows: Rows, count: Tensor | int) -> Tensor:
     """Number ``count`` unbroken stretches of each label's rows."""
     counts = (env := _labels(rows)).bincount()
     place = env.argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[env]

@@ -174,7 +174,7 @@ class Mixing:
         """Add the values that a search among nuisance ``proposed``, and any ``readings`` of measured quantities."""
         return rows
 
-    def found_again(self, fit: Fit, rows: Rows, signatures: Guidance) -> Tensor | None:
+    def searched_again(self, fit: Fit, rows: Rows, signatures: Guidance) -> Tensor | None:
         """The rows' factors, as far as a search among nuisance on other rows spans them, if there was one."""
         return None
 

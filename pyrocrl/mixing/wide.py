@@ -51,7 +51,7 @@ class WideMixing(PolynomialMixing):
             readings=None if self.measured_directions is None else features @ self.measured_directions,
         )
 
-    def found_again(self, fit: Fit, rows: Rows, signatures: Guidance) -> Tensor | None:
+    def searched_again(self, fit: Fit, rows: Rows, signatures: Guidance) -> Tensor | None:
         if not (count := self.latent_dim if self.num_found is None else self.num_found):
             return None
         rows, values, z = (
@@ -84,7 +84,7 @@ class WideMixing(PolynomialMixing):
         """Nuisance soaks up any lack of fit, so that cannot vouch for the subspace. Repeating the search can."""
         found = super().checks(fit, rows, signatures)
         rows = rows[found.usual][torch.randperm(int(found.usual.sum()))[:SOLVER_ROWS].sort().values]
-        if (again := self.found_again(fit, rows, signatures)) is not None:
+        if (again := self.searched_again(fit, rows, signatures)) is not None:
             found.checks.extend(search_repeats(z := fit.factors(rows), again, signatures.names))
             if "env" in rows.tensors and z.dim() == 2:
                 found.checks.extend(check_held_out_variance(z, again, rows.env, signatures.names))

@@ -31,7 +31,7 @@ from pyrocrl.signatures.folds import assess_on_folds, refitted_factors
 from pyrocrl.signatures.inputs import rows_for, search_together
 from pyrocrl.signatures.measured import Measured
 from pyrocrl.signatures.merging import Part, combined, completed, merged, places
-from pyrocrl.signatures.refits import NUM_REFITS, Solver, agreement, components_again, refit_errors, refit_rows
+from pyrocrl.signatures.refits import NUM_REFITS, agreement, components_again, refit_errors, refit_rows, solver
 
 _BENT = Claim(
     UNIDENTIFIED,
@@ -152,7 +152,7 @@ class Combination:
         parts = []
         for each, columns in self._pairs():
             factors = self._factors(each, fit, rows, z=z)
-            found = assess_on_folds(each, factors, self._solver(each))
+            found = assess_on_folds(each, factors)
             if not affine and not each.holds_encoder:
                 found.claims = [_BENT] * len(columns)
             found.premises = found.premises or [each.premise]
@@ -175,16 +175,14 @@ class Combination:
         rows = refit_rows(rows, fit.factors(rows))
         z, rows = rows.get("z"), rows.having(z=None)
         stability = components_again(z, rows, [j for j in range(z.shape[-1]) if j not in self._claimed])
-        searched = self.mixing.found_again(fit, rows, self)
+        searched = self.mixing.searched_again(fit, rows, self)
         for each, columns in self._pairs():
             factors, own = self._factors(each, fit, rows), [j for block in each.found.groups for j in block]
             if each.anchors:
                 found = each.found.evidence["validation"][3][each.observed(columns).named].float()  # type: ignore[union-attr]
             else:
-                scale = factors.z.flatten(0, -2).std(0)
-                solver = self._solver(each, error=None if factors.error is None else factors.error / scale.outer(scale))
                 found = each.found.evidence.get("stability")
-                found = (agreement(factors.z, refitted_factors(each, factors, solver)) if found is None else found)[own]
+                found = (agreement(factors.z, refitted_factors(each, factors)) if found is None else found)[own]
                 found = found if searched is None else found.minimum(agreement(z, searched)[columns][own])
             places = [columns[j] for j in own]
             stability[places] = stability[places].maximum(found)
@@ -204,7 +202,7 @@ class Combination:
             rows = rows_for(
                 each, sample.having(x=sample.get("x")[..., columns], **({} if each.anchors else {"measured": None}))
             )
-            drawn = refit_errors(self._solver(each, warm=True), rows.get("x"), rows, each.found.groups)
+            drawn = refit_errors(solver(each, warm=True), rows.get("x"), rows, each.found.groups)
             for j, size in ((j, len(block)) for block in each.found.groups for j in block):
                 if size < sizes[columns[j]]:
                     errors[:, columns, columns[j]], sizes[columns[j]] = drawn[:, :, j], size
@@ -273,22 +271,6 @@ class Combination:
 
     def _pairs(self) -> list[tuple[Signature, list[int]]]:
         return list(zip(self.members, self.columns, strict=True))
-
-    def _solver(self, signature: Signature, warm: bool = False, error: Tensor | None = None) -> Solver:
-        """Solve again, from scratch or, if ``warm``, from the fitted frame. Among nuisance the subspace is as found.
-
-        ``error`` is the covariance of a row's error in the standardised factors.
-        """
-        count, dim = sum(map(len, signature.found.groups)), self.mixing.latent_dim
-
-        def solve(codes: Tensor, rows: Rows, fitted: Tensor) -> list[Tensor]:
-            fixed = Identification(fitted[:, :0]).having(start=fitted if warm else None)
-            fixed = fixed if error is None else fixed.having(error=fitted.inverse().T @ error @ fitted.inverse())
-            proposed = codes @ fitted[:, :count] if self.mixing.width and count < dim else None
-            found = copy(signature).identify(codes, rows.having(proposed=proposed), fixed)
-            return [] if found.directions is None else [found.directions[:, block] for block in found.groups]
-
-        return solve
 
     def _label(self, signature: Signature) -> str:
         """Without a second label, the domains are those in ``env``."""

@@ -7,26 +7,26 @@ from torch import Tensor
 
 from pyrocrl.diagnostics.checks import UNIDENTIFIED, Assessment, Check
 from pyrocrl.diagnostics.tolerances import MIN_INDEPENDENT_ROWS
-from pyrocrl.inference.dependence import design_effects, stretches, with_units
+from pyrocrl.inference.dependence import design_effects, time_blocks, with_units
 from pyrocrl.signatures.base import Factors, Signature
 from pyrocrl.signatures.interventions.signature import Interventions
-from pyrocrl.signatures.refits import Solver, agreement, agreement_checks, found_again, standardize
+from pyrocrl.signatures.refits import agreement, agreement_checks, found_again, solver, standardize
 
 
-def assess_on_folds(signature: Signature, factors: Factors, solve: Solver) -> Assessment:
+def assess_on_folds(signature: Signature, factors: Factors) -> Assessment:
     """Experiments and measured rows count their own units, and were cross-validated when they were fitted."""
     if signature.anchors or isinstance(signature, Interventions):
         return _assessed(signature, factors)
     z = factors.z if factors.z.dim() == 2 else factors.z[:, 0]
     if not signature.refittable:  # it may read the rows' order, so it gets them all
-        unit = factors.rows.tensors.get("unit", stretches(factors.rows, 12))
+        unit = factors.rows.tensors.get("unit", time_blocks(factors.rows, 12))
         factors = replace(factors, rows=factors.rows.having(unit=unit))
-        again = refitted_factors(signature, factors, solve)
+        again = refitted_factors(signature, factors)
         flat = factors.z.flatten(0, -2)
         return _assessed(signature, replace(factors, z=again * flat.std(0) + flat.mean(0)))
     effects, squared, _ = design_effects(z, factors.rows)
     factors = replace(factors, rows=with_units(factors.rows, z))
-    again = refitted_factors(signature, factors, solve)
+    again = refitted_factors(signature, factors)
     # Tests that count rows as independent get only as many as the typical factor's are worth.
     worth = len(z) / float((effects if signature.label == "domain" else squared).mean(0).median())
     some = torch.randperm(len(z))[: max(int(worth), 300) if worth < len(z) / 2 else len(z)].sort().values
@@ -39,14 +39,13 @@ def assess_on_folds(signature: Signature, factors: Factors, solve: Solver) -> As
     return found
 
 
-def refitted_factors(signature: Signature, factors: Factors, solve: Solver) -> Tensor:
+def refitted_factors(signature: Signature, factors: Factors) -> Tensor:
     """The standardised factors, each row's in a frame that was solved for without its fold."""
     z = standardize(factors.z.flatten(0, -2)).reshape(factors.z.shape)
     if signature.setting.init != "geometric":
         return z
-    return found_again(
-        solve, z, factors.rows.having(x=z) if signature.refittable else factors.rows, signature.found.groups
-    )
+    rows = factors.rows.having(x=z) if signature.refittable else factors.rows
+    return found_again(solver(signature, factors), z, rows, signature.found.groups)
 
 
 def _assessed(signature: Signature, factors: Factors) -> Assessment:

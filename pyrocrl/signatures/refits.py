@@ -1,6 +1,7 @@
 """Factors found again on other rows: for the verdict, and for the error of a frame that has no regular curvature."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from pyrocrl.geometry.linear import covariance, inverse_root
 from pyrocrl.inference.crossfit import cross_fit, folds
 from pyrocrl.inference.dependence import with_units
 from pyrocrl.io.rows import Rows
+from pyrocrl.signatures.base import Factors, Identification, Signature
 from pyrocrl.signatures.canonical import canonical_blocks
 
 # Budgets: the refits behind a frame's error, and the rows of each.
@@ -20,6 +22,32 @@ NUM_REFITS, _REFIT_ROWS = 8, 1500
 Blocks = Sequence[Sequence[int]]
 # From white codes, their rows and the fitted directions, to the directions of each block that it finds.
 Solver = Callable[[Tensor, Rows, Tensor], Sequence[Tensor]]
+
+
+def solver(
+    signature: Signature,
+    factors: Factors | None = None,
+    warm: bool = False,
+    note: Callable[[Identification, Tensor], None] | None = None,
+) -> Solver:
+    """Solve again, from scratch or, if ``warm``, from the fitted frame. Among nuisance the subspace is as found.
+
+    ``factors`` give the encoder's error. ``note`` is shown each result, with the fitted directions.
+    """
+    count, mixing, error = sum(map(len, signature.found.groups)), signature.setting.mixing, None
+    if factors is not None and factors.error is not None:
+        error = factors.error / (scale := factors.z.flatten(0, -2).std(0)).outer(scale)
+
+    def solve(codes: Tensor, rows: Rows, fitted: Tensor) -> list[Tensor]:
+        fixed = Identification(fitted[:, :0]).having(start=fitted if warm else None)
+        fixed = fixed if error is None else fixed.having(error=fitted.inverse().T @ error @ fitted.inverse())
+        proposed = codes @ fitted[:, :count] if mixing.width and count < mixing.latent_dim else None
+        found = copy(signature).identify(codes, rows.having(proposed=proposed), fixed)
+        if note is not None:
+            note(found, fitted)
+        return [] if found.directions is None else [found.directions[:, block] for block in found.groups]
+
+    return solve
 
 
 def standardize(z: Tensor) -> Tensor:

@@ -224,7 +224,7 @@ class Interventions(Signature):
         """Refits of the experiments alone cannot judge a frame that other signatures helped with."""
         if "parents" not in self.found.evidence or {"settled", "programmes"} & {*self.found.evidence}:
             return self.found
-        return self.found.having(**refit_evidence(self.identify, factors, self.found.groups, len(self.setting.labels)))
+        return self.found.having(**refit_evidence(self, factors))
 
     def canonical(self, factors: Factors) -> tuple[Tensor, Tensor]:
         """`finish_prior` sets the units, which are those of the SCM."""
