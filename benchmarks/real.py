@@ -223,8 +223,7 @@ def measured(seed: int, mixing: str, degree: int = 2, shuffled: bool = False) ->
     (train, test), rng = data.split(2000), np.random.default_rng(seed)
     known = some_rows(pd.DataFrame(rng.permutation(train.Z) if shuffled else train.Z).add_prefix("f"), 100, seed)
     model, figures = fitted(crl.CausalRepresentation([crl.signatures.Measured()]), seed, train.X, measured=known)
-    seen, names = known.notna().all(axis=1), model.get_feature_names_out()
-    found = {"ours": pd.DataFrame(model.transform(test.X), columns=names)[known.columns].to_numpy()}
+    seen, found = known.notna().all(axis=1), {"ours": model.readings(test.X)[known.columns].to_numpy()}
     found["ridge"] = ridge().fit(train.X[seen], known[seen]).predict(test.X)
     figures |= {name: np.sqrt(np.square((Z - test.Z) / test.Z.std(0)).mean()) for name, Z in found.items()}
     return {**figures, "claims": (model.diagnose(train.X).factors["verdict"] == "identified").sum()}

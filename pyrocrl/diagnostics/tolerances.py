@@ -50,6 +50,8 @@ MIN_FRAME_FIDELITY = 0.95
 MAX_LEFT = 0.3
 # The least gain of a higher degree, in nats a cell. This much halves the residuals.
 MIN_DEGREE_GAIN = 0.35
+# The least gain of a curved reading of measured rows over a line, in nats a row.
+MIN_READING_GAIN = 0.05
 # The least negative fourth cumulant of a direction that counts as bounded. A uniform one has 1.2.
 MIN_FLATNESS = 0.55
 # The least divergence between labels, in nats beyond chance, of a direction that differs.

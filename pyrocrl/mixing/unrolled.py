@@ -132,7 +132,7 @@ def surface_dim(mixing: Mixing, options: Mapping[str, Any], rows: Rows) -> int |
 
 
 def _is_candidate(mixing: Mixing, options: Mapping[str, Any], rows: Rows) -> bool:
-    """Labels and pairs straighten a code better than its shape can, and a polynomial that fits needs no rival."""
+    """Labels and pairs straighten a code better than its shape can, and a small polynomial that fits needs no rival."""
     plain = set(rows.tensors) <= {"x", "unit"} and len(rows.x.shape) == 2 and len(rows) >= MIN_CHART_ROWS
     if not plain or options["encoder"] is not None or options["init"] != "geometric":
         return False
@@ -142,7 +142,9 @@ def _is_candidate(mixing: Mixing, options: Mapping[str, Any], rows: Rows) -> boo
         return True
     if not all(is_auto(options.get(name, "auto")) for name in ("decoder", "degree", "nuisance_dim")):
         return False  # each of them asks for a polynomial
-    return mixing.evidence is not None and bool((mixing.evidence.query("chosen")["unexplained"] > EXPLAINED).any())
+    # Enough factors span any surface.
+    many = is_auto(options["latent_dim"]) and mixing.latent_dim > 2 * MAX_CHART_DIM
+    return many or mixing.misfits
 
 
 def _geodesic_dim(anchors: Anchors) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyrocrl.budgets import FEW_ROWS, SOLVER_ROWS
-from pyrocrl.diagnostics.tolerances import EXPLAINED, MAX_LEFT, MIN_DEGREE_GAIN
+from pyrocrl.diagnostics.tolerances import EXPLAINED, MAX_LEFT, MIN_DEGREE_GAIN, MIN_READING_GAIN
 from pyrocrl.geometry.components import distinct_columns, signal_rank
 from pyrocrl.geometry.linear import affine_regression, least_squares, whiten
 from pyrocrl.geometry.polynomial import monomials, num_monomials
@@ -123,7 +123,7 @@ def _outgrows_regression(narrow: Mixing, x: Tensor, rows: Rows) -> bool:
         weight, bias = affine_regression(codes[seen := ~column.isnan()], column[seen, None])
         straight = (codes[seen] @ weight + bias - column[seen, None]).var()
         gains.append((straight / errors[seen].mean()).log() / 2)
-    return bool(torch.stack(gains).mean() > (MIN_DEGREE_GAIN if degree == 1 else -MIN_DEGREE_GAIN))
+    return bool(torch.stack(gains).mean() > (MIN_READING_GAIN if degree == 1 else -MIN_DEGREE_GAIN))
 
 
 def _explains(narrow: Mixing, tolerance: float) -> bool | None:
@@ -155,8 +155,9 @@ def _leaves_directions(narrow: Mixing, x: Tensor, width: int, explained: bool | 
     # A high degree can follow the large components of any rows. A true polynomial explains the small ones too.
     x = x[torch.randperm(len(x))[: max(1500, 5 * spanned)]]
     codes = affine_codes(x, torch.ones(len(x), dtype=torch.bool), narrow.latent_dim, narrow.degree)
-    white = widen(x, codes.inliers, width)[0].codes[codes.inliers]
-    return float(log_residual(codes.values[codes.inliers].double(), white.double(), narrow.degree).exp()) > MAX_LEFT
+    white = widen(x, codes.inliers, max(width, signal_rank(x[codes.inliers])))[0].codes[codes.inliers]
+    left = float(log_residual(codes.values[codes.inliers].double(), white.double(), narrow.degree).exp())
+    return left > MAX_LEFT * (1 - spanned / len(white))
 
 
 def _prunes(narrow: Mixing, found: int, explained: bool | None, num_rows: int, fills: bool) -> bool:

@@ -10,7 +10,7 @@ from pyrocrl.geometry.linear import block_frame, covariance
 from pyrocrl.io.options import check_choice, check_count
 from pyrocrl.io.stored import Observations, chunks
 
-# A component of which the factors before it explain this share only repeats them.
+# A component of which one factor explains this share only repeats it. Together they may leave a tenth as much.
 _REPEATED = 0.9
 
 
@@ -57,7 +57,8 @@ def with_components(z: Tensor, x: Observations, count: int) -> tuple[Tensor, Ten
     axes, kept = canonical_blocks(z, x, 0)[0], weight[:, :count]
     for axis in axes.T[..., None]:
         overlap = kept.T @ spread @ axis
-        if kept.shape[1] < len(axes) and overlap.T @ torch.linalg.solve(kept.T @ spread @ kept, overlap) < _REPEATED:
+        left = 1 - overlap.T @ torch.linalg.solve(kept.T @ spread @ kept, overlap)
+        if kept.shape[1] < len(axes) and (overlap.square() < _REPEATED).all() and left > (1 - _REPEATED) / 10:
             kept = torch.cat([kept, axis], 1)
     if kept.shape == weight.shape:
         weight = kept[:, _by_added_variance(kept.T @ spread @ kept, _loadings(z @ kept, x), count)]

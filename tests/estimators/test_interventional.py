@@ -255,3 +255,11 @@ def test_an_experiment_that_alone_shows_a_factor_is_not_taken_for_outliers():
     model = fit(data, degree=2)
     assert not len(model.outliers_)
     assert affine_r2(data.Z, model.transform(data.X)) > 0.999
+
+
+def test_pins_of_several_factors_at_once_give_each_where_they_meet():
+    data = simulate(4, 600, kind="hard", targets=[[0, 1], [1, 2], [2, 3], [3]], noise=0.02, random_state=1)
+    model = fit(data)
+    assert list(map(len, model.values_.values())) == [2, 2, 2, 1]
+    X, Z = control(data)
+    assert np.abs(match_factors(Z, model.transform(X)).correlations)[1:].min() > 0.99

@@ -26,3 +26,12 @@ def test_more_measured_columns_than_the_automatic_size_are_all_returned():
     model = crl.IndependentSupport(**QUICK).fit(X, measured=known)
     factors = pd.DataFrame(model.transform(X), columns=model.get_feature_names_out())
     assert factors[list(known)].corrwith(pd.DataFrame(Z[:, 2:9], columns=list(known))).min() > 0.7
+
+
+@pytest.mark.slow
+def test_a_surface_that_many_straight_factors_span_is_still_unrolled(data_folder):
+    ears = np.load(data_folder / "hrtf.npz")
+    own = ears["subject"] == np.unique(ears["subject"])[1]
+    model = crl.IndependentSupport(**QUICK).fit(X := ears["X"][own].astype(float))
+    assert model.latent_dim_ == 2
+    assert crl.metrics.mcc(ears["Z"][own], model.transform(X), "spearman") > 0.86

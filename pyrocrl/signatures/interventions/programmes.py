@@ -86,7 +86,7 @@ def sparse_frame(guess: Solved, codes: Tensor, rows: Rows, counts: bool) -> Solv
     shifts = (kinds == Kind.SHIFT).double().mean() > 0.5 and (said[said > 0] == Kind.SHIFT).all()
     white = inverse_root(control + program.error)
     noisy = torch.linalg.eigvalsh(white @ program.error @ white)[-1] > MAX_PINNED
-    if not (shifts or noisy) or not _has_room(rows, len(guess.frame)):
+    if not (shifts or noisy) or not 1 < len(guess.frame) <= rows.x.shape[-1] / _COLUMNS_EACH:
         return None
     slopes = _slopes(codes @ guess.frame.float(), rows, counts)
     whitener = inverse_root(slopes.T @ slopes / len(slopes))
@@ -96,31 +96,26 @@ def sparse_frame(guess: Solved, codes: Tensor, rows: Rows, counts: bool) -> Solv
     turn = turn[:, linear_sum_assignment((turn.abs() + 0.02).log().numpy(), maximize=True)[1]]
     if not shifts and (control @ turn).diagonal().abs().median() < MIN_AGREEMENT:
         return None
-    return _if_sparse_and_free(Solved(guess.frame, program).ordered(), turn, slopes @ unmixing)
+    loadings = slopes @ unmixing
+    dense = loadings.pow(4).mean(0) < _LEAST_KURTOSIS * loadings.square().mean(0).square()
+    # Two dense factors could still be turned into each other.
+    return None if dense.sum() > 1 else _if_free(Solved(guess.frame, program).ordered(), turn)
 
 
 def sparse_unhit(found: Solved, codes: Tensor, rows: Rows, counts: bool) -> Solved:
-    """Turn the factors that no experiment hits among themselves."""
+    """Turn the factors that no experiment hits among themselves, to load on few columns."""
     program, unhit = found.program, ~found.program.kinds.any(0)
-    if unhit.sum() < 2 or program.rows is not None or not _has_room(rows, len(unhit)):
+    if unhit.sum() < 2 or program.rows is not None:
         return found
     control = program.moments.covariances[0]
     whitener = inverse_root(control[unhit][:, unhit])
     loadings = (_slopes(codes @ found.frame.float(), rows, counts) @ control)[:, unhit] @ whitener
-    rotation = _varimax_rotation(loadings, len(codes))
-    turn = program.identity.masked_scatter(unhit.outer(unhit), whitener @ rotation)
-    return _if_sparse_and_free(found, turn, loadings @ rotation) or found
+    turn = program.identity.masked_scatter(unhit.outer(unhit), whitener @ _varimax_rotation(loadings, len(codes)))
+    return _if_free(found, turn) or found
 
 
-def _has_room(rows: Rows, dim: int) -> bool:
-    return dim > 1 and rows.x.shape[-1] >= _COLUMNS_EACH * dim
-
-
-def _if_sparse_and_free(found: Solved, turn: Tensor, loadings: Tensor) -> Solved | None:
-    """The turned factors, if their ``loadings`` are sparse and the experiments do not object."""
-    kurtosis = loadings.pow(4).mean(0) / loadings.square().mean(0).square()
-    if (kurtosis < _LEAST_KURTOSIS).sum() > 1:  # two dense factors could still be turned into each other
-        return None
+def _if_free(found: Solved, turn: Tensor) -> Solved | None:
+    """The turned factors, if the experiments do not object."""
     turned = found.turned(turn).ordered().climbed(torch.zeros(len(turn), dtype=torch.bool))
     return turned if found.value() - turned.value() < _MAX_LOSS * found.program.moments.counts.sum() else None
 

@@ -190,7 +190,7 @@ class Interventions(Signature):
         sparse = sparse_frame(first_guess(program, start), codes, rows, counts) if linear else None
         nonlinear = None if self.mechanisms == "auto" else self.mechanisms == "neural"
         found = sparse or solve(program, start, responders, nonlinear)
-        found = sparse_unhit(found, codes, rows, counts) if linear and not sparse else found
+        found = sparse_unhit(found, codes, rows, counts) if mixing.affine and not sparse else found
         if known.declared_names:
             targets = known.mask(known.names)[:, known.places(found.program.kinds).argsort()]
             found = Solved(found.frame, replace(found.program, said=program.said._replace(targets=targets))).climbed()

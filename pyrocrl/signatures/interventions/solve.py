@@ -14,7 +14,7 @@ from pyrocrl.models.equations import Kind, is_kind
 from pyrocrl.signatures.interventions import deflation
 from pyrocrl.signatures.interventions.evidence import Experiments
 from pyrocrl.signatures.interventions.moments import feature_inputs
-from pyrocrl.signatures.interventions.starts import Start, from_noise_axes
+from pyrocrl.signatures.interventions.starts import Start, from_noise_axes, from_shared_pins
 from pyrocrl.signatures.interventions.structure import ancestors, causal_order
 
 # What curved mechanisms must gain, in nats a row, beyond their cost in parameters.
@@ -77,6 +77,9 @@ def solve(program: Experiments, start: Start, rows: Rows, nonlinear: bool | None
         rival = given.turned(whitener @ oblique[0], kinds=Kind.PERFECT * oblique[1]).ordered()
         rival = Solved(rival.frame, rival.program.with_best_kinds(program.identity).with_hidden_causes()).climbed()
         best = max(best, rival, key=Solved.value)
+    if pins := from_shared_pins(white, asked):
+        rival = given.turned(whitener @ pins[0], kinds=Kind.HARD * pins[1])
+        best = max(best, rival.ordered().climbed(), key=Solved.value)
     best = _cut_or_soft(best)
     if nonlinear is False or (curved := with_features(best, rows, forced=bool(nonlinear))) is None:
         return best

@@ -10,9 +10,9 @@ from scipy.stats import chi2
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
-from pyrocrl.diagnostics.tolerances import SIGNIFICANCE
+from pyrocrl.diagnostics.tolerances import MAX_PINNED, SAME_DIRECTION, SIGNIFICANCE
 from pyrocrl.geometry.linear import inverse_root
-from pyrocrl.geometry.subspaces import orthonormal
+from pyrocrl.geometry.subspaces import adapted_basis, complement, orthonormal, outside
 from pyrocrl.inference.frame import find_mode
 from pyrocrl.models.equations import Kind
 from pyrocrl.models.evidence import Evidence, sample_frame
@@ -114,3 +114,15 @@ def from_noise_axes(moments: Moments) -> Start:
     shifted = (white.means @ axes).square() > (16 * white.errors).clamp_min(0.04)[:, None]
     kinds = torch.where(target > 0, Kind.PERFECT, Kind.SHIFT * (shifted & visible[:, None]))
     return Start(whitener @ directions, whitener @ axes, kinds)
+
+
+def from_shared_pins(white: Moments, asked: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The frame and targets if some label pins several directions: the factors are where such subspaces meet."""
+    variances, axes = torch.linalg.eigh(white.covariances)
+    still = (variances < MAX_PINNED / 10) & asked[:, None]
+    if still.sum(1).max() < 2:
+        return None
+    spans = [own[:, mask] for own, mask in zip(axes, still, strict=True)]
+    basis = adapted_basis([span for span in spans if span.numel()], SAME_DIRECTION / 2)
+    frame = torch.cat([basis, complement(basis)], 1)
+    return frame, torch.stack([outside(frame, span) < SAME_DIRECTION / 2 for span in spans])
