@@ -263,3 +263,10 @@ def test_pins_of_several_factors_at_once_give_each_where_they_meet():
     assert list(map(len, model.values_.values())) == [2, 2, 2, 1]
     X, Z = control(data)
     assert np.abs(match_factors(Z, model.transform(X)).correlations)[1:].min() > 0.99
+
+
+@pytest.mark.parametrize("seed", [3, 0])
+@pytest.mark.slow
+def test_an_imperfect_intervention_shows_beside_a_control_with_heavier_tails(seed):
+    model = fit(make_imperfect_intervention(6000, 6, random_state=seed).split(2000)[0], degree=2)
+    assert (model.kinds_["env0"], len(model.targets_["env0"])) == ("imperfect", 3)

@@ -93,3 +93,12 @@ def test_intervals_widen_on_a_noisier_instrument_that_had_no_measured_rows():
     for found in (model.readings(X, domain=instrument), model.readings(X)):
         assert 0.8 < ((found["y_low"] < z[:, 0]) & (z[:, 0] < found["y_high"]))[instrument == 1].mean() < 0.99
     assert model.readings(X, domain=instrument).eval("y_high - y_low")[instrument == 0].max() < 0.3
+
+
+def test_rows_that_a_line_explains_still_get_a_curved_reading_where_it_is_better():
+    data = crl.datasets.make_factors(3000, 2, law="gaussian", mixing="mlp", num_columns=20, noise=0.05, random_state=0)
+    known = {f"f{j}": np.where(np.arange(3000) < 100, data.Z[:, j], np.nan) for j in range(2)}
+    model = crl.CausalRepresentation([crl.signatures.Measured()], max_steps=0, progress=False, random_state=0)
+    ours = model.fit(data.X, measured=known).readings(data.X)[list(known)].to_numpy()
+    line = RidgeCV().fit(data.X[:100], data.Z[:100]).predict(data.X)
+    assert (ours - data.Z).std() < 0.9 * (line - data.Z).std()

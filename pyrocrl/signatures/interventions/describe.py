@@ -111,6 +111,7 @@ def describe(
     kinds, probability = found.program.kinds, found.program.target_probabilities()
     if "lost_edges" in evidence:  # a label that acts keeps a target, and what the user declared stands
         lost = evidence["lost_targets"] & ~targets & (kinds * ~evidence["lost_targets"]).any(1, keepdim=True)
+        lost &= kinds != Kind.IMPERFECT  # that is a block, in which refits match no single factor
         kinds, probability = kinds * ~lost, probability.where(~lost, probability.clamp_max(_UNDETERMINED))
         lost = evidence["lost_edges"] & ~required
         edges, chance = edges & ~lost, chance.where(~lost, chance.clamp_max(_UNDETERMINED))

@@ -208,7 +208,7 @@ class Experiments(Evidence):
         _, means, _ = self.moments
         variances = self.moments.variances + FLOOR
         change = means.square() + variances - 1 - variances.log()
-        unmoved = (self.kinds > 0) & (change < 0.01 + 6 * self.moments.errors[:, None])
+        unmoved = ~is_kind(self.kinds, Kind.NONE, Kind.IMPERFECT) & (change < 0.01 + 6 * self.moments.errors[:, None])
         unmoved &= change < change.where(self.kinds > 0, 0).amax(1, keepdim=True)
         kinds = self.kinds * ~unmoved
         hidden = (kinds.double().T @ unmoved.double() > 0) & self.parents & ~self.said.required

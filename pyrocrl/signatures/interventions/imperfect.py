@@ -13,27 +13,33 @@ from pyrocrl.geometry.support import ioss
 from pyrocrl.inference.box import smallest_box
 from pyrocrl.models.equations import Kind, is_kind
 from pyrocrl.signatures.interventions.moments import features
-from pyrocrl.signatures.interventions.structure import ancestors
+from pyrocrl.signatures.interventions.structure import Said, ancestors
 
 
-def with_supports(z: Tensor, env: Tensor, kinds: Tensor, parents: Tensor, said: Tensor) -> tuple[Tensor, Tensor]:
+def with_supports(z: Tensor, env: Tensor, kinds: Tensor, parents: Tensor, said: Said) -> tuple[Tensor, Tensor]:
     """Return a frame and kinds in which each imperfect label's two blocks do not mix.
 
     A label is imperfect if that is ``said``, or if its target still depends on factors that it does not cause and its
     support splits. Only the factors that no other label hits are turned.
     """
     frame, kinds, blocks = torch.eye(z.shape[1]).to(z), kinds.clone(), {}
-    asked = is_kind(kinds, Kind.PERFECT, Kind.SOFT, Kind.IMPERFECT).any(1) & is_kind(said, Kind.NONE, Kind.IMPERFECT)
-    for code in (asked & (env.bincount(minlength=len(said)) >= 50 * z.shape[1])).nonzero()[:, 0].tolist():
+    unplaced = ~said.idle & ~kinds.any(1)  # it acts, but hardly on means and covariances
+    asked = is_kind(kinds, Kind.PERFECT, Kind.SOFT, Kind.IMPERFECT).any(1) | unplaced
+    asked &= is_kind(said.kinds, Kind.NONE, Kind.IMPERFECT)
+    for code in (asked & (env.bincount(minlength=len(kinds)) >= 50 * z.shape[1])).nonzero()[:, 0].tolist():
         rows, hit = z[env == code], kinds[code] > 0
         # Factors that are never hit have a doubtful order, in which a parent can pass for a child.
         others = ~hit & ~(ancestors(parents)[hit].any(0) & kinds.any(0).all())
-        suspect = said[code] or any(still_depends(target, rows[:, others]) for target in rows[:, hit].T)
+        suspect = (
+            said.kinds[code]
+            or unplaced[code]
+            or any(still_depends(target, rows[:, others]) for target in rows[:, hit].T)
+        )
         if suspect and (split := support_blocks(rows, z[env == 0])) is not None:
             changed, partners = (rows @ block for block in split)
             # A target that is drawn anew from an unbounded law has no face, and any guess at one leans on the others.
             tied = any(still_depends(face, partners, 2 * MIN_DEPENDENCE) for face in changed.T)
-            if said[code] or (tied and tail_weight(changed) < BOUNDED):
+            if said.kinds[code] or (tied and tail_weight(changed) < BOUNDED):
                 blocks[code] = split
     if not blocks:
         return frame, kinds
@@ -78,7 +84,7 @@ def support_blocks(rows: Tensor, control: Tensor) -> tuple[Tensor, Tensor] | Non
     in the faces. Returns ``None`` if there is no such split.
     """
     # Mardia's kurtosis needs no frame. Rows with tails heavier than a normal's fill no box, and are spared the search.
-    if any(whiten(each).square().sum(1).square().mean() > (rows.shape[1] + 1) ** 2 for each in (rows, control)):
+    if whiten(rows).square().sum(1).square().mean() > (rows.shape[1] + 1) ** 2:
         return None
     frame = smallest_box(rows.float()).double()
     faces, before = rows @ frame, control @ frame

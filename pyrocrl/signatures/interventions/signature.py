@@ -196,7 +196,7 @@ class Interventions(Signature):
             found = Solved(found.frame, replace(found.program, said=program.said._replace(targets=targets))).climbed()
         z, program = responders.get("x") @ found.frame, found.program
         parents = program.edge_odds(program.parents) > 0
-        turn, kinds = with_supports(z, responders.env, program.kinds, parents, program.said.kinds)
+        turn, kinds = with_supports(z, responders.env, program.kinds, parents, program.said)
         order = known.places(kinds := kinds * ~program.said.idle[:, None])
         found_here = self._identification((found.frame @ turn)[:, order], kinds[:, order], rows.env)
         found_here = found_here.having(sparse=sparse is not None)
