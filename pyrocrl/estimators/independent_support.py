@@ -5,7 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 from pyrocrl.docstrings import documented
-from pyrocrl.estimators.representation import CausalRepresentation, OneSignature
+from pyrocrl.estimators.one_signature import OneSignature
+from pyrocrl.estimators.representation import CausalRepresentation
 from pyrocrl.signatures import Signature, Support
 
 

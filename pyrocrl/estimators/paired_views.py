@@ -9,7 +9,8 @@ from torch import Tensor
 from pyrocrl.diagnostics.report import Report
 from pyrocrl.docstrings import documented
 from pyrocrl.estimators.estimator import entry_points
-from pyrocrl.estimators.representation import CausalRepresentation, OneSignature
+from pyrocrl.estimators.one_signature import OneSignature
+from pyrocrl.estimators.representation import CausalRepresentation
 from pyrocrl.signatures import Pairs, Signature
 
 

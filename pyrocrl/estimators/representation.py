@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -26,15 +26,14 @@ from pyrocrl.fitting.session import check_options
 from pyrocrl.fitting.study import fit_representation
 from pyrocrl.fitting.verdict import diagnose
 from pyrocrl.inference.importance import MIN_DRAWS
-from pyrocrl.inference.isolation import isolated, shielded
+from pyrocrl.inference.isolation import isolated
 from pyrocrl.inference.laplace import NO_SAMPLE
 from pyrocrl.io.arrays import as_matrix, as_tensor
 from pyrocrl.io.options import as_seed, check_count, check_level
 from pyrocrl.io.side import DOSE_WITHOUT_ENV
 from pyrocrl.programs import queries as own
 from pyrocrl.programs.export import to_arviz as export_program
-from pyrocrl.programs.guide import AutoEncoder
-from pyrocrl.programs.representation import ProgramRepresentation, adopt, fit_program, needs_program
+from pyrocrl.programs.representation import ProgramRepresentation, fit_program, needs_program
 from pyrocrl.programs.verdict import diagnose as diagnose_program
 from pyrocrl.responses import tables
 from pyrocrl.responses.annotate import annotate
@@ -591,27 +590,3 @@ class CausalRepresentation(TransformerMixin, Estimator):
             **{"outliers_": fit.record.outliers, "outlier_columns_": fit.record.outlier_columns},
             **{"nuisance_dim_": mixing.nuisance_dim, "restart_agreement_": fit.record.agreement},
         }
-
-
-@dataclass(eq=False, repr=False)
-class OneSignature(CausalRepresentation):
-    """An estimator that makes its signature from options of its own, and always has the built-in model."""
-
-    signatures: Sequence[Signature] = field(init=False)
-    model: None = field(init=False)
-    factors: None = field(init=False)
-    guide: None = field(init=False)
-
-
-def from_pyro(model: Callable[..., Any], guide: Callable[..., Any], *args: Any, **kwargs: Any) -> CausalRepresentation:
-    """Return a fitted estimator around a model and guide that you trained, for its verdict, queries, draws and file.
-
-    ``args`` and ``kwargs`` are the model's arguments, with all the rows. The estimator keeps the parameters' present
-    values, and reads rows in the same units. The factors are those of an `AutoEncoder`, or else the site ``"z"``.
-    """
-    with shielded():
-        outcome, factors = adopt("CausalRepresentation", model, guide, args, kwargs)
-    own_guide: Any = None if isinstance(guide, AutoEncoder) else guide
-    estimator = CausalRepresentation([], model=model, factors=factors, guide=own_guide)
-    estimator._conclude(outcome, estimator._options())  # noqa: SLF001
-    return estimator
