@@ -35,3 +35,12 @@ def test_a_surface_that_many_straight_factors_span_is_still_unrolled(data_folder
     model = crl.IndependentSupport(**QUICK).fit(X := ears["X"][own].astype(float))
     assert model.latent_dim_ == 2
     assert crl.metrics.mcc(ears["Z"][own], model.transform(X), "spearman") > 0.86
+
+
+@pytest.mark.slow
+def test_lit_faces_keep_their_leading_components_and_claim_no_brightness(data_folder):
+    faces = np.load(data_folder / "yaleb.npz")
+    X, test = faces["X"].astype(float), faces["split"] == 1
+    model = crl.IndependentSupport(**QUICK).fit(X[~test])
+    assert crl.metrics.mcc(faces["Z"][test], model.transform(X[test])) > 0.65
+    assert "identified" not in set(model.diagnose(X[~test]).factors["verdict"])

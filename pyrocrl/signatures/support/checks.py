@@ -76,23 +76,25 @@ def _corners(columns: np.ndarray, names: Sequence[str]) -> list[Check]:
     low, high = np.quantile(columns, [0.002, 0.998], axis=1, keepdims=True)
     unit = ((2 * columns - low - high) / np.maximum(high - low, 1e-6)).astype(np.float32)
     expected, rng, checks = max(40, size // 50), np.random.default_rng(0), []
-    for j in range(dim):
+    shares: list[dict[tuple[int, ...], float]] = [{} for _ in range(dim)]
+    for j, own in enumerate(shares):
         others = [i for i in range(dim) if i != j]
-        pairs = list(combinations(others, 2))
-        sets = [(i,) for i in others] + [pairs[i] for i in rng.permutation(len(pairs))[:_MAX_PARTNER_SETS]]
-        shuffled, shares = rng.permutation(unit[j]), []
-        for partners in sets:
+        pairs, shuffled = list(combinations(others, 2)), rng.permutation(unit[j])
+        for partners in [(i,) for i in others] + [pairs[i] for i in rng.permutation(len(pairs))[:_MAX_PARTNER_SETS]]:
             rest = np.array(list(product([1, -1], repeat=len(partners))), np.float32) @ unit[list(partners)]
-            real, free = (np.concatenate([rest + own, rest - own]) for own in (unit[j], shuffled))
+            real, free = (np.concatenate([rest + column, rest - column]) for column in (unit[j], shuffled))
             # The slack keeps a slightly tilted cluster of a discrete factor inside its corner.
             edge = np.partition(free, -expected, axis=1)[:, [-expected]] - 0.02
-            shares.append(((real >= edge).sum(1) / (free >= edge).sum(1)).min())
-        worst = int(np.argmin(shares))
-        partners_named = " and ".join(names[i] for i in sets[worst])
+            own[partners] = float(((real >= edge).sum(1) / (free >= edge).sum(1)).min())
+    for i, j in combinations(range(dim), 2):  # an empty corner belongs to both
+        shares[i][j,] = shares[j][i,] = min(shares[i][j,], shares[j][i,])
+    for j, own in enumerate(shares):
+        worst = min(own, key=own.__getitem__)
+        partners_named = " and ".join(names[i] for i in worst)
         finding = f"The range of {names[j]} depends on {partners_named}: a corner of their box is empty."
         advice = f"If that combination is only rare, add rows. {_LABELS}"
         assumption, subject = "The support is a product", f"{names[j]} with {partners_named}"
-        checks.append(Check(assumption, subject, float(shares[worst]), MIN_CORNER, False, finding, advice, [j], True))
+        checks.append(Check(assumption, subject, own[worst], MIN_CORNER, False, finding, advice, [j], True))
     return checks
 
 
