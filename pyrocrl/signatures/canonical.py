@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from pyrocrl.geometry.linear import block_frame, covariance
+from pyrocrl.geometry.subspaces import complement
 from pyrocrl.io.options import check_choice, check_count
 from pyrocrl.io.stored import Observations, chunks
 
-# A component of which one factor explains this share only repeats it. Together they may leave a tenth as much.
-_REPEATED = 0.9
+# A component only repeats the factors before it if one explains this share of it, or some mixture of all is this faint.
+_REPEATED, _COLLINEAR = 0.9, 0.003
 
 
 def canonical_form(z: Tensor, x: Observations, reorder: bool = True, flip: bool = True) -> tuple[Tensor, Tensor]:
@@ -53,15 +54,15 @@ def with_components(z: Tensor, x: Observations, count: int) -> tuple[Tensor, Ten
 
     They are not made uncorrelated with the first, so a search that went astray spoils none of them.
     """
-    weight, spread = canonical_rest(z, x, count, reorder=True)[0], covariance(z.flatten(0, -2))
-    axes, kept = canonical_blocks(z, x, 0)[0], weight[:, :count]
-    for axis in axes.T[..., None]:
-        overlap = kept.T @ spread @ axis
-        left = 1 - overlap.T @ torch.linalg.solve(kept.T @ spread @ kept, overlap)
-        if kept.shape[1] < len(axes) and (overlap.square() < _REPEATED).all() and left > (1 - _REPEATED) / 10:
-            kept = torch.cat([kept, axis], 1)
-    if kept.shape == weight.shape:
-        weight = kept[:, _by_added_variance(kept.T @ spread @ kept, _loadings(z @ kept, x), count)]
+    kept, spread = canonical_rest(z, x, count, reorder=True)[0][:, :count], covariance(z.flatten(0, -2))
+    for axis in canonical_blocks(z, x, 0)[0].T[..., None]:
+        more = torch.cat([kept, axis], 1)
+        correlations = more.T @ spread @ more
+        if (correlations[-1, :-1].square() < _REPEATED).all() and torch.linalg.eigvalsh(correlations)[0] > _COLLINEAR:
+            kept = more
+    turn = torch.cat([kept, complement(kept)], 1)
+    weight = turn @ canonical_rest(z @ turn, x, kept.shape[1], reorder=False)[0]
+    weight = weight[:, _by_added_variance(weight.T @ spread @ weight, _loadings(z @ weight, x), count)]
     return weight, -z.flatten(0, -2).mean(0) @ weight
 
 
