@@ -33,6 +33,8 @@ MAX_AUTO_DIM = 32
 _MAX_TERMS = 700
 # The most terms of a polynomial for each direction in which the rows vary. With more, it can bend them at will.
 MAX_TERMS_EACH = 2.5
+# A curve with terms enough that leaves this share of the signal is more than one factor short.
+_HOPELESS = 0.2
 
 
 class Size(NamedTuple):
@@ -118,7 +120,7 @@ class _Candidates:
             # A small share may still be most of what shows a faint factor, so the rank has a say too.
             # With few columns a straight fit hides curvature in the codes, so it must be nearly exact.
             fits = self.share(dim, best) <= self.tolerance * (1 if self.clear or best > 1 else 0.01)
-            if self.rank <= span(dim, power - 1) + 2 * self.clear and (fits or power > 2):
+            if self._spans(dim, power - 1) if fits else power > 2 and self.rank <= span(dim, power - 1):
                 break
             best = power if self.share(dim, power) < 0.6 * self.share(dim, best) else best
         if not powers:
@@ -136,15 +138,21 @@ class _Candidates:
         for dim, power in exact + sizes:
             # The misfit of a true polynomial falls steeply to its size. That of a curve through other rows dwindles.
             tried = [share for size, share in self.shares.items() if size[1] == power > 1 and size[0] < dim]
-            if len(tried) > 1 and (self.clear or tried[-1] > 0.75 * tried[-2]):
+            dwindles = len(tried) > 1 and (self.clear or tried[-1] > 0.75 * tried[-2])
+            if dwindles or (self.clear and min(tried, default=0) > _HOPELESS):
                 continue
             if self.share(dim, power) <= min(self.tolerance, tried[-1] / 2 if tried and self.clear else math.inf):
                 dim, power = self._unbeaten((dim, power), sizes)
-                return dim, power if degree or power == 1 else min(power, self.lowest_degree(dim))
+                lower = power - 1 in powers and self._spans(dim, power - 1)
+                return dim, power - (lower and self.share(dim, power - 1) <= self.tolerance)
         if 1 in powers:
             self.share(dim := max(1, min(top, signal_rank(self.x, least=3.0) if self.width > 1 else 1)), 1)
             return dim, 1
         return min(self.shares, key=self.shares.__getitem__) if self.shares else (1, powers[0])
+
+    def _spans(self, dim: int, degree: int) -> bool:
+        """Columns with a little noise in common add a direction or two that is no factor's."""
+        return self.rank <= span(dim, degree) + 2 * self.clear
 
     def _unbeaten(self, size: tuple[int, int], sizes: list[tuple[int, int]]) -> tuple[int, int]:
         """The tolerance can hide a factor, or let a curve stand in for one. The true size then removes the misfit.
