@@ -110,7 +110,7 @@ class _Candidates:
         return degree == 1 or (roomy and terms < min(_MAX_TERMS, len(self.x) / 4, MAX_TERMS_EACH * self.most + 1))
 
     def lowest_degree(self, dim: int) -> int:
-        """The degree that the rank points to, or else the last that halves the misfit."""
+        """The degree that the rank points to, or else the last that clearly cuts the misfit."""
         powers, best = [power for power in range(2, MAX_AUTO_DEGREE + 1) if self.usable(dim, power)], 1
         for power in powers if self.clear else ():
             if max(span(dim, power - 1), 0.75 * span(dim, power)) < self.rank <= span(dim, power):
