@@ -17,6 +17,11 @@ def complement(directions: Tensor) -> Tensor:
     return torch.linalg.qr(directions, mode="complete").Q[:, directions.shape[1] :]
 
 
+def completed(directions: Tensor) -> Tensor:
+    """A whole frame: the directions, and then the rest of the space."""
+    return torch.cat([directions, complement(directions)], 1)
+
+
 def outside(directions: Tensor, subspace: Tensor) -> Tensor:
     """The squared sine of each unit direction's angle to a subspace."""
     return 1 - (subspace.T @ directions).square().sum(0)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyrocrl.geometry.linear import block_frame, covariance
-from pyrocrl.geometry.subspaces import complement
+from pyrocrl.geometry.subspaces import completed
 from pyrocrl.io.options import check_choice, check_count
 from pyrocrl.io.stored import Observations, chunks
 
@@ -54,13 +54,13 @@ def with_components(z: Tensor, x: Observations, count: int) -> tuple[Tensor, Ten
 
     They are not made uncorrelated with the first, so a search that went astray spoils none of them.
     """
-    kept, spread = canonical_rest(z, x, count, reorder=True)[0][:, :count], covariance(z.flatten(0, -2))
+    kept, spread = torch.eye(z.shape[-1], count) @ canonical_form(z[..., :count], x)[0], covariance(z.flatten(0, -2))
     for axis in canonical_blocks(z, x, 0)[0].T[..., None]:
         more = torch.cat([kept, axis], 1)
         correlations = more.T @ spread @ more
         if (correlations[-1, :-1].square() < _REPEATED).all() and torch.linalg.eigvalsh(correlations)[0] > _COLLINEAR:
             kept = more
-    turn = torch.cat([kept, complement(kept)], 1)
+    turn = completed(kept)
     weight = turn @ canonical_rest(z @ turn, x, kept.shape[1], reorder=False)[0]
     weight = weight[:, _by_added_variance(weight.T @ spread @ weight, _loadings(z @ weight, x), count)]
     return weight, -z.flatten(0, -2).mean(0) @ weight

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from pyrocrl.diagnostics.checks import UNIDENTIFIED, Assessment, Claim
 from pyrocrl.diagnostics.report import Picture
-from pyrocrl.geometry.subspaces import orthonormal
+from pyrocrl.geometry.subspaces import completed, orthonormal
 from pyrocrl.inference.encoders import Encoder, Flow
 from pyrocrl.inference.fit import Fit
 from pyrocrl.io.labels import MIN_LABEL_ROWS, check_sizes
@@ -30,7 +30,7 @@ from pyrocrl.signatures.canonical import canonical_form, canonical_rest
 from pyrocrl.signatures.folds import assess_on_folds, refitted_factors
 from pyrocrl.signatures.inputs import rows_for, search_together
 from pyrocrl.signatures.measured import Measured
-from pyrocrl.signatures.merging import Part, combined, completed, merged, places
+from pyrocrl.signatures.merging import Part, combined, merged, places
 from pyrocrl.signatures.refits import NUM_REFITS, agreement, components_again, refit_errors, refit_rows, solver
 
 _BENT = Claim(

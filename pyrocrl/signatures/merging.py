@@ -19,11 +19,6 @@ from pyrocrl.signatures.base import Identification
 _NEW = 0.02
 
 
-def completed(directions: Tensor) -> Tensor:
-    """A whole frame: the directions, and then the rest of the space."""
-    return torch.cat([directions, complement(directions)], 1)
-
-
 def merged(found: Sequence[Sequence[Tensor]], dim: int) -> Identification:
     """Find directions such that the blocks of each signature, and their intersections, are spanned by some of them.
 

@@ -7,7 +7,7 @@ from torch.nn.functional import normalize
 from pyrocrl.budgets import FEW_ROWS
 from pyrocrl.diagnostics.tolerances import MAX_BLUR, MAX_PINNED, MIN_LABELS_WORTH
 from pyrocrl.geometry.linear import covariance, group_means, inverse_root, least_squares
-from pyrocrl.geometry.subspaces import complement, orthonormal
+from pyrocrl.geometry.subspaces import complement, completed, orthonormal
 from pyrocrl.mixing.wide_code import Wide, curves_of, independent_columns
 from pyrocrl.signatures.interventions.levels import level_directions, winsorised
 from pyrocrl.signatures.searches import differing_directions, imagined_noise, white_moments
@@ -84,7 +84,7 @@ def _factor_first(directions: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     first = normalize(shift @ axes / (1 + _LEAN * costs / costs[0]), dim=0)[:, None]
     if shift.norm() < _MIN_SHIFT:
         return directions @ axes
-    return directions @ axes @ torch.cat([first, complement(first)], 1)
+    return directions @ axes @ completed(first)
 
 
 def _beyond_curves(kept: Tensor, directions: Tensor, codes: Tensor, env: Tensor, label: int) -> tuple[Tensor, bool]:

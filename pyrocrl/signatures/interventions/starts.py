@@ -12,7 +12,7 @@ from torch.nn.functional import normalize, one_hot
 
 from pyrocrl.diagnostics.tolerances import MAX_PINNED, SAME_DIRECTION, SIGNIFICANCE
 from pyrocrl.geometry.linear import inverse_root
-from pyrocrl.geometry.subspaces import adapted_basis, complement, orthonormal, outside
+from pyrocrl.geometry.subspaces import adapted_basis, completed, orthonormal, outside
 from pyrocrl.inference.frame import find_mode
 from pyrocrl.models.equations import Kind
 from pyrocrl.models.evidence import Evidence, sample_frame
@@ -123,6 +123,5 @@ def from_shared_pins(white: Moments, asked: Tensor) -> tuple[Tensor, Tensor] | N
     if still.sum(1).max() < 2:
         return None
     spans = [own[:, mask] for own, mask in zip(axes, still, strict=True)]
-    basis = adapted_basis([span for span in spans if span.numel()], SAME_DIRECTION / 2)
-    frame = torch.cat([basis, complement(basis)], 1)
+    frame = completed(adapted_basis([span for span in spans if span.numel()], SAME_DIRECTION / 2))
     return frame, torch.stack([outside(frame, span) < SAME_DIRECTION / 2 for span in spans])
