@@ -31,8 +31,8 @@ def test_more_measured_columns_than_the_automatic_size_are_all_returned():
 @pytest.mark.slow
 def test_a_surface_that_many_straight_factors_span_is_still_unrolled(data_folder):
     ears = np.load(data_folder / "hrtf.npz")
-    own = ears["subject"] == np.unique(ears["subject"])[1]
-    model = crl.IndependentSupport(**QUICK).fit(X := ears["X"][own].astype(float))
+    own = np.random.default_rng(1).permutation(np.flatnonzero(ears["subject"] == np.unique(ears["subject"])[1]))[:1000]
+    model = crl.IndependentSupport(**QUICK | {"random_state": 1}).fit(X := ears["X"][own].astype(float))
     assert model.latent_dim_ == 2
     assert crl.metrics.mcc(ears["Z"][own], model.transform(X), "spearman") > 0.86
 

@@ -96,8 +96,8 @@ def test_intervals_widen_on_a_noisier_instrument_that_had_no_measured_rows():
 
 
 def test_rows_that_a_line_explains_still_get_a_curved_reading_where_it_is_better():
-    data = crl.datasets.make_factors(3000, 2, law="gaussian", mixing="mlp", num_columns=20, noise=0.05, random_state=0)
-    known = {f"f{j}": np.where(np.arange(3000) < 100, data.Z[:, j], np.nan) for j in range(2)}
+    data = crl.datasets.make_factors(3000, 4, law="gaussian", mixing="mlp", noise=0.05, random_state=0)
+    known = {f"f{j}": np.where(np.arange(3000) < 100, data.Z[:, j], np.nan) for j in range(4)}
     model = crl.CausalRepresentation([crl.signatures.Measured()], max_steps=0, progress=False, random_state=0)
     ours = model.fit(data.X, measured=known).readings(data.X)[list(known)].to_numpy()
     line = RidgeCV().fit(data.X[:100], data.Z[:100]).predict(data.X)
